@@ -3,7 +3,8 @@
 Note [Masks]. A uniform value is an LLVM scalar, and any other a vector. Uniform control flow is plain
 branches. Varying control flow narrows the mask of active lanes, and skips a region that has none, so code
 always runs for at least one item. That makes a uniform load safe with no mask. Inactive lanes compute
-garbage, which never reaches memory, a check or a result.
+garbage, which never reaches memory, a check or a result. Where every lane is known to be active, the mask
+is None. A consecutive value is held as the scalar of its first lane, which is all that an address needs.
 """
 
 import functools
@@ -13,11 +14,12 @@ from llvmlite import ir as ll
 
 from loopax._src import ir
 from loopax._src.base import dtypes, llvm
-from loopax._src.base.llvm import constant
-from loopax._src.codegen import scalar
+from loopax._src.codegen import scalar, vectors
 from loopax._src.codegen.masks import LOGIC, Masks
-from loopax._src.codegen.memory import Mask, Memory, new_local
+from loopax._src.codegen.memory import Memory, new_local
 from loopax._src.codegen.tape import Ring, Stack
+from loopax._src.codegen.vectors import Mask
+from loopax._src.ir import Spread
 
 Fail = Callable[[ir.Op, list[ll.Value], Mask], None]
 """Ends the current basic block for a failed check. It takes the check's values and the lanes that failed."""
@@ -48,12 +50,15 @@ class Body:
     def _varies(self, x: ir.Value) -> bool:
         return x in self.schedule.spreads
 
-    def _get(self, x: ir.Value, varying: bool = False) -> ll.Value:
+    def _held(self, x: ir.Value) -> ll.Value:
         if isinstance(x, ir.Const | ir.Undef):
-            value = scalar.register_type(x.dtype)(x.value if isinstance(x, ir.Const) else 0)
-        else:
-            value = self.values[x]
-        return llvm.splat(self.b, value, self.lanes) if varying else value
+            return scalar.register_type(x.dtype)(x.value if isinstance(x, ir.Const) else 0)
+        return self.values[x]
+
+    def _get(self, x: ir.Value, varying: bool = False) -> ll.Value:
+        if self.schedule.spread(x) == Spread.CONSECUTIVE:
+            return vectors.consecutive(self.b, self._held(x), self.lanes)
+        return llvm.splat(self.b, self._held(x), self.lanes) if varying else self._held(x)
 
     def _like(self, xs: Sequence[ir.Value], models: Sequence[ir.Value]) -> list[ll.Value]:
         return [self._get(x, self._varies(model)) for x, model in zip(xs, models, strict=True)]
@@ -63,7 +68,7 @@ class Body:
             results = self._elementwise(op) if op.kind in ir.ELEMENTWISE else getattr(self, f"_{op.kind}")(op)
             self.values.update(zip(op.results, results or (), strict=False))
 
-    def _masked(self, mask: ll.Value, block: ir.Block) -> None:
+    def _masked(self, mask: Mask, block: ir.Block) -> None:
         outer, self.mask = self.mask, mask
         self._block(block)
         self.mask = outer
@@ -72,7 +77,10 @@ class Body:
         varying, is_select = self._varies(op.results[0]), op.kind == "select"
         if varying and op.kind in LOGIC and op.results[0].dtype == dtypes.BOOL:
             return [self.masks.logic(op.kind, *map(self._get, op.args))]
-        args = [self._get(x, varying and position >= is_select) for position, x in enumerate(op.args)]
+        if self.schedule.spread(op.results[0]) == Spread.CONSECUTIVE:
+            args = [self._held(x) for x in op.args]
+        else:
+            args = [self._get(x, varying and position >= is_select) for position, x in enumerate(op.args)]
         if op.kind == "wrap" and not varying and not self.memory.frame.machine.gpu:
             # A branch keeps the wrap off the path to the load, and LLVM merges it with the bounds check.
             wrap = functools.partial(scalar.emit, self.b, "wrap", op.args[0].dtype, op.args[0].dtype, args)
@@ -80,7 +88,7 @@ class Body:
                 self.b, self.b.icmp_unsigned("<", *args), lambda: args[:1], lambda: [wrap()], True
             )
         if varying and op.kind in _SLOW_ON_GARBAGE and self.mask is not self.entry_mask:
-            args[0] = self.b.select(self.mask, args[0], constant(args[0].type, 0))
+            args[0] = vectors.where(self.b, self.mask, args[0], 0)
         return [scalar.emit(self.b, op.kind, op.args[-1].dtype, op.results[0].dtype, args)]
 
     def _alloc(self, op: ir.Op) -> None:
@@ -146,7 +154,9 @@ class Body:
         b, uniform, narrowed = self.b, llvm.I1(1), mask
         for condition in conditions:
             if llvm.lanes_of(condition.type) > 1:
-                narrowed = self.masks.logic("and", narrowed, condition)
+                narrowed = (
+                    self.masks.logic("and", narrowed, condition) if narrowed else self.masks.hold(condition)
+                )
             else:
                 uniform = b.and_(uniform, condition)
         return narrowed, uniform if narrowed is mask else b.and_(uniform, self.masks.any(narrowed))
@@ -173,6 +183,8 @@ class Body:
         mask, enter = self._running(
             self.mask, *self._conjuncts(op.args[1]), self._within(counter_type(0), count)
         )
+        if diverges and mask is None:
+            mask = self.masks.hold(llvm.I1(1))
         first = b.sub(self._longest(count, mask), counter_type(1)) if op.attr else counter_type(0)
         inits = self._like([carry.init for carry in carries], body.params[1:])
         early = self._like([carry.init for carry in carries], op.results)
@@ -226,4 +238,4 @@ class Body:
         if not self._varies(count):
             return n
         name = f"llvm.vector.reduce.umax.{llvm.suffix(n.type)}"
-        return llvm.call(self.b, name, n.type.element, self.b.select(mask, n, constant(n.type, 0)))
+        return llvm.call(self.b, name, n.type.element, vectors.where(self.b, mask, n, 0))

@@ -1,7 +1,8 @@
 """A schedule as an LLVM module with the entry points of `base.abi`. A unit of work is one group of lanes."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir as ll
@@ -12,8 +13,8 @@ from loopax._src.base.errors import printable
 from loopax._src.base.llvm import F64, I8, I32, I64, PTR
 from loopax._src.codegen import group, vectors
 from loopax._src.codegen.frame import Frame, Machine, Scratch
-from loopax._src.codegen.memory import Mask
 from loopax._src.codegen.tape import Stack
+from loopax._src.codegen.vectors import Mask
 
 _CYCLES_PER_NANOSECOND = 4  # as the cost model counts them: it ignores that ops overlap
 _LONGEST_LINE = 120
@@ -106,12 +107,40 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
         first = b.sub(llvm.intrinsic(b, "umax", begin, row_start), row_start)
         last = llvm.intrinsic(b, "umin", b.sub(end, row_start), in_row)
         partials = group.start_partials(frame)
-        with llvm.counting(b, first, last) as unit:
-            here = [b.mul(unit, I64(schedule.lanes)) if k == axis else x for k, x in enumerate(position)]
-            group.run_group(frame, here, partials, abort, lambda: Stack(frame, worker, out_of_memory))
+
+        def at(unit: ll.Value) -> list[ll.Value]:
+            return [b.mul(unit, I64(schedule.lanes)) if k == axis else x for k, x in enumerate(position)]
+
+        with _units(
+            frame, first, last, lambda unit: group.run_interior(frame, at(unit), partials, abort)
+        ) as unit:
+            group.run_group(frame, at(unit), partials, abort, lambda: Stack(frame, worker, out_of_memory))
         group.finish_partials(frame, position, partials)
     b.ret(I32(0))
     return frame
+
+
+@contextlib.contextmanager
+def _units(
+    frame: Frame, first: ll.Value, last: ll.Value, run_interior: Callable[[ll.Value], None]
+) -> Iterator[ll.Value]:
+    """A loop over the groups of one row. Those of the interior go to `run_interior`, in their turn."""
+    b, schedule, interior = frame.b, frame.schedule, frame.schedule.interior
+    if interior is None or schedule.axis is None:
+        with llvm.counting(b, first, last) as unit:
+            yield unit
+        return
+    room = llvm.intrinsic(b, "usub.sat", frame.sizes[schedule.axis], I64(interior.after))
+    stop = llvm.intrinsic(b, "umin", b.udiv(room, I64(schedule.lanes)), last)
+    start = llvm.intrinsic(b, "umax", I64(interior.before // schedule.lanes), first)
+    start = llvm.intrinsic(b, "umin", start, last)
+    stop = llvm.intrinsic(b, "umax", start, stop)
+    with llvm.counting(b, I32(0), I32(2)) as side:  # so that the edges' code is there only once
+        is_before = b.icmp_unsigned("==", side, I32(0))
+        with llvm.counting(b, b.select(is_before, first, stop), b.select(is_before, start, last)) as unit:
+            yield unit
+        with llvm.counting(b, b.select(is_before, start, stop), stop) as unit:
+            run_interior(unit)
 
 
 def _origin(kernel: str, op: ir.Op) -> str:

@@ -6,12 +6,13 @@ from llvmlite import ir as ll
 
 from loopax._src import ir
 from loopax._src.base import llvm
-from loopax._src.base.llvm import I1, I32, I64
+from loopax._src.base.llvm import I32, I64
 from loopax._src.codegen import scalar, vectors
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
-from loopax._src.codegen.memory import Local, Mask, Memory, new_local
+from loopax._src.codegen.memory import Local, Memory, new_local
 from loopax._src.codegen.tape import Ring, Stack
+from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import Spread
 
 
@@ -38,12 +39,11 @@ def finish_partials(
     """Adds each lane's partial sums to the outputs. `combine` may first sum across threads."""
     if not partials:
         return
-    b, memory, lanes = frame.b, Memory(frame, position, {}), frame.schedule.lanes
-    every = llvm.constant(ll.VectorType(I1, lanes), 1) if lanes > 1 else None
+    b, memory = frame.b, Memory(frame, position, {})
     for output, local in partials.items():
         with llvm.counting(b, I32(0), I32(output.buffer.size)) as i:
-            partial = memory.load_local(local, i, every)
-            combine(partial, lambda x, o=output, i=i: memory.write(o, i, Spread.UNIFORM, x, every, adds=True))
+            partial = memory.load_local(local, i, None)
+            combine(partial, lambda x, o=output, i=i: memory.write(o, i, Spread.UNIFORM, x, None, adds=True))
 
 
 def run_group(
@@ -59,7 +59,8 @@ def run_group(
     and it keeps failures out of the masks and the tape.
     """
     b, schedule = frame.b, frame.schedule
-    memory, mask = Memory(frame, position, partials), _entry_mask(frame, position)
+    memory = Memory(frame, position, partials)
+    mask = _entry_mask(memory)
     failures: list[tuple[Mask, ll.Block]] = []
     if schedule.flags:
         before, start, failed = b.block, b.append_basic_block(), b.append_basic_block()
@@ -92,22 +93,28 @@ def run_group(
     b.position_at_end(done)
 
 
-def _entry_mask(frame: Frame, position: Sequence[ll.Value]) -> Mask:
-    b, axis, lanes = frame.b, frame.schedule.axis, frame.schedule.lanes
-    if axis is None or lanes == 1:
+def run_interior(
+    frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], abort: Fail
+) -> None:
+    assert frame.schedule.interior is not None
+    body = Body(Memory(frame, position, partials, is_full=True), None, _indices(frame, position), None, abort)
+    body.run(frame.schedule.interior.body)
+
+
+def _entry_mask(memory: Memory) -> Mask:
+    b, lanes = memory.b, memory.lanes
+    if lanes == 1:
         return None
-    left = b.trunc(llvm.intrinsic(b, "umin", b.sub(frame.sizes[axis], position[axis]), I64(lanes)), I32)
+    left = b.trunc(llvm.intrinsic(b, "umin", memory.items_left(), I64(lanes)), I32)
     return b.icmp_signed("<", vectors.iota(I32, lanes), llvm.splat(b, left, lanes))
 
 
 def _indices(frame: Frame, position: Sequence[ll.Value]) -> list[ll.Value]:
-    b, schedule, values = frame.b, frame.schedule, []
-    for axis, index in enumerate(schedule.program.indices, schedule.rank - len(schedule.program.indices)):
-        value = llvm.resize(b, position[axis], scalar.register_type(index.dtype))
-        if index in schedule.spreads:
-            value = b.add(llvm.splat(b, value, schedule.lanes), vectors.iota(value.type, schedule.lanes))
-        values.append(value)
-    return values
+    b, program = frame.b, frame.schedule.program
+    places = position[len(position) - len(program.indices) :]
+    return [
+        llvm.resize(b, x, scalar.register_type(i.dtype)) for x, i in zip(places, program.indices, strict=True)
+    ]
 
 
 def _tape(

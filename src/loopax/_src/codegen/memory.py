@@ -6,19 +6,18 @@ layout: nothing is broadcast or transposed, and the sizes of the launch's axes a
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from llvmlite import ir as ll
 
 from loopax._src import ir
-from loopax._src.base import abi, llvm
+from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, constant
 from loopax._src.codegen import scalar, vectors
 from loopax._src.codegen.frame import Frame, local_bytes
+from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
-
-Mask: TypeAlias = ll.Value | None
 
 
 class Local(NamedTuple):
@@ -69,14 +68,29 @@ def thread_index(b: ll.IRBuilder) -> ll.Value:
 
 
 class Memory:
-    def __init__(self, frame: Frame, coordinates: Sequence[ll.Value], locals_: dict[ir.Value, Local]) -> None:
-        """`coordinates` place the first lane. `locals_` outlive the group, and stand in for outputs."""
+    def __init__(
+        self,
+        frame: Frame,
+        coordinates: Sequence[ll.Value],
+        locals_: dict[ir.Value, Local],
+        is_full: bool = False,
+    ) -> None:
+        """`coordinates` place the first lane. `locals_` outlive the group, and stand in for outputs.
+
+        In a group that `is_full`, every lane is known to have an item.
+        """
         self.frame, self.b, self.schedule = frame, frame.b, frame.schedule
         self.lanes = self.schedule.lanes
         self.offset_type = I64 if self.schedule.wide else I32
-        self.coordinates = coordinates
+        self.coordinates, self.is_full = coordinates, is_full
         self.locals = dict(locals_)
         self.items = {param: self._locate(param, layout) for param, layout in self.schedule.layouts.items()}
+
+    def items_left(self) -> ll.Value:
+        """In this row, from the first lane's on."""
+        axis = self.schedule.axis
+        assert axis is not None
+        return self.b.sub(self.frame.sizes[axis], self.coordinates[axis])
 
     def _locate(self, param: ir.Value, layout: ir.Layout) -> _Item:
         b, type_ = self.b, self.offset_type if self.frame.machine.gpu else I64
@@ -124,10 +138,13 @@ class Memory:
         spread: Spread,
         mask: Mask,
         single: Callable[[ll.Value], ll.Value | None],
-        contiguous: Callable[[ll.Value], ll.Value | None],
+        contiguous: Callable[[ll.Value, ll.Value | None], ll.Value | None],
         scattered: Callable[[ll.Value, ll.Value], ll.Value | None],
     ) -> ll.Value:
-        """Runs the one of three accesses that suits where the lanes' elements lie."""
+        """Runs the one of three accesses that suits where the lanes' elements lie.
+
+        `contiguous` is also told whether the whole vector is inside the array, or None if it always is.
+        """
         b, item, element = self.b, self.items[param], scalar.memory_type(param.dtype)
 
         def scatter() -> ll.Value:
@@ -142,17 +159,22 @@ class Memory:
             if item.lane_stride is None:
                 return single(pointer)
             assert self.schedule.axis is not None
-            return contiguous(pointer) if item.layout.is_innermost(self.schedule.axis) else scatter()
+            if not item.layout.is_innermost(self.schedule.axis):
+                return scatter()
+            return contiguous(
+                pointer, None if self.is_full else b.icmp_unsigned(">=", self.items_left(), I64(self.lanes))
+            )
         if spread == Spread.VARYING or item.lane_stride is not None or not item.layout.is_dense:
             return scatter()
         first = b.extract_element(index, I32(0))
         pointer = llvm.offset(b, item.pointer, element, first)
+        is_inside = b.icmp_unsigned("<", first, first.type(max(param.buffer.size - self.lanes + 1, 0)))
         if spread == Spread.CONSECUTIVE:
-            return contiguous(pointer)
-        expected = b.add(llvm.splat(b, first, self.lanes), vectors.iota(first.type, self.lanes))
-        strays = llvm.any_lane(b, b.and_(mask, b.icmp_signed("!=", index, expected)))
+            return contiguous(pointer, is_inside)
+        strays = b.icmp_signed("!=", index, vectors.consecutive(b, first, self.lanes))
+        strays = llvm.any_lane(b, where(b, mask, strays, 0))
         found = llvm.choose(
-            b, strays, lambda: _listed(scatter()), lambda: _listed(contiguous(pointer)), False
+            b, strays, lambda: _listed(scatter()), lambda: _listed(contiguous(pointer, is_inside)), False
         )
         return found[0] if found else None
 
@@ -164,7 +186,7 @@ class Memory:
         index = llvm.resize(b, index, type_)
         if not varying:
             return b.mul(index, type_(local.sharers), flags=["nsw"])
-        index = b.select(mask, index, constant(index.type, local.buffer.size))
+        index = where(b, mask, index, local.buffer.size)
         return b.add(b.mul(index, constant(index.type, local.sharers)), vectors.iota(type_, self.lanes))
 
     def load_local(self, local: Local, index: ll.Value, mask: Mask) -> ll.Value:
@@ -202,10 +224,10 @@ class Memory:
             spread,
             mask,
             lambda pointer: vectors.load(b, pointer, element),
-            lambda pointer: vectors.masked_load(b, pointer, element, mask),
-            lambda base, offsets: vectors.gather(
-                b, base, element, b.select(mask, offsets, constant(offsets.type, 0))
+            lambda pointer, is_inside: vectors.masked_load(
+                b, pointer, ll.VectorType(element, self.lanes), mask, is_inside
             ),
+            lambda base, offsets: vectors.gather(b, base, element, where(b, mask, offsets, 0)),
         )
         return scalar.from_memory(b, raw, buffer.dtype)
 
@@ -231,18 +253,39 @@ class Memory:
                 vectors.store(b, pointer, updated(functools.partial(vectors.load, b, pointer, element), raw))
 
         def single(pointer: ll.Value) -> None:  # with several lanes, this can only be a sum
-            one(
-                pointer,
-                raw if mask is None else vectors.total(b, b.select(mask, x, constant(x.type, 0)), add),
-            )
+            one(pointer, raw if self.lanes == 1 else vectors.total(b, where(b, mask, x, 0), add))
 
-        def contiguous(pointer: ll.Value) -> None:
-            vectors.masked_store(
-                b, pointer, updated(lambda: vectors.masked_load(b, pointer, element, mask), raw), mask
-            )
+        def contiguous(pointer: ll.Value, is_inside: ll.Value | None) -> None:
+            def whole() -> (
+                None
+            ):  # no other thread writes this memory, so idle lanes may put back what is there
+                old = vectors.load(b, pointer, raw.type)
+                vectors.store(b, pointer, b.select(mask, updated(lambda: old, raw), old))
+
+            def partial() -> None:
+                read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
+                vectors.masked_store(b, pointer, updated(read, raw), mask)
+
+            if mask is None or not adds:
+                partial()
+            elif is_inside is None:
+                whole()
+            else:
+                llvm.choose(b, is_inside, whole, partial, True)
 
         def scattered(base: ll.Value, offsets: ll.Value) -> None:  # in turn, as lanes may collide
-            vectors.each_lane(b, mask, [offsets, raw], lambda i, z: one(llvm.offset(b, base, element, i), z))
+            def each(lanes: Mask, *pair: ll.Value) -> None:
+                vectors.each_lane(b, lanes, pair, lambda i, z: one(llvm.offset(b, base, element, i), z))
+
+            def every() -> None:  # idle lanes add nothing to the first element, which beats a missed branch
+                nothing = scalar.to_memory(b, where(b, mask, x, -0.0 if dtypes.is_float(dtype) else 0), dtype)
+                each(None, where(b, mask, offsets, 0), nothing)
+
+            if mask is None:
+                every()
+            else:
+                is_dense = (vectors.most_lanes if adds else vectors.all_lanes)(b, mask)
+                llvm.choose(b, is_dense, every, lambda: each(mask, offsets, raw))
 
         raw = scalar.to_memory(b, x, dtype)
         self._reach(buffer, index, spread, mask, single, contiguous, scattered)
@@ -252,9 +295,9 @@ class Memory:
         local, item = (
             (self.locals[target], self.items[source]) if inward else (self.locals[source], self.items[target])
         )
-        axis, element = self.schedule.axis, scalar.memory_type(target.dtype)
-        assert axis is not None
-        last = b.sub(b.sub(self.frame.sizes[axis], self.coordinates[axis]), I64(1))
-        lanes = (llvm.intrinsic(b, "umin", I64(lane), last) for lane in range(self.lanes))
+        element, last = scalar.memory_type(target.dtype), b.sub(self.items_left(), I64(1))
+        lanes = (
+            I64(k) if self.is_full else llvm.intrinsic(b, "umin", I64(k), last) for k in range(self.lanes)
+        )
         rows = [llvm.offset(b, item.pointer, element, b.mul(lane, item.lane_stride)) for lane in lanes]
         vectors.copy_rows(b, rows, local.pointer, element, local.buffer.size, inward)

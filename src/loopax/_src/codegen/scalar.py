@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llvmlite import ir as ll
 
 from loopax._src.base import dtypes, llvm
-from loopax._src.base.dtypes import BFLOAT16, BOOL, FLOAT16, INT64, DType
+from loopax._src.base.dtypes import BFLOAT16, BOOL, FLOAT16, INT32, INT64, DType
 from loopax._src.base.llvm import F32, F64, I1, I8, I16, I32, constant, like
 from loopax._src.codegen import math
 
@@ -75,7 +75,7 @@ def _convert(b: ll.IRBuilder, x: ll.Value, source: DType, result: DType) -> ll.V
         return x if type_ == x.type else (b.fpext if result.itemsize == 8 else b.fptrunc)(x, type_)
     if result == BOOL:
         return b.fcmp_unordered("!=", x, zero)
-    if result == INT64 and llvm.lanes_of(x.type) > 1:  # AVX2 converts vectors only to 32 bits
+    if result in (INT32, INT64):  # one instruction does, where every lane fits 32 bits
         large = b.fcmp_unordered(">=", llvm.intrinsic(b, "fabs", x), constant(x.type, 2.0**31))
         return llvm.choose(
             b,

@@ -1,11 +1,14 @@
-"""Moving lanes to and from memory. A mask of None stands for one lane, which is active."""
+"""Moving lanes to and from memory. A mask of None stands for every lane."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir as ll
 
 from loopax._src.base import llvm
 from loopax._src.base.llvm import I1, I32, I64, VOID, constant, like
+
+Mask: TypeAlias = ll.Value | None
 
 
 def size_of(element: ll.Type) -> int:
@@ -24,39 +27,61 @@ def iota(element: ll.Type, lanes: int) -> ll.Value:
     return llvm.constants(element, range(lanes))
 
 
+def consecutive(b: ll.IRBuilder, first: ll.Value, lanes: int) -> ll.Value:
+    return b.add(llvm.splat(b, first, lanes), iota(first.type, lanes))
+
+
+def where(b: ll.IRBuilder, mask: Mask, x: ll.Value, other: float) -> ll.Value:
+    return x if mask is None else b.select(mask, x, constant(x.type, other))
+
+
 def all_lanes(b: ll.IRBuilder, mask: ll.Value) -> ll.Value:
     bits = b.bitcast(mask, ll.IntType(mask.type.count))
     return b.icmp_signed("==", bits, bits.type(-1))
 
 
-def first_lane(b: ll.IRBuilder, mask: ll.Value) -> ll.Value:
-    return _lowest_bit(b, llvm.resize(b, b.bitcast(mask, ll.IntType(mask.type.count)), I32))
+def _bits(b: ll.IRBuilder, mask: ll.Value) -> ll.Value:
+    return llvm.resize(b, b.bitcast(mask, ll.IntType(mask.type.count)), I32)
+
+
+def most_lanes(b: ll.IRBuilder, mask: ll.Value) -> ll.Value:
+    return b.icmp_unsigned(">=", llvm.intrinsic(b, "ctpop", _bits(b, mask)), I32(mask.type.count * 3 // 4))
+
+
+def first_lane(b: ll.IRBuilder, mask: Mask) -> ll.Value:
+    return I32(0) if mask is None else _lowest_bit(b, _bits(b, mask))
 
 
 def _lowest_bit(b: ll.IRBuilder, bits: ll.Value) -> ll.Value:
     return llvm.call(b, "llvm.cttz.i32", I32, bits, I1(1))
 
 
-def masked_load(b: ll.IRBuilder, pointer: ll.Value, element: ll.Type, mask: ll.Value) -> ll.Value:
-    type_ = like(mask.type, element)
+def masked_load(
+    b: ll.IRBuilder, pointer: ll.Value, type_: ll.VectorType, mask: Mask, is_readable: ll.Value | None
+) -> ll.Value:
+    """Inactive lanes read too if all of the vector `is_readable`, which None says that it always is.
+
+    A masked load is slow on AMD when it misses the cache, and AVX2 has none for elements under 32 bits.
+    """
+    if mask is None or is_readable is None:
+        return load(b, pointer, type_)
     name = f"llvm.masked.load.{llvm.suffix(type_)}.p0"
 
     def partial() -> list[ll.Value]:
-        return [llvm.call(b, name, type_, pointer, I32(size_of(element)), mask, constant(type_, 0))]
+        return [llvm.call(b, name, type_, pointer, I32(size_of(type_.element)), mask, constant(type_, 0))]
 
-    if size_of(element) >= 4:
-        return partial()[0]
-    return llvm.choose(b, all_lanes(b, mask), lambda: [load(b, pointer, type_)], partial)[
-        0
-    ]  # AVX2 has no such load
+    return llvm.choose(b, is_readable, lambda: [load(b, pointer, type_)], partial, True)[0]
 
 
-def masked_store(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, mask: ll.Value) -> None:
+def masked_store(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, mask: Mask) -> None:
     def partial() -> None:
         name = f"llvm.masked.store.{llvm.suffix(x.type)}.p0"
         llvm.call(b, name, VOID, x, pointer, I32(size_of(x.type.element)), mask)
 
-    llvm.choose(b, all_lanes(b, mask), lambda: store(b, pointer, x), partial)  # the masked one is slow on AMD
+    if mask is None:
+        store(b, pointer, x)
+    else:  # the masked store is slow on AMD
+        llvm.choose(b, all_lanes(b, mask), lambda: store(b, pointer, x), partial)
 
 
 def gather(b: ll.IRBuilder, pointer: ll.Value, element: ll.Type, offsets: ll.Value) -> ll.Value:
@@ -74,9 +99,7 @@ def scatter(b: ll.IRBuilder, pointer: ll.Value, offsets: ll.Value, x: ll.Value) 
     llvm.call(b, name, VOID, x, pointers, I32(size_of(x.type.element)), constant(like(x.type, I1), 1))
 
 
-def each_lane(
-    b: ll.IRBuilder, mask: ll.Value, vectors: Sequence[ll.Value], body: Callable[..., None]
-) -> None:
+def each_lane(b: ll.IRBuilder, mask: Mask, vectors: Sequence[ll.Value], body: Callable[..., None]) -> None:
     """Calls `body` on the scalars of each active lane, in order. Some lane must be active."""
     spills = [(llvm.stack(b, vector.type), vector.type.element) for vector in vectors]
     for (spill, _), vector in zip(spills, vectors, strict=True):
@@ -85,25 +108,23 @@ def each_lane(
     def visit(lane: ll.Value) -> None:
         body(*(load(b, llvm.offset(b, spill, element, lane), element) for spill, element in spills))
 
-    def every() -> None:
-        step = min(4, mask.type.count)
-        with llvm.counting(b, I64(0), I64(mask.type.count), I64(step)) as first:
+    if mask is None:
+        lanes = vectors[0].type.count
+        step = min(4, lanes)
+        with llvm.counting(b, I64(0), I64(lanes), I64(step)) as first:
             for k in range(step):
                 visit(b.add(first, I64(k)))
-
-    def some() -> None:
-        start = llvm.resize(b, b.bitcast(mask, ll.IntType(mask.type.count)), I32)
-        before, loop, after = b.block, b.append_basic_block(), b.append_basic_block()
-        b.branch(loop)
-        b.position_at_end(loop)
-        bits = llvm.phi(b, (start, before))
-        visit(_lowest_bit(b, bits))
-        rest = b.and_(bits, b.sub(bits, I32(1)))
-        bits.add_incoming(rest, b.block)
-        b.cbranch(b.icmp_unsigned("!=", rest, I32(0)), loop, after)
-        b.position_at_end(after)
-
-    llvm.choose(b, all_lanes(b, mask), every, some)
+        return
+    start = _bits(b, mask)
+    before, loop, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(loop)
+    b.position_at_end(loop)
+    bits = llvm.phi(b, (start, before))
+    visit(_lowest_bit(b, bits))
+    rest = b.and_(bits, b.sub(bits, I32(1)))
+    bits.add_incoming(rest, b.block)
+    b.cbranch(b.icmp_unsigned("!=", rest, I32(0)), loop, after)
+    b.position_at_end(after)
 
 
 def halves(b: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:

@@ -19,7 +19,7 @@ from loopax._src.ir.ops import ELEMENTWISE, WRITES
 from loopax._src.ir.printer import show
 from loopax._src.ir.prune import prune
 from loopax._src.ir.rewrite import Rewriter
-from loopax._src.ir.schedule import Layout, Schedule, Spread, Tape, record_layout
+from loopax._src.ir.schedule import Interior, Layout, Schedule, Spread, Tape, record_layout
 from loopax._src.ir.uses import Graph, carries, homes, is_counted, linear_form, use_counts
 from loopax._src.ir.verify import verify
 
@@ -35,6 +35,7 @@ __all__ = [
     "Const",
     "Failure",
     "Graph",
+    "Interior",
     "Layout",
     "Op",
     "Program",

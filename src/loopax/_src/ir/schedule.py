@@ -66,6 +66,15 @@ class Tape:
 
 
 @dataclass(frozen=True)
+class Interior:
+    """A simpler body, for full groups that have at least so many items `before` and `after` them."""
+
+    body: Block
+    before: int  # a multiple of the lanes
+    after: int
+
+
+@dataclass(frozen=True)
 class Schedule:
     """The grid's axes come after those of `vmap`. Lanes, or GPU threads, are neighbours along `axis`."""
 
@@ -82,10 +91,21 @@ class Schedule:
     flags: tuple[Value, ...]  # outputs that count failed items; without any, a failure ends the launch
     tape: Tape | None
     cycles: float  # a rough cost of one group of lanes
+    interior: Interior | None = None
 
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+    @property
+    def lane_index(self) -> Value | None:
+        """The grid's index along `axis`, unless that is an axis of `vmap`."""
+        indices = self.program.indices
+        return (
+            None
+            if self.axis is None or self.axis < self.rank - len(indices)
+            else indices[self.axis - self.rank]
+        )
 
     def spread(self, value: Value) -> Spread:
         return self.spreads.get(value, Spread.UNIFORM)

@@ -13,6 +13,7 @@ from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower import tape
 from loopax._src.lower.flatten import flatten
 from loopax._src.lower.fuse import fuse
+from loopax._src.lower.interior import with_interior
 from loopax._src.lower.memory import Placement
 from loopax._src.lower.ranges import remove_checks
 from loopax._src.lower.references import resolve_references
@@ -86,7 +87,8 @@ def schedule(
         plan = dataclasses.replace(plan, program=_run(plan.program, version_loops))
     if (target.gpu or on_error == "nan") and any(op.kind == "check" for op in program.body.walk()):
         plan = _with_flags(plan, whole=on_error == "raise")
-    return _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
+    plan = _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
+    return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _spread)
 
 
 def _sums_early(program: ir.Program, layouts: Sequence[ir.Layout], axis: int) -> bool:
@@ -109,8 +111,16 @@ def _spreads(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
     if plan.axis is None or plan.lanes == 1:
         return {}
     mapped = [param for param, layout in plan.layouts.items() if layout.dims[plan.axis] is not None]
-    position = plan.axis - (plan.rank - len(plan.program.indices))
-    return spreads(blocks, mapped, plan.program.indices[position] if position >= 0 else None)
+    return spreads(blocks, mapped, plan.lane_index)
+
+
+def _spread(plan: ir.Schedule) -> ir.Schedule:
+    """Finds what differs between lanes, flattens the short branches that do, and counts the cost."""
+    if plan.lanes > 1:
+        varying = _spreads(plan, plan.program.body)
+        program = _run(plan.program, functools.partial(flatten, floats=True, varying=varying))
+        plan = dataclasses.replace(plan, program=program, spreads=_spreads(plan, program.body))
+    return dataclasses.replace(plan, cycles=lane_choice.cycles(plan))
 
 
 def _place(
@@ -137,10 +147,7 @@ def _place(
     plan = ir.Schedule(
         program, by_param, sizes, axis, lanes, mask_bits, wide, {}, placement.modes, partials, (), None, 0
     )
-    if lanes > 1:
-        program = _run(program, functools.partial(flatten, floats=True, varying=_spreads(plan, program.body)))
-        plan = dataclasses.replace(plan, program=program, spreads=_spreads(plan, program.body))
-    return dataclasses.replace(plan, cycles=lane_choice.cycles(plan))
+    return _spread(plan)
 
 
 def flag_layout(layout: ir.Layout) -> ir.Layout:

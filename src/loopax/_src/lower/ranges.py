@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from loopax._src import ir
@@ -19,8 +19,10 @@ _ANY_WIDTH = {
 }
 
 
-def remove_checks(program: ir.Program) -> ir.Program:
-    return _Ranges(program).run(program)
+def remove_checks(program: ir.Program, given: Mapping[ir.Value, Range] | None = None) -> ir.Program:
+    """The result holds for the items whose indices lie in the `given` ranges, or else for all."""
+    whole = {i: (0, n - 1) for i, n in zip(program.indices, program.extents, strict=True)}
+    return _Ranges({**whole, **(given or {})}).run(program)
 
 
 def _corners(function: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:
@@ -98,11 +100,9 @@ _RULES: dict[str, Callable[..., Range | None]] = {
 class _Ranges(ir.Rewriter):
     """`known` holds the ranges of new values, on the path that is being rewritten."""
 
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, known: dict[ir.Value, Range]) -> None:
         super().__init__()
-        self.known: dict[ir.Value, Range] = {
-            i: (0, n - 1) for i, n in zip(program.indices, program.extents, strict=True)
-        }
+        self.known = known
         self.undo: list[tuple[ir.Value, Range]] = []
 
     def range(self, x: ir.Value) -> Range:

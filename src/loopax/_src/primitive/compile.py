@@ -44,7 +44,7 @@ class _Planned:
 
 
 def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
-    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide)
+    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None)
     return _Planned((dataclasses.replace(launch, sizes=()), settings.current(), decisions), plan)
 
 

@@ -1,0 +1,40 @@
+"""A second body for the groups of lanes that lie away from both ends of their row.
+
+Every lane of such a group has an item, so it needs no mask. Along a grid's axis, tests for the boundary,
+clamps and periodic wraps fold away too, as they do when a stencil's edges are written apart by hand.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from loopax._src import ir
+from loopax._src.lower import lanes
+from loopax._src.lower.ranges import remove_checks
+
+_MOST_OPS = 600  # the second body takes as long to compile as the first
+_MOST_LOCAL_BYTES = 2**14  # its locals are on the stack
+_SHORT_CYCLES = 64  # in a longer group, the entry's mask costs nothing that counts
+_WORTHWHILE = 0.9
+_REACH = 8  # of the widest stencil that folds
+
+
+def with_interior(plan: ir.Schedule, items: int, spread: Callable[[ir.Schedule], ir.Schedule]) -> ir.Schedule:
+    """A row has `items` items. `spread` fills in the spreads and the cost of a schedule."""
+    program, index = plan.program, plan.lane_index
+    before, after = (0, 0) if index is None else (-(-_REACH // plan.lanes) * plan.lanes, _REACH)
+    stop = (items - after) // plan.lanes * plan.lanes
+    if (
+        stop - before < 2 * plan.lanes
+        or plan.tape is not None
+        or sum(1 for _ in program.body.walk()) > _MOST_OPS
+        or lanes.local_bytes(program) * plan.lanes > _MOST_LOCAL_BYTES
+        or (index is None and plan.cycles > _SHORT_CYCLES)
+    ):
+        return plan
+    given = {} if index is None else {index: (before, stop - 1)}
+    inner = spread(dataclasses.replace(plan, program=ir.prune(remove_checks(program, given))))
+    restarts = plan.flags and any(op.kind == "check" for op in inner.program.body.walk())
+    if restarts or inner.cycles > max(_SHORT_CYCLES, _WORTHWHILE * plan.cycles):
+        return plan
+    interior = ir.Interior(inner.program.body, before, after)
+    return dataclasses.replace(plan, interior=interior, spreads=plan.spreads | inner.spreads)
