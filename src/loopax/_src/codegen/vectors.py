@@ -10,6 +10,8 @@ from loopax._src.base.llvm import I1, I32, I64, VOID, constant, like
 
 Mask: TypeAlias = ll.Value | None
 
+_MOST_EXTRACTED = 8  # more lanes are faster to read back from memory
+
 
 def size_of(element: ll.Type) -> int:
     return element.width // 8 if isinstance(element, ll.IntType) else 8 if element == llvm.F64 else 4
@@ -101,6 +103,11 @@ def scatter(b: ll.IRBuilder, pointer: ll.Value, offsets: ll.Value, x: ll.Value) 
 
 def each_lane(b: ll.IRBuilder, mask: Mask, vectors: Sequence[ll.Value], body: Callable[..., None]) -> None:
     """Calls `body` on the scalars of each active lane, in order. Some lane must be active."""
+    lanes = vectors[0].type.count
+    if mask is None and lanes <= _MOST_EXTRACTED:
+        for lane in range(lanes):
+            body(*(b.extract_element(vector, I32(lane)) for vector in vectors))
+        return
     spills = [(llvm.stack(b, vector.type), vector.type.element) for vector in vectors]
     for (spill, _), vector in zip(spills, vectors, strict=True):
         b.store(vector, spill)
@@ -109,10 +116,8 @@ def each_lane(b: ll.IRBuilder, mask: Mask, vectors: Sequence[ll.Value], body: Ca
         body(*(load(b, llvm.offset(b, spill, element, lane), element) for spill, element in spills))
 
     if mask is None:
-        lanes = vectors[0].type.count
-        step = min(4, lanes)
-        with llvm.counting(b, I64(0), I64(lanes), I64(step)) as first:
-            for k in range(step):
+        with llvm.counting(b, I64(0), I64(lanes), I64(4)) as first:
+            for k in range(4):
                 visit(b.add(first, I64(k)))
         return
     start = _bits(b, mask)

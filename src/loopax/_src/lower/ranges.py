@@ -1,100 +1,29 @@
-"""Interval analysis of integers and bools. It removes needless checks, wraps and 64-bit ops."""
+"""Interval analysis. It removes needless checks, wraps and 64-bit ops."""
 
-import itertools
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import INT32, INT64
+from loopax._src.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from loopax._src.lower import intervals
+from loopax._src.lower.intervals import Range, hull
 
-Range = tuple[int, int]
-_EITHER, _FALSE, _TRUE = (0, 1), (0, 0), (1, 1)
 _MOST_GUESSES = 3
 # Given the same numbers, these give the same number in any dtype that holds them all.
 _ANY_WIDTH = {
     *("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "and", "or", "xor", "shr"),
     *("lt", "le", "eq", "ne", "below", "select", "wrap"),
 }
+_COMPARISONS = ("lt", "le", "eq", "ne", "below")
 
 
 def remove_checks(program: ir.Program, given: Mapping[ir.Value, Range] | None = None) -> ir.Program:
     """The result holds for the items whose indices lie in the `given` ranges, or else for all."""
     whole = {i: (0, n - 1) for i, n in zip(program.indices, program.extents, strict=True)}
     return _Ranges({**whole, **(given or {})}).run(program)
-
-
-def _corners(function: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:
-    def rule(x: Range, y: Range) -> Range:
-        values = [function(*corner) for corner in itertools.product(x, y)]
-        return min(values), max(values)
-
-    return rule
-
-
-def _hull(*ranges: Range) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
-
-
-def _less(x: Range, y: Range, gap: int) -> Range:
-    return _TRUE if x[1] + gap <= y[0] else _FALSE if x[0] + gap > y[1] else _EITHER
-
-
-def _equal(x: Range, y: Range) -> Range:
-    return _FALSE if x[1] < y[0] or y[1] < x[0] else _TRUE if x[0] == x[1] == y[0] == y[1] else _EITHER
-
-
-def _negated(x: Range) -> Range:
-    return 1 - x[1], 1 - x[0]
-
-
-def _wrap(x: Range, n: Range) -> Range:
-    if x[1] < 0:
-        return x[0] + n[0], x[1] + n[1]
-    return x if x[0] >= 0 else (min(x[0] + n[0], 0), max(x[1], n[1] - 1))
-
-
-def _and(x: Range, y: Range) -> Range | None:
-    highs = [high for low, high in (x, y) if low >= 0]
-    return (0, min(highs)) if highs else None
-
-
-def _or(x: Range, y: Range) -> Range | None:
-    return (0, (1 << max(x[1], y[1]).bit_length()) - 1) if min(x[0], y[0]) >= 0 else None
-
-
-def _shift(function: Callable[[int, int], int]) -> Callable[[Range, Range], Range | None]:
-    return lambda x, n: _corners(function)(x, n) if n[0] >= 0 and n[1] < 64 else None
-
-
-_RULES: dict[str, Callable[..., Range | None]] = {
-    "add": _corners(operator.add),
-    "sub": _corners(operator.sub),
-    "mul": _corners(operator.mul),
-    "min": _corners(min),
-    "max": _corners(max),
-    "neg": lambda x: (-x[1], -x[0]),
-    "abs": lambda x: (max(x[0], -x[1], 0), max(x[1], -x[0])),
-    "floordiv": lambda x, y: _corners(operator.floordiv)(x, y) if y[0] > 0 else None,
-    "div": lambda x, y: _corners(operator.floordiv)(x, y) if y[0] > 0 and x[0] >= 0 else None,
-    "mod": lambda x, y: (0, y[1] - 1) if y[0] > 0 else None,
-    "rem": lambda x, y: (0 if x[0] >= 0 else 1 - y[1], y[1] - 1) if y[0] > 0 else None,
-    "and": _and,
-    "or": _or,
-    "xor": _or,
-    "shl": _shift(operator.lshift),
-    "shr": _shift(operator.rshift),
-    "lt": lambda x, y: _less(x, y, 1),
-    "le": lambda x, y: _less(x, y, 0),
-    "eq": _equal,
-    "ne": lambda x, y: _negated(_equal(x, y)),
-    "below": lambda x, n: _TRUE if x[0] >= 0 and x[1] < n[0] else _EITHER,
-    "select": lambda c, x, y: _hull(x, y),
-    "convert": lambda x: x,
-    "wrap": _wrap,
-    "distance": lambda start, stop: (max(stop[0] - start[1], 0), max(stop[1] - start[0], 0)),
-}
 
 
 class _Ranges(ir.Rewriter):
@@ -106,22 +35,26 @@ class _Ranges(ir.Rewriter):
         self.undo: list[tuple[ir.Value, Range]] = []
 
     def range(self, x: ir.Value) -> Range:
-        if isinstance(x, ir.Const):
+        if isinstance(x, ir.Const) and not dtypes.is_float(x.dtype):
             return int(x.value), int(x.value)
-        own = self.known.get(x) or dtypes.bounds(x.dtype)
+        if isinstance(x, ir.Const) and x.value == x.value and intervals.is_tracked(x.dtype):
+            return intervals.flushed((x.value, x.value), x.dtype)
+        own = self.known.get(x) or intervals.whole(x.dtype)
         if x.dtype == INT64 and (op := x.made_by("convert")) and op.args[0].dtype == INT32:
             narrow = self.range(op.args[0])
             low, high = max(own[0], narrow[0]), min(own[1], narrow[1])
             return (low, high) if low <= high else own
         return own
 
-    def narrow(self, x: ir.Value, low: int, high: int) -> None:
+    def narrow(self, x: ir.Value, low: Any, high: Any) -> None:
         old = self.range(x)
         low, high = max(low, old[0]), min(high, old[1])
         if low > high or (low, high) == old:  # an empty range is a path never taken
             return
         self.undo.append((x, old))
         self.known[x] = (low, high)
+        if dtypes.is_float(x.dtype):
+            return
         # What is learnt of x + c, or of a widened x, is learnt of x.
         if (op := x.made_by("add")) and isinstance(op.args[1], ir.Const):
             c, inner = op.args[1].value, self.range(op.args[0])
@@ -157,8 +90,19 @@ class _Ranges(ir.Rewriter):
                 for taken in (0, 1):
                     if yields[1 - taken] == ir.Const(c.dtype, not truth):
                         pending += ((op.args[0], taken == 0), (yields[taken], truth))
-            elif op.kind in ("lt", "le", "eq", "ne", "below") and dtypes.is_int(op.args[0].dtype):
+            elif op.kind in _COMPARISONS and dtypes.is_int(op.args[0].dtype):
                 self._learn_order(op.kind, op.args[0], op.args[1], truth)
+            elif op.kind in ("lt", "le") and op.args[0].dtype in (FLOAT32, FLOAT64):
+                self._learn_float_order(op.kind, op.args[0], op.args[1], truth)
+
+    def _learn_float_order(self, kind: str, x: ir.Value, y: ir.Value, truth: bool) -> None:
+        """Only from a constant: if the other side could be NaN, a false comparison would say nothing."""
+        x, y, is_strict = (x, y, kind == "lt") if truth else (y, x, kind == "le")
+        for value, bound, direction in ((x, y, -1), (y, x, 1)):
+            if isinstance(bound, ir.Const) and bound.value == bound.value:
+                end = intervals.beyond(bound.value, x.dtype, direction) if is_strict else bound.value
+                side = (-math.inf, end) if direction < 0 else (end, math.inf)
+                self.narrow(value, *intervals.flushed(side, x.dtype))
 
     def _learn_order(self, kind: str, x: ir.Value, y: ir.Value, truth: bool) -> None:
         if kind in ("eq", "ne"):
@@ -181,22 +125,44 @@ class _Ranges(ir.Rewriter):
             self.b.check(ok, op.attr, *self.values(op.args[1:]))
             self.learn(ok, True)
             return []
-        if op.kind in ir.ELEMENTWISE and not any(dtypes.is_float(x.dtype) for x in (*op.args, *op.results)):
-            return [self._elementwise(op, self.values(op.args))]
-        return super().rewrite(op)
+        if op.kind not in ir.ELEMENTWISE:
+            return super().rewrite(op)
+        has_floats = any(dtypes.is_float(x.dtype) for x in (*op.args, *op.results))
+        return [(self._on_floats if has_floats else self._on_integers)(op, self.values(op.args))]
+
+    def _of_result(self, op: ir.Op, args: list[ir.Value]) -> Range | None:
+        if op.kind != "select":
+            return intervals.of_result(op, [self.range(arg) for arg in args])
+        sides = []
+        for truth, x in zip((True, False), args[1:], strict=True):
+            with self.path():
+                if args[0].made_by(*_COMPARISONS):  # as in a clamp
+                    self.learn(args[0], truth)
+                sides.append(self.range(x))
+        return hull(*sides)
+
+    def _on_floats(self, op: ir.Op, args: list[ir.Value]) -> ir.Value:
+        dtype, attr = op.results[0].dtype, op.attr
+        is_bounded = op.kind in ("select", "min", "max", "convert") or any(arg in self.known for arg in args)
+        found = self._of_result(op, args) if is_bounded else None
+        if found and dtype == INT64 and dtypes.holds(INT32, *found):
+            attr = INT32
+        result = self.b.op(op.kind, *args, attr=attr)
+        if found:
+            self.narrow(result, *found)
+        return self.b.convert(result, dtype)
 
     def _settled(self, x: ir.Value) -> ir.Value:
         low, high = self.range(x)
         return ir.Const(x.dtype, low) if low == high else x
 
-    def _elementwise(self, op: ir.Op, args: list[ir.Value]) -> ir.Value:
+    def _on_integers(self, op: ir.Op, args: list[ir.Value]) -> ir.Value:
         ranges, dtype = [self.range(arg) for arg in args], op.results[0].dtype
         if op.kind == "assume":
             self.narrow(args[0], ranges[1][0], ranges[2][1])
             return args[0]
-        found = _RULES[op.kind](*ranges) if op.kind in _RULES else None
-        found = found if found and dtypes.holds(dtype, *found) else None  # otherwise it may wrap
-        if found and op.kind in _ANY_WIDTH and dtypes.holds(INT32, *_hull(found, *ranges)):
+        found = self._of_result(op, args)
+        if found and op.kind in _ANY_WIDTH and dtypes.holds(INT32, *hull(found, *ranges)):
             args = [self._in_32_bits(arg) for arg in args]
         result = self._cheaper(op.kind, args, ranges) or self.b.op(op.kind, *args, attr=op.attr)
         if found:
@@ -217,8 +183,8 @@ class _Ranges(ir.Rewriter):
             return x
         if kind == "wrap" and ranges[0][1] < 0:
             return b.op("add", *args)
-        if kind in ("min", "max") and (order := _less(ranges[0], ranges[1], 0)) != _EITHER:
-            return args[(order == _TRUE) == (kind == "max")]
+        if kind in ("min", "max") and (order := intervals.less(ranges[0], ranges[1], 0)) != intervals.EITHER:
+            return args[(order == intervals.TRUE) == (kind == "max")]
         if kind in ("floordiv", "mod") and ranges[0][0] >= 0 and ranges[1][0] > 0:
             if kind == "mod" and ranges[0][1] < ranges[1][0]:
                 return x
@@ -238,7 +204,7 @@ class _Ranges(ir.Rewriter):
                 self.learn(c, truth)
                 yields = self.block(op.regions[not truth])
                 for ranges, x in zip(found, yields, strict=True):
-                    if not dtypes.is_float(x.dtype) and not isinstance(x, ir.Undef):
+                    if not isinstance(x, ir.Undef):
                         ranges.append(self.range(x))
             return yields
 
@@ -247,7 +213,7 @@ class _Ranges(ir.Rewriter):
             # With nothing on the other side, the result may be an older value, of which less is known.
             is_older = result in self.values(yields) and not isinstance(c, ir.Const)
             if ranges and not is_older:
-                self.narrow(result, *_hull(*ranges))
+                self.narrow(result, *hull(*ranges))
         return results
 
     def _loop(self, op: ir.Op) -> list[ir.Value]:
@@ -290,7 +256,7 @@ class _Ranges(ir.Rewriter):
         starts = {k: x for k, x in enumerate(inits) if dtypes.is_int(x.dtype) and not isinstance(x, ir.Undef)}
         if not starts or "loop" in kinds or "check" not in kinds:
             return {}
-        span = _hull(*map(self.range, starts.values()))
+        span = hull(*map(self.range, starts.values()))
         guess = {k: span for k, x in starts.items() if dtypes.holds(x.dtype, *span)}
         for _ in range(_MOST_GUESSES):
             with self.b.inside() as scope, self.path():
@@ -298,7 +264,7 @@ class _Ranges(ir.Rewriter):
                 for k in guess:
                     self.narrow(params[k], *span)
                 nexts = self._iteration(body, count, scope.param(count.dtype), params)[1:]
-                kept = {k: span for k in guess if _hull(span, self.range(nexts[k])) == span}
+                kept = {k: span for k in guess if hull(span, self.range(nexts[k])) == span}
             if kept == guess or not kept:
                 return kept
             guess = kept
