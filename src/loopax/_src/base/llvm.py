@@ -139,6 +139,15 @@ def counting(
     b.position_at_end(after)
 
 
+def align_loop(latch: ll.Instruction, alignment: int) -> None:
+    """Asks for the code of the loop that the branch `latch` closes to start at a multiple of `alignment`."""
+    module = latch.module
+    hint = module.add_metadata(["llvm.loop.align", I32(alignment)])
+    loop = ll.MDValue(module, [], str(len(module.metadata)))
+    loop.operands = (loop, hint)  # a loop's node starts with itself
+    latch.set_metadata("llvm.loop", loop)
+
+
 def resize(b: ll.IRBuilder, x: ll.Value, element: ll.IntType, signed: bool = False) -> ll.Value:
     """The integers `x`, widened or cut to `element`."""
     old, type_ = element_of(x.type).width, like(x.type, element)

@@ -14,6 +14,8 @@ from llvmlite import ir as ll
 
 from loopax._src import ir
 from loopax._src.base import dtypes, llvm
+from loopax._src.base.dtypes import INT32, INT64
+from loopax._src.base.llvm import I64
 from loopax._src.codegen import scalar, vectors
 from loopax._src.codegen.masks import LOGIC, Masks
 from loopax._src.codegen.memory import Memory, new_local
@@ -25,6 +27,7 @@ Fail = Callable[[ir.Op, list[ll.Value], Mask], None]
 """Ends the current basic block for a failed check. It takes the check's values and the lanes that failed."""
 
 _SLOW_ON_GARBAGE = ("sin", "cos", "tan", "rem")
+_LOOP_ALIGNMENT = 64  # a tight loop that straddles two lines of the cache is a tenth slower
 
 
 class Body:
@@ -42,6 +45,8 @@ class Body:
         self.tape, self.fail = tape, fail
         self.values = dict(zip(self.schedule.program.indices, indices, strict=True))
         self.uses: dict[ir.Value, int] = {}
+        # Uniform indices that are at hand in 64 bits. Widening one again would lengthen a tight loop.
+        self.widened: dict[ir.Value, ll.Value] = {}
 
     def run(self, block: ir.Block) -> None:
         self.uses = ir.use_counts(block)
@@ -81,27 +86,44 @@ class Body:
             args = [self._held(x) for x in op.args]
         else:
             args = [self._get(x, varying and position >= is_select) for position, x in enumerate(op.args)]
-        if op.kind == "wrap" and not varying and not self.memory.frame.machine.gpu:
-            # A branch keeps the wrap off the path to the load, and LLVM merges it with the bounds check.
-            wrap = functools.partial(scalar.emit, self.b, "wrap", op.args[0].dtype, op.args[0].dtype, args)
-            return llvm.choose(
-                self.b, self.b.icmp_unsigned("<", *args), lambda: args[:1], lambda: [wrap()], True
-            )
+        if not varying and not self.memory.frame.machine.gpu and (index := self._uniform_index(op, args)):
+            return [index]
         if varying and op.kind in _SLOW_ON_GARBAGE and self.mask is not self.entry_mask:
             args[0] = vectors.where(self.b, self.mask, args[0], 0)
         return [scalar.emit(self.b, op.kind, op.args[-1].dtype, op.results[0].dtype, args)]
+
+    def _uniform_index(self, op: ir.Op, args: list[ll.Value]) -> ll.Value | None:
+        """The ops between an index and its address, in the form that suits a CPU."""
+        b, x, (result,) = self.b, op.args[0], op.results
+        if op.kind == "convert" and (x.dtype, result.dtype) == (INT64, INT32) and x.made_by("assume", "wrap"):
+            self.widened[result] = args[0]
+        elif op.kind == "below" and x in self.widened:
+            return b.icmp_unsigned("<", self.widened[x], llvm.resize(b, args[1], I64))
+        elif op.kind == "wrap":
+            # A branch keeps the wrap off the path to the load, and LLVM merges it with the bounds check.
+            i, n = (llvm.resize(b, arg, I64, signed=True) for arg in args)
+            wrap = functools.partial(scalar.emit, b, "wrap", INT64, INT64, [i, n])
+            (wide,) = llvm.choose(b, b.icmp_unsigned("<", i, n), lambda: [i], lambda: [wrap()], True)
+            self.widened[result] = wide
+            return llvm.resize(b, wide, args[0].type)
+        return None
+
+    def _index(self, x: ir.Value) -> ll.Value:
+        return self.widened.get(x) or self._get(x)
 
     def _alloc(self, op: ir.Op) -> None:
         self.memory.locals[op.results[0]] = new_local(self.memory.frame, op.results[0], self.mask, op.attr)
 
     def _load(self, op: ir.Op) -> list[ll.Value]:
         buffer, index = op.args
-        return [self.memory.load(buffer, self._get(index), self.schedule.spread(index), self.mask)]
+        return [self.memory.load(buffer, self._index(index), self.schedule.spread(index), self.mask)]
 
     def _store(self, op: ir.Op) -> None:
         buffer, index, x = op.args
         spread = self.schedule.spread(index)
-        self.memory.write(buffer, self._get(index), spread, self._get(x), self.mask, op.kind == "accumulate")
+        self.memory.write(
+            buffer, self._index(index), spread, self._get(x), self.mask, op.kind == "accumulate"
+        )
 
     _accumulate = _store
 
@@ -228,7 +250,13 @@ class Body:
                 self.masks.close(active, still)
         i.add_incoming(step, b.block)
         last = b.block
-        b.cbranch(again, top, after)
+        latch = b.cbranch(again, top, after)
+        if (
+            self.lanes == 1
+            and not self.memory.frame.machine.gpu
+            and not any(o.kind == "loop" for o in body.walk())
+        ):
+            llvm.align_loop(latch, _LOOP_ALIGNMENT)
         b.position_at_end(after)
         return [llvm.phi(b, (x, before), (final, last)) for x, final in zip(early, finals, strict=True)]
 

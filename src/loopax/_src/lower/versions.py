@@ -41,14 +41,24 @@ class _Version(ir.Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.settled: dict[ir.Op, ir.Value] = {}
+        self.counter: ir.Value = ir.Undef(INT64)
+
+    def _within(self, wrap: ir.Op) -> ir.Value:
+        """The index in 64 bits, so that one register can be both the counter and the offset."""
+        b = self.b
+        counter, start = (b.convert(self[x], INT64) for x in (self.counter, self.settled[wrap]))
+        size = b.convert(wrap.args[1], INT64)
+        return b.convert(
+            b.op("assume", b.op("add", counter, start), 0, b.op("sub", size, 1)), wrap.args[0].dtype
+        )
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if op in self.settled:
-            return [self[op.args[0]] if op.kind == "wrap" else ir.TRUE]
+            return [self._within(op) if op.kind == "wrap" else ir.TRUE]
         sweeps = _sweeps(op) if op.kind == "loop" else {}
         if not sweeps:
             return super().rewrite(op)
-        b = self.b
+        b, self.counter = self.b, op.regions[0].params[0]
         count = b.convert(self[op.args[0]], INT64)
         fits: ir.Value = ir.TRUE
         for test, start in sweeps.items():
