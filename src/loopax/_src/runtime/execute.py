@@ -15,13 +15,10 @@ proportion to the call's length, and a tick has the next call timed precisely.
 import ctypes
 from ctypes import c_int64
 
-from llvmlite import ir as ll
-
 from loopax._src.base import abi
-from loopax._src.base.llvm import F32, F64, I8, I32, I64, element_of
 from loopax._src.runtime import parallel, xla
 from loopax._src.runtime.parallel import ALIGNMENT, STACK_BYTES, Job
-from loopax._src.runtime.words import Code, Layout, Record, Word, layout
+from loopax._src.runtime.words import Code, Layout, Module, Record, Word, layout
 
 TINY_NS, TINY_CHUNKS = 4_000, 4
 CHUNK_NS = 4_000  # the shortest chunk worth claiming
@@ -33,7 +30,15 @@ SPARE_NS = 10_000  # what any call may spend on copies, in case its cost is unde
 BLOCK_BYTES = 1 << 17  # large results are zeroed and added in blocks, in parallel
 MAX_NS = 1 << 50  # estimates are clamped, so that products of them do not overflow
 
-_SUMMED_AS = {xla.S32: I32, xla.U32: I32, xla.S64: I64, xla.U64: I64, xla.F32: F32, xla.F64: F64}
+# XLA's types that can be summed, and LLVM's names for them.
+_SUMMED_AS = {
+    xla.S32: "i32",
+    xla.U32: "i32",
+    xla.S64: "i64",
+    xla.U64: "i64",
+    xla.F32: "float",
+    xla.F64: "double",
+}
 
 
 def _words(name: str, fields: str) -> Layout:
@@ -52,11 +57,11 @@ Call = _words(
 Blocks = _words("Blocks", "call result")
 
 
-def define(module: ll.Module) -> None:
+def define(module: Module) -> None:
     """Defines `XLA_FFI_Error* execute(XLA_FFI_CallFrame*, Site*)`."""
     parallel.define(module)
-    for type_ in (I32, I64, F32, F64):
-        _adder(module, type_)
+    for dtype in (xla.S32, xla.S64, xla.F32, xla.F64):
+        _adder(module, _SUMMED_AS[dtype], xla.ITEM_BYTES[dtype])
     for function in (
         _zero_block,
         _add_block,
@@ -70,21 +75,15 @@ def define(module: ll.Module) -> None:
         function(module)
 
 
-def _adder(module: ll.Module, element: ll.Type) -> None:
+def _adder(module: Module, element: str, item_bytes: int) -> None:
     """add_<type>(total, part, bytes)"""
     c = Code(module, f"add_{element}", 3)
     total, part, size = c.args
-    item_bytes = 4 if element in (I32, F32) else 8
     whole = size & -ALIGNMENT
-    vector = ll.VectorType(element, ALIGNMENT // item_bytes)
-    for start, stop, step, type_ in (
-        (c.word(0), whole, ALIGNMENT, vector),
-        (whole, size, item_bytes, element),
-    ):
-        with c.range(start, stop, step) as offset:
-            x, y = (c.b.load((base + offset).pointer(), typ=type_, align=1) for base in (total, part))
-            add = c.b.add if isinstance(element_of(type_), ll.IntType) else c.b.fadd
-            c.b.store(add(x, y), (total + offset).pointer(), align=1)
+    with c.range(0, whole, ALIGNMENT) as offset:
+        (total + offset).add_from(part + offset, f"<{ALIGNMENT // item_bytes} x {element}>")
+    with c.range(whole, size, item_bytes) as offset:
+        (total + offset).add_from(part + offset, element)
     c.ret()
 
 
@@ -94,7 +93,7 @@ def _block(c: Code) -> tuple[Record, Record, Word, Word]:
     return blocks["call"].view(Call), result, start, c.min(result["bytes"] - start, BLOCK_BYTES)
 
 
-def _zero_block(module: ll.Module) -> None:
+def _zero_block(module: Module) -> None:
     c = Code(module, "zero_block", 3)
     _, result, start, size = _block(c)
     c.call("memset", result["data"] + start, 0, size)
@@ -105,10 +104,10 @@ def _copy_of(call: Record, result: Record, chunk: Word) -> Word:
     return call["copies"] + (chunk - 1) * call["copy_bytes"] + result["offset"]
 
 
-def _add_block(module: ll.Module) -> None:
+def _add_block(module: Module) -> None:
     c = Code(module, "add_block", 3)
     call, result, start, size = _block(c)
-    adder = c.address_of(f"add_{F32}")
+    adder = c.address_of("add_float")
     for dtype, type_ in _SUMMED_AS.items():
         adder = c.select(result["dtype"] == dtype, c.address_of(f"add_{type_}"), adder)
     with c.range(1, call["chunks"]) as chunk:
@@ -116,7 +115,7 @@ def _add_block(module: ll.Module) -> None:
     c.ret()
 
 
-def _each_block(module: ll.Module) -> None:
+def _each_block(module: Module) -> None:
     """each_block(Call*, task, mode, bytes, passes): covers results of at least `mode` and over `bytes`."""
     c = Code(module, "each_block", 5)
     call, (task, mode, size, passes) = c.args[0].view(Call), c.args[1:]
@@ -135,7 +134,7 @@ def _each_block(module: ll.Module) -> None:
     c.ret()
 
 
-def _run_units(module: ll.Module) -> None:
+def _run_units(module: Module) -> None:
     """run_units(Call*, chunk, Worker*): the task that runs the payload."""
     c = Code(module, "run_units", 3)
     call, chunk, worker = c.args[0].view(Call), c.args[1], c.args[2]
@@ -153,7 +152,7 @@ def _run_units(module: ll.Module) -> None:
     c.ret(c.select(c.call_int(call["run"], buffers.load(), begin, end, worker) != 0, parallel.FAILED, 0))
 
 
-def _describe(module: ll.Module) -> None:
+def _describe(module: Module) -> None:
     """describe(Call*, modes): fills the buffers and results. Zeroes small results, and counts the rest."""
     c = Code(module, "describe", 2)
     call, modes = c.args[0].view(Call), c.args[1]
@@ -170,10 +169,10 @@ def _describe(module: ll.Module) -> None:
         take(frame["args_args"], index, index)
     with c.range(0, call["result_count"]) as index:
         buffer = take(frame["rets_rets"], index, call["operands"] + index)
-        result = call["results"].view(Result, index).set(mode=(modes + index).load(I8))
+        result = call["results"].view(Result, index).set(mode=(modes + index).load(bits=8))
         with c.when(result["mode"] != abi.WRITTEN):
             result.set(dtype=buffer["dtype"], data=buffer["data"], offset=call["copy_bytes"])
-            result["bytes"] = (item_bytes + (buffer["dtype"] & 255)).load(I8)
+            result["bytes"] = (item_bytes + (buffer["dtype"] & 255)).load(bits=8)
             with c.range(0, buffer["rank"]) as axis:
                 result["bytes"] *= (buffer["dims"] + axis * 8).load()
             large.store(large.load() + c.select(result["bytes"] > BLOCK_BYTES, 1, 0))
@@ -185,7 +184,7 @@ def _describe(module: ll.Module) -> None:
     c.ret(large.load())
 
 
-def _thread_count(module: ll.Module) -> None:
+def _thread_count(module: Module) -> None:
     """thread_count(CallFrame*, cores). XLA's pool may be larger than the machine, or absent."""
     c = Code(module, "thread_count", 2)
     frame, cores = c.args[0].view(xla.CallFrame), c.args[1]
@@ -212,22 +211,22 @@ def _free_chunks(c: Code, threads: Word, measured_ns: Word) -> Word:
     return c.select(measured_ns == 0, most, c.select(measured_ns < TINY_NS, TINY_CHUNKS, usual))
 
 
-def _report(module: ll.Module) -> None:
+def _report(module: Module) -> None:
     """report(CallFrame*, message): gives XLA's error for a failed unit."""
     c = Code(module, "report", 2)
     frame, message = c.args[0].view(xla.CallFrame), c.args[1]
     # A message that fills its buffer may have been cut inside a character, which JAX could not decode.
     end = c.variable(message + (abi.MESSAGE_BYTES - 1))
-    end.load().store(0, I8)
+    end.load().store(0, bits=8)
     with c.when(message + c.call("strlen", message) == end.load()):
         end.store(end.load() - 1)
-        with c.loop(lambda: ((end.load().load(I8) & 0xC0) == 0x80) & (end.load() > message)):
+        with c.loop(lambda: ((end.load().load(bits=8) & 0xC0) == 0x80) & (end.load() > message)):
             end.store(end.load() - 1)
-        end.load().store(0, I8)
+        end.load().store(0, bits=8)
     c.ret(xla.emit_call(frame, "Error_Create", message=message, errc=xla.INVALID_ARGUMENT)[0])
 
 
-def _execute(module: ll.Module) -> None:
+def _execute(module: Module) -> None:
     c = Code(module, "execute", 2)
     frame, site = c.args[0].view(xla.CallFrame), c.args[1].view(Site)
 

@@ -84,11 +84,8 @@ def kernel_assembly(bitcode: bytes, optimise: bool) -> str:
 
 
 def compile_support(llvm_ir: str) -> bytes:
-    """An object file of the runtime's own code, which every process waits for: it is barely optimised."""
+    """An object file of the runtime's own code, which every process waits for: it is not optimised."""
     with _target_machine(0) as target, _parsed(llvm_ir, target) as module:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_instruction_combine_pass()
-        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(0)))
         return target.emit_object(module)
 
 

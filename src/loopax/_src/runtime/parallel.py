@@ -14,11 +14,9 @@ import sys
 import time
 from ctypes import c_char, c_int64
 
-from llvmlite import ir as ll
-
 from loopax._src.base import abi
 from loopax._src.runtime import xla
-from loopax._src.runtime.words import Code, Record, Word, layout
+from loopax._src.runtime.words import Code, Module, Record, Word, layout
 
 ALIGNMENT = 64
 STACK_BYTES = 16384  # more comes from the heap: XLA's threads may have small stacks
@@ -56,20 +54,20 @@ Job = layout(
 )
 
 
-def define(module: ll.Module) -> None:
+def define(module: Module) -> None:
     """Defines `parallel_for(CallFrame*, Job*)`, which fills the job's results and gives its status."""
     for function in (_now, _allocate, _fail, _release, _drain, _help, _recruit, _parallel_for):
         function(module)
 
 
-def _now(module: ll.Module) -> None:
+def _now(module: Module) -> None:
     c = Code(module, "now", 1)
     timespec = c.stack(16)
     c.call_int("clock_gettime", c.args[0], timespec)
     c.ret(timespec.load() * 1_000_000_000 + (timespec + 8).load())
 
 
-def _allocate(module: ll.Module) -> None:
+def _allocate(module: Module) -> None:
     """allocate(bytes, stack): `stack` if STACK_BYTES are enough, and otherwise heap memory or null."""
     c = Code(module, "allocate", 2)
     size, stack = c.args
@@ -89,7 +87,7 @@ def deallocate(c: Code, memory: Word, stack: Word) -> None:
         c.call("free", (memory - 8).load())
 
 
-def _fail(module: ll.Module) -> None:
+def _fail(module: Module) -> None:
     """fail(Job*, chunk, status, message): stops the job, and keeps the failure of the lowest chunk."""
     c = Code(module, "fail", 4)
     job, (chunk, status, message) = c.args[0].view(Job), c.args[1:]
@@ -103,7 +101,7 @@ def _fail(module: ll.Module) -> None:
     c.ret()
 
 
-def _release(module: ll.Module) -> None:
+def _release(module: Module) -> None:
     c = Code(module, "release", 1)
     job = c.args[0].view(Job)
     with c.when(job.at("references").atomic("sub", 1) == 1):
@@ -132,7 +130,7 @@ def _run_chunk(c: Code, job: Record, chunk: Word, worker: Record, stack: Word) -
         c.call("fail", job.address, chunk, status.load(), worker.at("message"))
 
 
-def _drain(module: ll.Module) -> None:
+def _drain(module: Module) -> None:
     """drain(Job*, Worker*, stack): runs chunks of a shared job until none is left."""
     c = Code(module, "drain", 3)
     job, worker, stack = c.args[0].view(Job), c.args[1].view(Worker), c.args[2]
@@ -145,7 +143,7 @@ def _drain(module: ll.Module) -> None:
     c.ret()
 
 
-def _help(module: ll.Module) -> None:
+def _help(module: Module) -> None:
     """help(Job*): what a thread of the pool runs. It rounds and flushes as the caller does."""
     c = Code(module, "help", 1)
     job = c.args[0].view(Job)
@@ -162,7 +160,7 @@ def _help(module: ll.Module) -> None:
     c.ret(c.call("release", job.address))
 
 
-def _recruit(module: ll.Module) -> None:
+def _recruit(module: Module) -> None:
     """recruit(CallFrame*, Job*, helpers, Worker*, stack): finishes the job with helpers, if it can."""
     c = Code(module, "recruit", 5)
     frame, own, (helpers, worker, stack) = c.args[0].view(xla.CallFrame), c.args[1].view(Job), c.args[2:]
@@ -190,7 +188,7 @@ def _recruit(module: ll.Module) -> None:
     c.ret(c.call("release", job.address))
 
 
-def _parallel_for(module: ll.Module) -> None:
+def _parallel_for(module: Module) -> None:
     c = Code(module, "parallel_for", 2)
     frame, job = c.args[0], c.args[1].view(Job)
     chunks = job["chunks"]

@@ -6,10 +6,8 @@ program has no such stage, so there a table of ours holds one site for each payl
 
 from ctypes import c_int64, c_uint8
 
-from llvmlite import ir as ll
-
 from loopax._src.runtime import execute, payload, xla
-from loopax._src.runtime.words import Code, Word, layout
+from loopax._src.runtime.words import Code, Module, Word, layout
 
 _BUCKETS = 256
 
@@ -29,9 +27,9 @@ ENTRIES = ("program_entry", "section_entry")
 FUNCTIONS = ("execute_program", "execute_section", "insert")
 
 
-def entry_module(shared_address: int) -> ll.Module:
+def entry_module(shared_address: int) -> Module:
     """The handlers that XLA is given. They answer what registration asks, and forward the rest."""
-    module = ll.Module()
+    module = Module()
     for name in ENTRIES:
         c = Code(module, name, 1)
         frame, shared = c.args[0].view(xla.CallFrame), c.word(shared_address).view(Shared)
@@ -49,16 +47,16 @@ def entry_module(shared_address: int) -> ll.Module:
     return module
 
 
-def module(shared_address: int) -> ll.Module:
+def module(shared_address: int) -> Module:
     """The rest of the native half, which defines FUNCTIONS."""
-    module = ll.Module()
+    module = Module()
     execute.define(module)
     for function in (_execute_program, _execute_section, _insert):
         function(module, shared_address)
     return module
 
 
-def _execute_program(module: ll.Module, shared_address: int) -> None:
+def _execute_program(module: Module, shared_address: int) -> None:
     c = Code(module, "execute_program", 1)
     frame, type_id = c.args[0].view(xla.CallFrame), c.word(shared_address).view(Shared).at("type_id")
     error, got = xla.emit_call(frame, "State_Get", ctx=frame["ctx"], stage=xla.INSTANTIATE, type_id=type_id)
@@ -71,10 +69,10 @@ def _bucket(c: Code, shared_address: int, digest: Word) -> Word:
     return c.word(shared_address).view(Shared).at("buckets") + (digest.load() & (_BUCKETS - 1)) * 8
 
 
-def _execute_section(module: ll.Module, shared_address: int) -> None:
+def _execute_section(module: Module, shared_address: int) -> None:
     c = Code(module, "execute_section", 1)
     frame = c.args[0].view(xla.CallFrame)
-    with c.when(frame["attrs_size"] == 1), c.when(frame["attrs_types"].load(ll.IntType(32)) == xla.STRING):
+    with c.when(frame["attrs_size"] == 1), c.when(frame["attrs_types"].load(bits=32) == xla.STRING):
         stored = frame["attrs_attrs"].load().view(xla.ByteSpan)
         with c.when(stored["len"] >= payload.DIGEST_OFFSET + payload.DIGEST_BYTES):
             digest = stored["ptr"] + payload.DIGEST_OFFSET
@@ -87,7 +85,7 @@ def _execute_section(module: ll.Module, shared_address: int) -> None:
     c.ret(c.call(c.word(shared_address).view(Shared)["load_section"], frame.address))
 
 
-def _insert(module: ll.Module, shared_address: int) -> None:
+def _insert(module: Module, shared_address: int) -> None:
     """insert(Node*): publishes a node to readers that take no lock. Writers take one."""
     c = Code(module, "insert", 1)
     node = c.args[0].view(Node)

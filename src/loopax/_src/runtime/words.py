@@ -1,19 +1,18 @@
-"""A thin layer over `llvmlite.ir` for the runtime's native code, so that it reads as C does.
+"""A thin layer over LLVM IR for the runtime's native code, so that it reads as C does.
 
 Every value is a signed 64-bit word, addresses included: the calling conventions of 64-bit machines pass
 integers and pointers alike. Layouts are `ctypes` structures, which Python code can share.
+
+It writes text, because every process waits for this code, and `llvmlite.ir` takes ten times as long.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
-
-from llvmlite import ir as ll
-
-from loopax._src.base.llvm import I8, I32, I64, PTR
 
 Layout = type[ctypes.Structure]
 
@@ -23,48 +22,56 @@ def layout(name: str, /, **fields: Any) -> Layout:
 
 
 def _arithmetic(opcode: str) -> Callable[[Word, Word | int], Word]:
-    return lambda x, y: Word(x.code, getattr(x.code.b, opcode)(x.value, _value(y)))
+    return lambda x, y: x.code.emit(f"{opcode} {x.type} {x}, {y}", x.type)
 
 
-def _comparison(operator: str) -> Callable[[Word, Word | int], Word]:
-    return lambda x, y: Word(x.code, x.code.b.icmp_signed(operator, x.value, _value(y)))
-
-
-def _value(x: Word | int) -> ll.Value:
-    return x.value if isinstance(x, Word) else I64(x)
+def _comparison(predicate: str) -> Callable[[Word, Word | int], Word]:
+    return lambda x, y: x.code.emit(f"icmp {predicate} i64 {x}, {y}", "i1")
 
 
 class Word:
-    """A word, or the truth value that a comparison gives."""
+    """A word, or the truth value that a comparison gives. It formats as its name in the IR."""
 
-    def __init__(self, code: Code, value: ll.Value) -> None:
-        self.code, self.value = code, value
+    def __init__(self, code: Code, name: str, type_: str = "i64") -> None:
+        self.code, self.name, self.type = code, name, type_
+
+    def __str__(self) -> str:
+        return self.name
 
     __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
     __floordiv__, __mod__ = _arithmetic("sdiv"), _arithmetic("srem")
-    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __and__, __or__ = _arithmetic("and"), _arithmetic("or")
+    __lt__, __le__ = _comparison("slt"), _comparison("sle")
+    __gt__, __ge__ = _comparison("sgt"), _comparison("sge")
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
 
     def round_up(self, power_of_two: int) -> Word:
         return (self + (power_of_two - 1)) & -power_of_two
 
-    def pointer(self) -> ll.Value:
-        return self.code.b.inttoptr(self.value, PTR)
+    def _pointer(self) -> str:
+        return f"ptr {self.code.emit(f'inttoptr i64 {self} to ptr')}"
 
-    def load(self, type_: ll.IntType = I64) -> Word:
-        b = self.code.b
-        return Word(self.code, b.sext(b.load(self.pointer(), typ=type_), I64))
+    def load(self, bits: int = 64) -> Word:
+        x = self.code.emit(f"load i{bits}, {self._pointer()}")
+        return x if bits == 64 else self.code.emit(f"sext i{bits} {x} to i64")
 
-    def store(self, x: Word | int, type_: ll.IntType = I64) -> None:
-        self.code.b.store(self.code.b.trunc(_value(x), type_), self.pointer())
+    def store(self, x: Word | int, bits: int = 64) -> None:
+        x = x if bits == 64 else self.code.emit(f"trunc i64 {x} to i{bits}")
+        self.code.lines.append(f"store i{bits} {x}, {self._pointer()}")
+
+    def add_from(self, source: Word, type_: str) -> None:
+        """Adds the number or vector of LLVM's `type_` at `source` to the one at this address."""
+        x, y = (self.code.emit(f"load {type_}, {address._pointer()}, align 1") for address in (self, source))
+        opcode = "fadd" if "float" in type_ or "double" in type_ else "add"
+        total = self.code.emit(f"{opcode} {type_} {x}, {y}")
+        self.code.lines.append(f"store {type_} {total}, {self._pointer()}, align 1")
 
     def atomic(self, operation: str, x: Word | int) -> Word:
         """Updates the word at this address, and gives what it held."""
-        return Word(self.code, self.code.b.atomic_rmw(operation, self.pointer(), _value(x), "seq_cst"))
+        return self.code.emit(f"atomicrmw {operation} {self._pointer()}, i64 {x} seq_cst")
 
     def atomic_load(self) -> Word:
-        return Word(self.code, self.code.b.load_atomic(self.pointer(), "seq_cst", 8, typ=I64))
+        return self.code.emit(f"load atomic i64, {self._pointer()} seq_cst, align 8")
 
     def view(self, layout: Layout, index: Word | None = None) -> Record:
         """The structure at this address, or at `index` in an array of them."""
@@ -80,14 +87,14 @@ class Record:
     def at(self, field: str) -> Word:
         return self.address + getattr(self.layout, field).offset
 
-    def _type(self, field: str) -> ll.IntType:
-        return ll.IntType(8 * getattr(self.layout, field).size)
+    def _bits(self, field: str) -> int:
+        return 8 * getattr(self.layout, field).size
 
     def __getitem__(self, field: str) -> Word:
-        return self.at(field).load(self._type(field))
+        return self.at(field).load(self._bits(field))
 
     def __setitem__(self, field: str, x: Word | int) -> None:
-        self.at(field).store(x, self._type(field))
+        self.at(field).store(x, self._bits(field))
 
     def set(self, **fields: Word | int) -> Record:
         for field, x in fields.items():
@@ -95,38 +102,56 @@ class Record:
         return self
 
 
+class Module:
+    """It formats as LLVM IR."""
+
+    def __init__(self) -> None:
+        self.functions: dict[str, Code] = {}
+        self.called: dict[str, str] = {}  # the declaration of each function that is called by name
+        self.constants: list[str] = []
+
+    def __str__(self) -> str:
+        declarations = (text for name, text in self.called.items() if name not in self.functions)
+        return "\n".join([*self.constants, *declarations, *map(str, self.functions.values())])
+
+
 class Code:
     """The body of one function, which takes words and returns one."""
 
-    def __init__(self, module: ll.Module, name: str, arity: int) -> None:
-        self.function = ll.Function(module, ll.FunctionType(I64, [I64] * arity), name)
-        self.b = ll.IRBuilder(self.function.append_basic_block())
-        self.args = [Word(self, arg) for arg in self.function.args]
+    def __init__(self, module: Module, name: str, arity: int) -> None:
+        self.module, self.name, self._numbers = module, name, itertools.count()
+        self.args = [Word(self, f"%arg{k}") for k in range(arity)]
+        self._slots: list[str] = []
+        self.lines: list[str] = []
+        module.functions[name] = self
 
-    def word(self, x: Word | int) -> Word:
-        return Word(self, _value(x))
+    def __str__(self) -> str:
+        head = f"define i64 @{self.name}({', '.join(f'i64 {arg}' for arg in self.args)}) {{"
+        return "\n".join([head, *self._slots, *self.lines, "}"])
+
+    def emit(self, instruction: str, type_: str = "i64") -> Word:
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"{name} = {instruction}")
+        return Word(self, name, type_)
+
+    def word(self, x: int) -> Word:
+        return Word(self, str(x))
 
     def address_of(self, name: str) -> Word:
-        return Word(self, self.b.ptrtoint(self.b.module.get_global(name), I64))
+        return self.emit(f"ptrtoint ptr @{name} to i64")
 
     def constant(self, data: bytes) -> Word:
         """The address of read-only bytes."""
-        module, type_ = self.b.module, ll.ArrayType(I8, len(data))
-        variable = ll.GlobalVariable(module, type_, module.get_unique_name("constant"))
-        variable.initializer, variable.linkage = type_(bytearray(data)), "private"
-        return self.address_of(variable.name)
+        name, escaped = f"constant{len(self.module.constants)}", "\\" + data.hex("\\")
+        self.module.constants.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}"')
+        return self.address_of(name)
 
     def stack(self, size: Word | int, align: int = 8) -> Word:
         """The address of `size` uninitialised bytes, which last until the function returns."""
-        if isinstance(size, Word):
-            slot = self.b.alloca(I8, size.value)
-        else:
-            entry = self.function.entry_basic_block
-            slot = ll.AllocaInstr(entry, ll.ArrayType(I8, size), None, "")
-            entry.instructions.insert(0, slot)
-            self.b.position_at_end(self.b.block)
-        slot.align = align
-        return Word(self, self.b.ptrtoint(slot, I64))
+        slot = self.emit(f"alloca i8, i64 {size}, align {align}")
+        if isinstance(size, int):  # at the entry, it is part of the frame
+            self._slots.append(self.lines.pop())
+        return self.emit(f"ptrtoint ptr {slot} to i64")
 
     def local(self, layout: Layout, **fields: Word | int) -> Record:
         return self.stack(ctypes.sizeof(layout)).view(layout).set(**fields)
@@ -137,23 +162,23 @@ class Code:
         address.store(initial)
         return address
 
-    def call(self, callee: Word | str, *args: Word | int, returns: ll.IntType = I64) -> Word:
+    def call(self, callee: Word | str, *args: Word | int, returns: str = "i64") -> Word:
         """Calls an address, a function of this module or one of the C library."""
-        type_ = ll.FunctionType(returns, [I64] * len(args))
         if isinstance(callee, Word):
-            function = self.b.inttoptr(callee.value, ll.PointerType(type_))
+            function = self.emit(f"inttoptr i64 {callee} to ptr").name
         else:
-            function = self.b.module.globals.get(callee) or ll.Function(self.b.module, type_, callee)
-        return Word(self, self.b.sext(self.b.call(function, [_value(arg) for arg in args]), I64))
+            function = f"@{callee}"
+            self.module.called[callee] = f"declare {returns} {function}({', '.join(['i64'] * len(args))})"
+        return self.emit(f"call {returns} {function}({', '.join(f'i64 {arg}' for arg in args)})")
 
     def call_int(self, callee: Word | str, *args: Word | int) -> Word:
-        return self.call(callee, *args, returns=I32)
+        return self.emit(f"sext i32 {self.call(callee, *args, returns='i32')} to i64")
 
     def ret(self, x: Word | int = 0) -> None:
-        self.b.ret(_value(x))
+        self.lines.append(f"ret i64 {x}")
 
     def select(self, condition: Word, x: Word | int, y: Word | int) -> Word:
-        return Word(self, self.b.select(condition.value, _value(x), _value(y)))
+        return self.emit(f"select i1 {condition}, i64 {x}, i64 {y}")
 
     def min(self, x: Word, y: Word | int) -> Word:
         return self.select(x < y, x, y)
@@ -161,19 +186,22 @@ class Code:
     def max(self, x: Word, y: Word | int) -> Word:
         return self.select(x > y, x, y)
 
-    def when(self, condition: Word) -> contextlib.AbstractContextManager[Any]:
-        return self.b.if_then(condition.value)
+    @contextlib.contextmanager
+    def when(self, condition: Word, afterwards: str | None = None) -> Iterator[None]:
+        """An `if`. Its body goes on to the label `afterwards`, or else to what follows."""
+        body, end = (f"block{next(self._numbers)}" for _ in range(2))
+        self.lines += [f"br i1 {condition}, label %{body}, label %{end}", f"{body}:"]
+        yield
+        if not self.lines[-1].startswith("ret "):
+            self.lines.append(f"br label %{afterwards or end}")
+        self.lines.append(f"{end}:")
 
     @contextlib.contextmanager
     def loop(self, condition: Callable[[], Word]) -> Iterator[None]:
-        head, body, end = (self.function.append_basic_block() for _ in range(3))
-        self.b.branch(head)
-        self.b.position_at_end(head)
-        self.b.cbranch(condition().value, body, end)
-        self.b.position_at_end(body)
-        yield
-        self.b.branch(head)
-        self.b.position_at_end(end)
+        head = f"block{next(self._numbers)}"
+        self.lines += [f"br label %{head}", f"{head}:"]
+        with self.when(condition(), afterwards=head):
+            yield
 
     @contextlib.contextmanager
     def range(self, start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
