@@ -7,6 +7,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
+INLINE_WHEN_TRACED: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""For `jax.jit`'s `inline`, to leave no function in the program. In newer versions True inlines later."""
+
 
 def register_dce(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """`rule` takes which results are used, and the equation. Newer versions pass more between the two."""

@@ -31,9 +31,6 @@ TARGET = "loopax_partitioned"
 DEVICES = "loopax_devices"
 """The name of an axis over all devices, for collectives in the code of one device."""
 
-INLINE_WHEN_TRACED: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-"""For `jax.jit`'s `inline`, so that `axes_in_step` sees through it. In newer versions True inlines later."""
-
 
 def will_partition(ctx: Any, platform: str) -> bool:
     """Whether this process will compile the code at `ctx` for several devices, and no axis is manual."""
@@ -108,13 +105,6 @@ def call(
     ).results
 
 
-def for_each_platform(ctx: Any, rules: dict[str, Any], default: Any, *operands: Any, **params: Any) -> Any:
-    """Lowers with the rule of each platform that the program is for. JAX's own dispatch to such rules
-    fails for several platforms if the primitive is not cached."""
-    inner = ctx.replace(avals_out=list(ctx.avals_out))
-    return mlir.lower_per_platform(inner, "loopax", rules, default, core.no_effects, *operands, **params)
-
-
 def constrain(ctx: Any, results: Sequence[Any]) -> list[Any]:
     """Tells XLA the explicit shardings that the results' types promise."""
     pairs = zip(results, ctx.avals_out, strict=True)
@@ -151,7 +141,7 @@ class _Site:
         with (
             jax.enable_x64(self.x64),
             jax.disable_jit(False),
-            without_mesh(),
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
             core.extend_axis_env_nd(mesh.shape.items()),
         ):
             module = mlir.build_mlir_module_helper(
@@ -165,11 +155,6 @@ class _Site:
         with module.context:
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         return module
-
-
-def without_mesh() -> Any:
-    """A context in which JAX functions are traced as for one device."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def _register() -> weakref.WeakValueDictionary[str, _Site]:

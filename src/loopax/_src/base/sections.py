@@ -18,6 +18,8 @@ from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import func, hlo
 
+from loopax._src.base import platforms
+
 _COMPUTE_TYPE = "loopax_cpu"
 
 # Calling an export with symbolic sizes or several platforms inlines its functions. Only newer versions
@@ -68,7 +70,7 @@ def _inline(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:
 
 
 def _refuse(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> None:
-    raise NotImplementedError("on_cpu and numba_call run only in programs for the CPU or for NVIDIA GPUs.")
+    platforms.refuse("A program with on_cpu or numba_call", ctx)
 
 
 def _offload(vet: Vet, ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
+from loopax._src.base import platforms
 from loopax._src.base.side_effect import SIDE_EFFECT
 from loopax._src.primitive import placement
 
@@ -91,16 +92,6 @@ def foreign_call(callee: Callee, results: Results, *operands: Any) -> list[jax.A
     return foreign_call_p.bind(*operands, callee=callee, results=results)
 
 
-@functools.partial(jax.jit, static_argnames=("callee", "results"))
-def _jitted(*operands: jax.Array, callee: Callee, results: Results) -> list[jax.Array]:
-    return foreign_call(callee, results, *operands)
-
-
-def _eager(*operands: jax.Array, callee: Callee, results: Results) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _jitted(*operands, callee=callee, results=results)
-
-
 def _abstract_eval(*operands: Any, callee: Callee, results: Results) -> tuple[list[Any], set[Any]]:
     mesh, varying = placement.mesh_of(operands), placement.varying_axes(operands)
     avals = [
@@ -159,31 +150,24 @@ def _batch(
     return foreign_call(callee, results, *map(batched, range(len(operands)))), [0] * len(results)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, callee: Callee, results: Results) -> Any:
+def _lower(ctx: Any, *operands: Any, callee: Callee, results: Results) -> Any:
     if ctx.module_context.lowering_parameters.for_export and not callee.exportable:
         raise NotImplementedError(
             f"{callee.name} cannot be exported: its code exists only in this process. "
             "Write it as a loopax.kernel, which can."
         )
-    # Varying axes were settled by `_abstract_eval`. Without them, `lower` can mix operands and constants.
-    plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in ctx.avals_in]
-    inner = ctx.replace(avals_in=plain)
-    outputs = mlir.lower_fun(lambda *args: callee.lower(platform, results, *args))(inner, *operands)
-    ctx.set_tokens_out(inner.tokens_out)
-    return outputs
 
+    def lower_for(platform: str, ctx: Any, *operands: Any) -> Any:
+        whole = ctx.replace(avals_in=list(map(placement.anywhere, ctx.avals_in)))
+        return mlir.lower_fun(functools.partial(callee.lower, platform, results))(whole, *operands)
 
-def _refuse(ctx: Any, *operands: Any, callee: Callee, results: Results) -> NoReturn:
-    platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
-    raise NotImplementedError(f"{callee.name} runs on the CPU and on NVIDIA GPUs, not on {platforms}.")
+    return platforms.lower_for_each(callee.name, lower_for, ctx, operands)
 
 
 foreign_call_p = Primitive("loopax_foreign_call")
 foreign_call_p.multiple_results = True
-foreign_call_p.def_impl(_eager)
+foreign_call_p.def_impl(functools.partial(xla.apply_primitive, foreign_call_p))
 foreign_call_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[foreign_call_p] = _jvp
 batching.primitive_batchers[foreign_call_p] = _batch
-mlir.register_lowering(foreign_call_p, _refuse)
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(foreign_call_p, functools.partial(_lower, _platform), platform=_platform)
+mlir.register_lowering(foreign_call_p, _lower)

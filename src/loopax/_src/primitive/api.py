@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, ParamSpec, overload
 import jax
 
 from loopax._src import frontend, ir, lower
-from loopax._src.base import partitioner
+from loopax._src.base import compat
 from loopax._src.base.errors import Location
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
@@ -105,7 +105,8 @@ class Kernel(frontend.Inlined, Generic[P]):
             ]:
                 raise ValueError(f"static_argnames has {unknown}, which {self._name} does not take.")
             run.__signature__ = _without_indices(signature, len(extents))  # type: ignore[attr-defined]
-        return jax.jit(run, static_argnames=static_argnames or None, inline=partitioner.INLINE_WHEN_TRACED)
+        # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
+        return jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
 
 
 def _restore(

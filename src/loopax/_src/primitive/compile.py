@@ -18,7 +18,6 @@ from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
 from loopax._src.runtime import cpu, gpu, payload
 
-PLATFORMS = ("cpu", "cuda")
 _MOST_SITES_LISTED = 8
 
 

@@ -11,6 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from loopax._src import ir
+from loopax._src.base import platforms
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.primitive import compile
 from loopax._src.primitive.launch import Launch
@@ -86,7 +87,7 @@ def inspect(fn: Callable[..., Any], *args: Any, platform: str = "cpu") -> Report
         attributes `name`, `platform`, `shape`, `lanes`, `scratch_bytes`, `checks`, `ir`, `llvm` and
         `assembly`, which is PTX for `"cuda"`.
     """
-    if platform not in compile.PLATFORMS:
+    if platform not in platforms.SUPPORTED:
         raise ValueError(f"platform must be 'cpu' or 'cuda', not {platform!r}.")
     leaves, tree = jax.tree.flatten(args)
     # Only arrays are traced, so that a Python value can still be a static argument.

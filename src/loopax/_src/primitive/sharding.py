@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from loopax._src.base import partitioner, settings
+from loopax._src.base import partitioner, platforms, settings
 from loopax._src.base.shards import Shards
 from loopax._src.primitive import compile, placement
 from loopax._src.primitive.launch import Launch
@@ -17,20 +17,12 @@ from loopax._src.primitive.peers import Peers
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
     peers = Peers(names) if (names := partitioner.axes_in_step(ctx)) else None
-    rules = {platform: functools.partial(_lower_for, platform, peers) for platform in compile.PLATFORMS}
-    results = partitioner.for_each_platform(ctx, rules, _refuse, *operands, launch=launch)
+    rule = functools.partial(_lower_for, launch, peers)
+    results = platforms.lower_for_each(f"The loopax kernel {launch.program.name}", rule, ctx, operands)
     return partitioner.constrain(ctx, results)
 
 
-def _refuse(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
-    platforms = " or ".join(ctx.platforms or ctx.module_context.platforms)
-    raise NotImplementedError(
-        f"loopax runs on the CPU and on NVIDIA GPUs, not on {platforms}. "
-        f"Run the kernel {launch.program.name} on the CPU, with jax.default_device or loopax.on_cpu."
-    )
-
-
-def _lower_for(platform: str, peers: Peers | None, ctx: Any, *operands: Any, launch: Launch) -> Any:
+def _lower_for(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:
     if partitioner.will_partition(ctx, platform) and not compile.is_empty(launch):
         axes = [placement.axes_of(launch, port) for port in (*launch.operands, *launch.results)]
         # JAX's persistent cache sees only this key, so it stands for the code.
