@@ -271,10 +271,26 @@ def check_every_gpu_would_learn_of_a_failure():
             assert_array_equal(f(put(mesh, spoilt(), "x"), W), [-1] * 8)
 
 
-def check_foreign_calls_vary_as_their_operands_do():
-    def through_ptx(x, w):
-        return loopax.kernel_call(DATA / "saxpy.ptx", "saxpy", x, x.size, w, x, jnp.zeros(x.shape))
+def through_ptx(x, w):
+    return loopax.kernel_call(DATA / "saxpy.ptx", "saxpy", x, x.size, w, x, jnp.zeros(x.shape))
 
+
+def check_a_mapped_foreign_call_gathers_its_items():
+    for mesh in each_mesh(x=4):
+        with jax.set_mesh(mesh):
+            assert_array_equal(jax.jit(rows(through_ptx))(put(mesh, X, "x"), 2.0), 2 * X)
+
+
+def check_foreign_calls_refuse_partial_sums():
+    def local(x):
+        return through_ptx(jax.lax.pcast(x.sum(axis=0), "x", to="unreduced"), 2.0)
+
+    mesh = mesh_of(AxisType.Explicit, x=4)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="'saxpy' cannot take the partial sums"):
+        jax.jit(jax.shard_map(local, in_specs=P("x"), out_specs=P()))(put(mesh, X, "x"))
+
+
+def check_foreign_calls_vary_as_their_operands_do():
     mesh = mesh_of(AxisType.Auto, x=4)
 
     def thrice(x, w):

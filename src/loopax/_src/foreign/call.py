@@ -89,6 +89,7 @@ def result_positions(given: Any, arguments: int, results: int) -> list[int]:
 
 
 def foreign_call(callee: Callee, results: Results, *operands: Any) -> list[jax.Array]:
+    placement.refuse_partial_sums(callee.name, [jax.typeof(x) for x in operands])
     return foreign_call_p.bind(*operands, callee=callee, results=results)
 
 
@@ -127,7 +128,9 @@ def _batch(
         def step(_: None, items: dict[int, jax.Array]) -> tuple[None, list[jax.Array]]:
             return None, foreign_call(callee, results, *(items.get(i, x) for i, x in enumerate(operands)))
 
-        _, outputs = jax.lax.scan(step, None, mapped, unroll=method == "sequential_unrolled")
+        # A scan refuses a sharded axis, and the call would gather each item anyway.
+        whole = jax.tree.map(placement.gathered, mapped)
+        _, outputs = jax.lax.scan(step, None, whole, unroll=method == "sequential_unrolled")
         return outputs, [0] * len(results)
 
     if callee.by_value & mapped.keys():

@@ -13,11 +13,10 @@ from loopax._src.primitive.launch import Launch, Port
 def align(operands: Sequence[Any]) -> list[Any]:
     """Makes operands vary over the same axes of `shard_map`. The transpose of that is a sum over devices."""
     types = [jax.typeof(x) for x in operands]
+    refuse_partial_sums("A kernel", types)
     varying = varying_axes(types)
 
     def aligned(x: Any, type_: Any) -> Any:
-        if type_.sharding.spec.unreduced or type_.manual_axis_type.unreduced:
-            raise ValueError(f"A kernel cannot take the partial sums {type_}. Reduce them first.")
         if type_.sharding.spec.reduced:
             x = jax.sharding.reshard(x, type_.sharding.update(spec=jax.P(*type_.sharding.spec.partitions)))
         own = type_.manual_axis_type
@@ -28,6 +27,12 @@ def align(operands: Sequence[Any]) -> list[Any]:
         return x
 
     return list(map(aligned, operands, types))
+
+
+def refuse_partial_sums(what: str, types: Sequence[Any]) -> None:
+    for type_ in types:
+        if type_.sharding.spec.unreduced or type_.manual_axis_type.unreduced:
+            raise ValueError(f"{what} cannot take the partial sums {type_}. Reduce them first.")
 
 
 def result_types(launch: Launch, operands: Sequence[Any]) -> list[jax.core.ShapedArray]:
@@ -62,6 +67,12 @@ def like(x: jax.Array, type_: Any) -> jax.Array:
     """`x` with the explicit sharding of `type_`: a cotangent must lie as its primal does."""
     same = jax.typeof(x).sharding.spec == type_.sharding.spec
     return x if same else jax.sharding.reshard(x, type_.sharding)
+
+
+def gathered(x: jax.Array) -> jax.Array:
+    """`x` with no explicit sharding."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec.partitions) else x
 
 
 def anywhere(type_: Any) -> jax.core.ShapedArray:
