@@ -72,6 +72,19 @@ def test_powers_at_zero_and_of_negative_numbers():
     assert power(0.0, np.arange(4)).tolist() == [0, 0, 2, 0]
 
 
+def test_higher_derivatives_of_a_power_whose_exponent_passes_through_zero():
+    def third(f):
+        return jax.jit(jax.vmap(jax.jacfwd(jax.hessian(f))))(np.array([[4.0, 0], [4, 1]]))
+
+    def power(v):
+        return v[0] ** v[1]
+
+    same(third(loopax.kernel(power)), third(power), 1e-13)
+    assert slopes(lambda x, y: x**y, [0], [0])[0] == 0
+    whole = jax.grad(jax.grad(jax.grad(loopax.kernel(lambda x, n: x**n))))
+    assert jax.vmap(whole, (None, 0))(1e-200, np.arange(4)).tolist() == [0, 0, 0, 6]
+
+
 def computed_before_its_guard(x):
     root, total = math.sqrt(x), x
     if root > 0:

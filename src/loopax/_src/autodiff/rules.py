@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from loopax._src import ir
-from loopax._src.base.dtypes import FLOAT32, FLOAT64
+from loopax._src.base.dtypes import FLOAT32, FLOAT64, is_float
 
 
 class Term:
@@ -63,8 +65,19 @@ def _share(t: Term, z: Term, mine: Term, other: Term) -> Term:
     return mine("eq", z).where(other("eq", z).where(t * 0.5, t, t), 0, t)
 
 
+def _is_fixed(y: ir.Value) -> bool:
+    """Whether the exponent `y` comes from a constant or an integer, perhaps through `_pow_base`."""
+    while (op := y.made_by("select", "sub")) and isinstance(op.args[1], ir.Const):
+        y = op.args[2 if op.kind == "select" else 0]
+    return isinstance(y, ir.Const) or bool((op := y.made_by("convert")) and not is_float(op.args[0].dtype))
+
+
 def _pow_base(t: Term, z: Term, x: Term, y: Term) -> Term:
-    return t * y * x("pow", y("eq", 0).where(0, y - 1, y))
+    """At y = 0 the slope is 0, even if x**-1 is infinite. But its own derivative by y is that x**-1."""
+    flat = y("eq", 0)
+    if not _is_fixed(y.value):
+        flat = flat("and", x("abs")("lt", float(jnp.finfo(x.value.dtype).tiny)))
+    return t * y * x("pow", flat.where(0, y - 1, y))
 
 
 def _pow_exponent(t: Term, z: Term, x: Term, y: Term) -> Term:
