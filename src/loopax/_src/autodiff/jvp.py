@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Hashable, Sequence
 
 from loopax._src import ir
-from loopax._src.autodiff import custom, rules
+from loopax._src.autodiff import custom, flow, rules
 from loopax._src.base import dtypes
 from loopax._src.ir.splice import splice
 
@@ -13,25 +13,16 @@ def jvp(
     program: ir.Program, inputs: Collection[ir.Value], prepare: custom.Prepare
 ) -> tuple[ir.Program, dict[ir.Value, ir.Value]]:
     """The program with further parameters, and for each parameter that has one, its tangent."""
-    active = _active(program, inputs)
+    active = flow.dependents(program, inputs, _tangent_sources)
     twins = {param: ir.Value(param.type) for param in program.params if param in active}
     derived = _Jvp(active, twins, prepare).run(program)
     return dataclasses.replace(derived, params=(*program.params, *twins.values())), twins
 
 
-def _active(program: ir.Program, inputs: Collection[ir.Value]) -> set[Hashable]:
-    graph = ir.Graph()
-    for op in program.body.walk():
-        graph.link_merges(op)
-        if op.kind in ir.WRITES:
-            graph.link(op.args[2:], op.args[:1])
-        elif op.kind == "custom":
-            graph.link(custom.inputs(op), custom.outputs(op))
-        elif op.kind == "load":
-            graph.link(op.args[:1], op.results)
-        elif op.kind in ir.ELEMENTWISE and dtypes.is_float(op.results[0].dtype):
-            graph.link(rules.differentiable_args(op), op.results)
-    return graph.reach(inputs)
+def _tangent_sources(op: ir.Op) -> Sequence[ir.Value]:
+    if op.kind in ir.ELEMENTWISE and dtypes.is_float(op.results[0].dtype):
+        return rules.differentiable_args(op)
+    return op.args[:1] if op.kind == "load" else ()
 
 
 class _Jvp(ir.Rewriter):

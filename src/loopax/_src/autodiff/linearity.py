@@ -3,24 +3,15 @@
 from collections.abc import Collection, Hashable
 
 from loopax._src import ir
-from loopax._src.autodiff import custom
+from loopax._src.autodiff import flow
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 
 
 def linear_values(program: ir.Program, inputs: Collection[ir.Value]) -> set[Hashable]:
     """The values and buffers that depend on `inputs`, on which they must depend linearly."""
-    ops, graph = list(program.body.walk()), ir.Graph()
-    for op in ops:
-        graph.link_merges(op)
-        if op.kind in ir.WRITES:
-            graph.link(op.args[2:], op.args[:1])
-        elif op.kind == "custom":
-            graph.link(custom.inputs(op), custom.outputs(op))
-        elif op.kind not in ("if", "loop"):
-            graph.link(op.args, op.results)
-    linear = graph.reach(inputs)
-    for op in ops:
+    linear = flow.dependents(program, inputs, lambda op: op.args)
+    for op in program.body.walk():
         if op.kind in ir.ELEMENTWISE and op.results[0] in linear and not _is_linear(op, linear):
             raise KernelError(
                 f"This kernel is not linear, so it has no transpose: it applies `{op.kind}` to its input.",
