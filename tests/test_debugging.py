@@ -110,6 +110,18 @@ def test_inspect_shows_a_summary_and_source_lines_in_a_terminal():
     assert f"# {line}: return table[i] ** 2" in str(report)
 
 
+def test_inspect_takes_static_floats_and_dtypes():
+    scaled = loopax.kernel(lambda x, by, dtype: np.full(2, x * by, dtype), static_argnames=("by", "dtype"))
+    for by, dtype in (0.25, np.float16), (np.float32(0.25), np.dtype("float16")):
+        (launch,) = loopax.inspect(scaled, 1.0, by, dtype)
+        assert "0.25" in launch.ir and "out float16[2]" in launch.ir
+
+
+def test_inspect_keeps_a_section_on_the_cpu():
+    report = loopax.inspect(lambda x: lookups(x) + loopax.on_cpu(lookups)(x), np.ones(3), platform="cuda")
+    assert [launch.platform for launch in report] == ["cuda", "cpu"]
+
+
 @pytest.mark.parametrize(("platform", "last"), [("cpu", "Assembly"), ("cuda", "PTX")])
 def test_inspect_is_escaped_html_with_folds_in_a_notebook(platform, last):
     report = loopax.inspect(lookups, np.ones(3), platform=platform)

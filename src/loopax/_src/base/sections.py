@@ -45,6 +45,10 @@ def call(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return jax.tree.unflatten(traced.out_tree, results)
 
 
+def is_section(equation: Any) -> bool:
+    return equation.primitive is compute_on_p and equation.params["compute_type"] == _COMPUTE_TYPE
+
+
 def register_lowerings(vet: Vet) -> None:
     """`vet` sees the custom calls of each section of a GPU program, and may raise."""
     default = mlir._lowerings[compute_on_p]

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from loopax._src import ir
-from loopax._src.base import platforms
+from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.primitive import compile
 from loopax._src.primitive.launch import Launch
@@ -80,7 +81,7 @@ def inspect(fn: Callable[..., Any], *args: Any, platform: str = "cpu") -> Report
     Args:
         fn: Any JAX function, such as `jax.vmap` or `jax.grad` of a kernel.
         *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
-        platform: `"cpu"` or `"cuda"`, which needs no GPU.
+        platform: `"cpu"` or `"cuda"`, which needs no GPU. Kernels under `on_cpu` stay on the CPU.
 
     Returns:
         A tuple with an entry for each launch, which prints as a summary and the IR. An entry has the
@@ -90,23 +91,27 @@ def inspect(fn: Callable[..., Any], *args: Any, platform: str = "cpu") -> Report
     if platform not in platforms.SUPPORTED:
         raise ValueError(f"platform must be 'cpu' or 'cuda', not {platform!r}.")
     leaves, tree = jax.tree.flatten(args)
-    # Only arrays are traced, so that a Python value can still be a static argument.
-    arrays = {k: x for k, x in enumerate(leaves) if hasattr(x, "shape") or isinstance(x, float)}
+    # Only arrays are traced, so that a number or a dtype can still be a static argument.
+    arrays = {k: x for k, x in enumerate(leaves) if _is_array(x)}
 
     def call(traced: dict[int, Any]) -> Any:
         return fn(*jax.tree.unflatten(tree, [traced.get(k, x) for k, x in enumerate(leaves)]))
 
     jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
     jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
-    return Report(_report(launch, platform) for launch in _launches(jaxpr))
+    return Report(_reports(jaxpr, platform))
 
 
-def _launches(jaxpr: Any) -> Iterator[Launch]:
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type | np.generic)
+
+
+def _reports(jaxpr: Any, platform: str) -> Iterator[LaunchReport]:
     for equation in jaxpr.eqns:
         if equation.primitive is launch_p:
-            yield equation.params["launch"]
+            yield _report(equation.params["launch"], platform)
         for inner in jaxprs_in_params(equation.params):
-            yield from _launches(inner)
+            yield from _reports(inner, "cpu" if sections.is_section(equation) else platform)
 
 
 def _report(launch: Launch, platform: str) -> LaunchReport:
