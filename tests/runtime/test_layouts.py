@@ -57,3 +57,8 @@ def test_structures_match_the_entry_abi(structure, type_):
     offsets = [type_.get_element_offset(data, index) for index in range(len(type_.elements))]
     assert [getattr(structure, field).offset for field, _ in structure._fields_] == offsets
     assert ctypes.sizeof(structure) == type_.get_abi_size(data)
+
+
+def test_the_byte_counts_of_the_entry_abi():
+    assert ctypes.sizeof(execute.Buffer) == abi.BUFFER_BYTES
+    assert parallel.Worker.message.offset == abi.MESSAGE_OFFSET

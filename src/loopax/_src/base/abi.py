@@ -1,5 +1,7 @@
 """The entry points of CPU code. Stored artifacts depend on them: see docs/formats.md."""
 
+from collections.abc import Iterable
+
 from llvmlite import ir as ll
 
 from loopax._src.base.llvm import I8, I32, I64, PTR, VOID
@@ -8,12 +10,14 @@ MESSAGE_BYTES = 1024
 
 BUFFER = ll.LiteralStructType([PTR, PTR])
 DATA, DIMS = range(2)
+BUFFER_BYTES = 16
 
 PLAN = ll.LiteralStructType([I64, I64, I64])
 UNITS, COST, SCRATCH_BYTES = range(3)
 
 WORKER = ll.LiteralStructType([PTR, PTR, I64, ll.ArrayType(I8, MESSAGE_BYTES)])
 SCRATCH, TAPE, TAPE_BYTES, MESSAGE = range(4)
+MESSAGE_OFFSET = 24
 
 PLAN_NAME = "loopax_plan"
 PLAN_TYPE = ll.FunctionType(VOID, [PTR, PTR])  # buffers, plan
@@ -23,3 +27,23 @@ RUN_TYPE = ll.FunctionType(I32, [PTR, I64, I64, PTR])  # buffers, begin, end, wo
 
 RESULTS_NAME = "loopax_results"
 WRITTEN, ZEROED, SUMMED = range(3)
+
+
+def define_results(module: ll.Module, modes: Iterable[int]) -> None:
+    """Adds the table with the mode of each result."""
+    data = bytearray(modes)
+    table = ll.GlobalVariable(module, ll.ArrayType(I8, len(data)), RESULTS_NAME)
+    table.initializer, table.global_constant = table.value_type(data), True
+
+
+def define_plan_of_one_unit(module: ll.Module) -> None:
+    """Adds the plan of code that runs once, on the caller's thread, with no scratch."""
+    plan = ll.Function(module, PLAN_TYPE, PLAN_NAME)
+    b = ll.IRBuilder(plan.append_basic_block())
+    b.store(PLAN([1, 1, 0]), plan.args[1])
+    b.ret_void()
+
+
+def message_of(b: ll.IRBuilder, worker: ll.Value) -> ll.Value:
+    """Where a failure's message goes."""
+    return b.gep(worker, [I32(0), I32(MESSAGE)], source_etype=WORKER)

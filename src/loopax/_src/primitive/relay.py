@@ -66,10 +66,7 @@ def _raise_any(message: jax.Array, *results: jax.Array) -> list[jax.Array]:
 @functools.cache
 def _raiser(results: int) -> bytes:
     module = ll.Module()
-    plan = ll.Function(module, abi.PLAN_TYPE, abi.PLAN_NAME)
-    b = ll.IRBuilder(plan.append_basic_block())
-    b.store(abi.PLAN([I64(1), I64(1), I64(0)]), plan.args[1])  # one unit, of 1 ns and no scratch
-    b.ret_void()
+    abi.define_plan_of_one_unit(module)
     b, message, failure = _start_run(module, 0, [abi.WRITTEN] * results)
     with b.if_then(b.icmp_unsigned("==", b.load(message, typ=I8), I8(0))):
         b.ret(I32(0))
@@ -82,12 +79,11 @@ def _start_run(
     module: ll.Module, index: int, modes: Sequence[int]
 ) -> tuple[ll.IRBuilder, ll.Value, ll.Value]:
     """Begins the entry. Gives its builder, the data of the buffer at `index`, and the worker's message."""
-    table = ll.GlobalVariable(module, ll.ArrayType(I8, len(modes)), abi.RESULTS_NAME)
-    table.initializer, table.global_constant = table.value_type(bytearray(modes)), True
+    abi.define_results(module, modes)
     run = ll.Function(module, abi.RUN_TYPE, abi.RUN_NAME)
     b, (buffers, _, _, worker) = ll.IRBuilder(run.append_basic_block()), run.args
     data = b.load(b.gep(buffers, [I32(index), I32(abi.DATA)], source_etype=abi.BUFFER), typ=PTR)
-    return b, data, b.gep(worker, [I32(0), I32(abi.MESSAGE)], source_etype=abi.WORKER)
+    return b, data, abi.message_of(b, worker)
 
 
 def _copy_message(b: ll.IRBuilder, target: ll.Value, source: ll.Value, start: int) -> None:

@@ -19,7 +19,7 @@ from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 
 from loopax._src.base import abi
-from loopax._src.base.llvm import I8, I32, I64
+from loopax._src.base.llvm import I32, I64
 from loopax._src.base.llvm import call as call_external
 from loopax._src.foreign.numba import guards
 from loopax._src.foreign.numba.functions import Function, Slot
@@ -171,17 +171,10 @@ def _publish(call: Call, address: int) -> str:
 
 def _payload_module(entry_name: str, modes: list[int]) -> ll.Module:
     module = ll.Module()
-    results = ll.GlobalVariable(module, ll.ArrayType(I8, len(modes)), abi.RESULTS_NAME)
-    results.initializer, results.global_constant = results.value_type(bytearray(modes)), True
-
-    plan = ll.Function(module, abi.PLAN_TYPE, abi.PLAN_NAME)
-    b = ll.IRBuilder(plan.append_basic_block())
-    b.store(abi.PLAN([1, 0, 0]), plan.args[1])
-    b.ret_void()
-
+    abi.define_results(module, modes)
+    abi.define_plan_of_one_unit(module)
     run = ll.Function(module, abi.RUN_TYPE, abi.RUN_NAME)
     b = ll.IRBuilder(run.append_basic_block())
     buffers, _, _, worker = run.args
-    message = b.gep(worker, [I32(0), I32(abi.MESSAGE)], source_etype=abi.WORKER)
-    b.ret(call_external(b, entry_name, I32, buffers, message))
+    b.ret(call_external(b, entry_name, I32, buffers, abi.message_of(b, worker)))
     return module

@@ -10,6 +10,7 @@ from llvmlite import ir as ll
 from numba.core import cgutils
 
 from loopax._src.base import abi
+from loopax._src.base.errors import printable
 from loopax._src.base.llvm import I32, I64, VOID
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.machine import keep_forever
@@ -78,7 +79,7 @@ def report_exception(context: Any, b: ll.IRBuilder, status: Any, name: str, mess
         text = f"{type(error).__name__}: (no message)"
         with contextlib.suppress(Exception):
             text = f"{type(error).__name__}: {error}"
-        data = f"{text}\nRaised in {name}.".encode(errors="replace")[: abi.MESSAGE_BYTES - 1] + b"\0"
+        data = printable(f"{text}\nRaised in {name}.", abi.MESSAGE_BYTES - 1).encode() + b"\0"
         ctypes.memmove(address, data, len(data))
 
     callback = keep_forever(ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)(describe))

@@ -20,7 +20,6 @@ from loopax._src.foreign.ptx.values import POINTER, PRED, S32, S64, U8, U32, U64
 from loopax._src.runtime import cpu, payload
 
 MAX_LOCAL_BYTES = 2**26
-_BUFFER_BYTES = 16  # of `abi.BUFFER`
 _ENVIRONMENT_BYTES = 128  # more than any system's fenv_t
 _DEFAULT_ENVIRONMENT = "inttoptr (i64 -1 to ptr)"  # FE_DFL_ENV
 
@@ -60,7 +59,7 @@ class _Entry:
         self.scratch_bytes = self.stacks_at + held * self.stack_stride + 64
 
     def _dimension(self, buffers: Value, index: int, axis: int) -> Value:
-        return buffers.at(index, _BUFFER_BYTES).at(abi.DIMS, 8).load(POINTER).at(axis, 8).load(S64)
+        return buffers.at(index, abi.BUFFER_BYTES).at(abi.DIMS, 8).load(POINTER).at(axis, 8).load(S64)
 
     def _grid(self, buffers: Value) -> list[Value]:
         return [self._dimension(buffers, self.GRID, axis) for axis in (1, 2, 3)]
@@ -101,7 +100,7 @@ class _Entry:
                 row.at(field, 8).store(value)
 
         def data(index: int) -> Value:
-            return buffers.at(index, _BUFFER_BYTES).load(POINTER)
+            return buffers.at(index, abi.BUFFER_BYTES).load(POINTER)
 
         describe(m.NOWHERE, "no buffer", scratch, 0, False)
         describe(m.SHARED, "shared memory", scratch, self.shared_bytes, True)

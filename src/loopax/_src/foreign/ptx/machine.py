@@ -30,7 +30,6 @@ TEAM_ROWS = 5
 # A WAIT word has one of these in its low byte, a tag in the next three, and a mask or count in the rest.
 READY, GONE, AT_WARP, AT_CONVERGENCE, AT_BARRIER, ARRIVING, PARKED = range(7)
 
-_MESSAGE_OFFSET = 24  # of the message in `abi.WORKER`
 _DETAILS = 5
 
 
@@ -82,7 +81,7 @@ class Machine:
 
         def build(context: Value, site: Value, problem: Value, *details: Value) -> Value:
             machine, code = Machine(self.launch, context), context.code
-            message = machine.word(WORKER).load(POINTER).at(_MESSAGE_OFFSET)
+            message = machine.word(WORKER).load(POINTER).at(abi.MESSAGE_OFFSET)
             room = code.constant(S64, abi.MESSAGE_BYTES)
             where = [machine.thread_index(axis) for axis in range(3)]
             where += [machine.word(BLOCK + axis).load(U32) for axis in range(3)]
