@@ -120,10 +120,8 @@ def bridge(ptx: str, name: str, fields: tuple[tuple[Field, ...], ...], buffers: 
     text, entry = module.text, module.entries[name]
     pointers = ", ".join(f".param .u64 loopax_buffer_{i}" for i in range(buffers))
     edits = {entry.header: f"({pointers})"}  # by the span that each replaces
-    prologue, to_local = (
-        [],
-        [i for i in entry.instructions if "param" in "".join(i.modifiers) and _is_indirect(i)],
-    )
+    to_local = [i for i in entry.instructions if "param" in "".join(i.modifiers) and _is_indirect(i)]
+    prologue = []
     for i, (parameter, uses) in enumerate(parameter_uses(entry).items()):
         words, in_memory = f"%loopax_parameter{i}_", any(loads is None for _, loads in uses)
         prologue += _gather(parameter, words, fields[i], in_memory)

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable
 
 from loopax._src.foreign.ptx import floats, integers
-from loopax._src.foreign.ptx.frame import Frame, UnsupportedError, split_types
+from loopax._src.foreign.ptx.floats import PAIRS
+from loopax._src.foreign.ptx.frame import Frame, require, split_types
 from loopax._src.foreign.ptx.literals import TYPES, PtxError, Type
 from loopax._src.foreign.ptx.values import F32, F64, PRED, S32, U32, Value
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
-PAIRS = {"f16x2": floats.F16, "bf16x2": floats.BF16}
 
 
 def _extreme(a: Value, b: Value, name: str) -> Value:
@@ -20,7 +20,7 @@ def _extreme(a: Value, b: Value, name: str) -> Value:
 
 
 def _is_subnormal(a: Value) -> Value:
-    return a.ne(0.0) & (a.intrinsic("fabs") < (2.0**-126 if a.type == F32 else 2.0**-1022))
+    return a.ne(0.0) & (a.intrinsic("fabs") < floats.smallest(a.type))
 
 
 # Approximate instructions are computed accurately, which is within their error bounds.
@@ -65,12 +65,6 @@ _UNSIGNED_COMPARISONS |= {"lo": "icmp ult", "ls": "icmp ule", "hi": "icmp ugt", 
 _SIGNED_COMPARISONS = _UNSIGNED_COMPARISONS | {name: f"icmp s{name}" for name in _ORDERS[2:]}
 
 
-def require(condition: object) -> None:
-    """Refuses the instruction unless it has a form that is known."""
-    if not condition:
-        raise UnsupportedError
-
-
 def _parameters(row: Callable[..., Value]) -> tuple[str, ...]:
     return row.__code__.co_varnames[: row.__code__.co_argcount]
 
@@ -79,7 +73,7 @@ def _enter(x: Value, options: list[str]) -> Value:
     """A float operand, ready for arithmetic."""
     if "ftz" not in options or x.type == F64:
         return floats.widen(x)
-    return floats.flush(floats.widen(x), 2.0**-14 if x.type == floats.F16 else 2.0**-126)
+    return floats.flush(floats.widen(x), x.type)
 
 
 def _leave(x: Value, type_: Type, options: list[str], mode: str = "rn") -> Value:
@@ -88,7 +82,7 @@ def _leave(x: Value, type_: Type, options: list[str], mode: str = "rn") -> Value
     if "relu" in options:
         x = (x <= 0.0).select(x.like(0.0), x)
     if "ftz" in options and type_ != F64:
-        x = floats.flush(x, 2.0**-14 if type_ == floats.F16 else 2.0**-126)
+        x = floats.flush(x, type_)
     return x if type_ in (F32, F64) else floats.narrow(x, type_, mode)
 
 

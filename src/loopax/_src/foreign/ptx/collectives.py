@@ -4,11 +4,10 @@ A thread posts a value, says what it waits for, and suspends. When the scheduler
 the members' values to where they stay until all have looked. Each thread then works out its own result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from loopax._src.foreign.ptx import machine as m
-from loopax._src.foreign.ptx.arithmetic import require
-from loopax._src.foreign.ptx.frame import Frame, split_types
+from loopax._src.foreign.ptx.frame import Frame, require, split_types
 from loopax._src.foreign.ptx.memory import ATOMICS
 from loopax._src.foreign.ptx.values import PRED, S32, U32, U64, Operand, Value
 
@@ -49,11 +48,11 @@ def _meet_warp(frame: Frame, mask: str | None, posted: Value | None = None) -> t
     return machine.team(m.MEMBERS, thread).load(U32), machine.team(m.SEEN, thread & -32)
 
 
-def _mode(frame: Frame, modes: object, count: int) -> tuple[str, tuple[str, ...], str | None]:
+def _mode(frame: Frame, modes: Collection[str], count: int) -> tuple[str, tuple[str, ...], str | None]:
     """The mode, the `count` operands, and the mask that follows them in the `.sync` forms."""
     _, options = split_types(frame.instruction)
     rest = [option for option in options if option != "sync"]
-    require(len(rest) == 1 and rest[0] in modes)  # type: ignore[operator]
+    require(len(rest) == 1 and rest[0] in modes)
     operands = frame.operands(count + ("sync" in options))
     return rest[0], operands[:count], operands[count] if "sync" in options else None
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from loopax._src.foreign.ptx import machine as m
-from loopax._src.foreign.ptx.arithmetic import require
-from loopax._src.foreign.ptx.frame import Frame, UnsupportedError
+from loopax._src.foreign.ptx.frame import Frame, UnsupportedError, require
 from loopax._src.foreign.ptx.literals import PtxError
 from loopax._src.foreign.ptx.parser import Function, Label, Variable, split
 from loopax._src.foreign.ptx.program import Program, round_up

@@ -81,9 +81,8 @@ class _Entry:
         code = Code(self.unit, [POINTER, S64, S64, POINTER])
         environment = code.emit_first(POINTER, f"alloca [{_ENVIRONMENT_BYTES} x i8], align 16")
         code.call("fegetenv", S32, environment)
-        if (
-            sys.platform == "linux"
-        ):  # on x86, LLVM's reset marks the x87 stack full, and that outlasts the call
+        # On x86, LLVM's reset marks the x87 stack full, and that outlasts the call.
+        if sys.platform == "linux":
             code.call("fesetenv", S32, Value(code, POINTER, _DEFAULT_ENVIRONMENT))
         else:
             code.call("llvm.reset.fpenv", None)

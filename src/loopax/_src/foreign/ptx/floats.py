@@ -6,17 +6,25 @@ from loopax._src.foreign.ptx.literals import TYPES, Type
 from loopax._src.foreign.ptx.values import F32, F64, U16, U32, U64, Value, spell
 
 F16, BF16, TF32 = TYPES["f16"], TYPES["bf16"], Type("tf", 32)
+PAIRS = {"f16x2": F16, "bf16x2": BF16}
 TO_INTEGRAL = {"rn": "roundeven", "rz": "trunc", "rm": "floor", "rp": "ceil", "rna": "round"}
 _ENVIRONMENT = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}  # the operand of llvm.set.rounding
-_FORMATS = {F16: (10, 15), BF16: (7, 127), TF32: (10, 127)}  # bits of fraction, largest exponent
+# The bits of the fraction, and the largest exponent.
+_FORMATS = {F16: (10, 15), BF16: (7, 127), TF32: (10, 127), F32: (23, 127), F64: (52, 1023)}
 
 
 def is_nan(x: Value) -> Value:
     return x.ne(x)
 
 
-def flush(x: Value, smallest: float = 2.0**-126) -> Value:
-    return (x.intrinsic("fabs") < smallest).select(x.like(0.0).intrinsic("copysign", x), x)
+def smallest(type_: Type) -> float:
+    """The smallest normal number."""
+    return 2.0 ** (1 - _FORMATS[type_][1])
+
+
+def flush(x: Value, type_: Type = F32) -> Value:
+    """Makes zero of what is subnormal in `type_`."""
+    return (x.intrinsic("fabs") < smallest(type_)).select(x.like(0.0).intrinsic("copysign", x), x)
 
 
 def saturate(x: Value) -> Value:

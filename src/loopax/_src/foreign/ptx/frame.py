@@ -30,6 +30,12 @@ class UnsupportedError(PtxError):
     """An instruction or operand that may be valid on a GPU."""
 
 
+def require(condition: object) -> None:
+    """Refuses the instruction unless it has a form that is known."""
+    if not condition:
+        raise UnsupportedError
+
+
 class Frame:
     def __init__(
         self,

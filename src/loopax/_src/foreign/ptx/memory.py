@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from loopax._src.foreign.ptx import floats
 from loopax._src.foreign.ptx import machine as m
-from loopax._src.foreign.ptx.arithmetic import PAIRS, require
-from loopax._src.foreign.ptx.frame import Frame, split_types
+from loopax._src.foreign.ptx.floats import PAIRS
+from loopax._src.foreign.ptx.frame import Frame, require, split_types
 from loopax._src.foreign.ptx.literals import PtxError, Type
 from loopax._src.foreign.ptx.parser import Variable
 from loopax._src.foreign.ptx.program import is_polling
