@@ -49,9 +49,3 @@ ROUTINES: dict[str, Callable[..., Number]] = {
 def call(b: ll.IRBuilder, name: str, args: Sequence[ll.Value]) -> ll.Value:
     """Calls the routine `name` on arguments of one type. It adds no block to the caller."""
     return ROUTINES[name](*(Number(b, arg) for arg in args)).value
-
-
-def sincos(b: ll.IRBuilder, x: ll.Value) -> tuple[ll.Value, ll.Value]:
-    """What `sin` and `cos` give, from one call."""
-    sine, cosine = trigonometric.sincos(Number(b, x))
-    return sine.value, cosine.value

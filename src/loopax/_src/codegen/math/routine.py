@@ -68,10 +68,8 @@ def patch(needed: Number, values: Sequence[Number], compute: Callable[[], Sequen
     with b.if_then(llvm.any_lane(b, needed.value), likely=False):
         patched = [where(needed, new, old) for new, old in zip(compute(), values, strict=True)]
         inside = b.block
-    merged = [_phi(value, before) for value in values]
-    for phi, value in zip(merged, patched, strict=True):
-        phi.value.add_incoming(value.value, inside)
-    return merged
+    pairs = zip(values, patched, strict=True)
+    return [Number(b, llvm.phi(b, (old.value, before), (new.value, inside))) for old, new in pairs]
 
 
 def repeat(
@@ -116,6 +114,4 @@ def lane_by_lane(scalar: Callable[[Number], Sequence[Number]], x: Number) -> Seq
 
 
 def _phi(value: Number, block: ll.Block) -> Number:
-    phi = value.b.phi(value.value.type)
-    phi.add_incoming(value.value, block)
-    return Number(value.b, phi)
+    return Number(value.b, llvm.phi(value.b, (value.value, block)))

@@ -97,9 +97,8 @@ def sincos(x: Number) -> tuple[Number, Number]:
     sine, cosine = fma(r * z, polynomial(z, tables.SIN), r), fma(z, polynomial(z, tables.COS), 1)
     ones, twos = k << x.format.width - 1, k << x.format.width - 2
     odd = has_sign_bit(ones.as_float())
-    return flip_sign(where(odd, cosine, sine), twos ^ x.bits()), flip_sign(
-        where(odd, sine, cosine), twos ^ ones
-    )
+    sine, cosine = where(odd, cosine, sine), where(odd, sine, cosine)
+    return flip_sign(sine, twos ^ x.bits()), flip_sign(cosine, twos ^ ones)
 
 
 @routine()
