@@ -35,7 +35,7 @@ class Refusal(Exception):
 @numba.njit
 def picky(x, mode):
     if mode == 1:
-        raise Refusal("not today: 100% é")
+        raise Refusal("not\0today: 100% é")
     if mode == 2:
         raise KeyError(mode + 40)
     return x[: 6 // (mode - 3) ** 2 + 3]
@@ -148,7 +148,7 @@ def test_derivatives_need_a_rule_and_follow_it():
 @pytest.mark.parametrize(
     ("mode", "message"),
     [
-        (1, "Refusal: not today: 100% é\nRaised in numba_call of 'picky'"),
+        (1, "Refusal: not[?]today: 100% é\nRaised in numba_call of 'picky'"),
         (2, "KeyError: 42"),
         (3, "ZeroDivisionError: .*division by zero"),
         (5, r"ValueError: .*returned shape \(4,\), but result_shape_dtypes says \(3,\)"),
