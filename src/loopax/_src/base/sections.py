@@ -18,6 +18,8 @@ from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import func, hlo
 
+from loopax._src.base import platforms
+
 _COMPUTE_TYPE = "loopax_cpu"
 
 # Calling an export with symbolic sizes or several platforms inlines its functions. Only newer versions
@@ -41,6 +43,10 @@ def call(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         compiler_options_json=None,
     )
     return jax.tree.unflatten(traced.out_tree, results)
+
+
+def is_section(equation: Any) -> bool:
+    return equation.primitive is compute_on_p and equation.params["compute_type"] == _COMPUTE_TYPE
 
 
 def register_lowerings(vet: Vet) -> None:
@@ -68,7 +74,7 @@ def _inline(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:
 
 
 def _refuse(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> None:
-    raise NotImplementedError("on_cpu and numba_call run only in programs for the CPU or for NVIDIA GPUs.")
+    platforms.refuse("A program with on_cpu or numba_call", ctx)
 
 
 def _offload(vet: Vet, ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:
