@@ -32,17 +32,13 @@ def transpose(program: ir.Program, flipped: Collection[ir.Value], prepare: custo
     return ir.prune(_Transpose(program, flipped, prepare).run())
 
 
-def _is_pure(op: ir.Op) -> bool:
-    return op.kind in ir.ELEMENTWISE or (op.kind == "load" and op.args[0].buffer.kind == "in")
-
-
 def _stateful(program: ir.Program) -> set[ir.Value]:
     """The values that cannot be computed again without the tape."""
     found: set[ir.Value] = set()
     outside = {result for op in program.body.ops for result in op.results}
     for op in program.body.walk():
         found.update(param for region in op.regions for param in region.params[1:])
-        if not _is_pure(op) or not found.isdisjoint(op.args):
+        if not ir.is_pure(op) or not found.isdisjoint(op.args):
             found.update(result for result in op.results if result not in outside)
     return found
 
@@ -66,9 +62,7 @@ class _Reversal:
 
     scope: ir.Scope
     owner: ir.Op | None
-    values: dict[ir.Value, ir.Value] = dataclasses.field(
-        default_factory=dict
-    )  # nonlinear ones, and adjoint buffers
+    values: dict[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)  # the nonlinear ones
 
 
 class _Transpose:
@@ -162,7 +156,7 @@ class _Transpose:
                 continue
             op, home = x.op, self.homes[x]
             reversal = self.reversals[home]
-            if op and _is_pure(op) and not self._is_cheaper_taped(op):
+            if op and ir.is_pure(op) and not self._is_cheaper_taped(op):
                 if missing := [arg for arg in op.args if self._found(arg) is None]:
                     pending += missing
                     continue

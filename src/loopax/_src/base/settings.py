@@ -12,9 +12,8 @@ class Settings:
     lanes: int | None = None
     ring_tape: bool = False  # the CPU uses the GPU's bounded tape
     verify: bool = False  # the IR is checked after every pass
-    gpu_stand_in: Any = (
-        None  # has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU
-    )
+    # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
+    gpu_stand_in: Any = None
 
 
 _current = jax.make_user_context(Settings())

@@ -10,7 +10,7 @@ from llvmlite import ir as ll
 from loopax._src import ir
 from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.errors import printable
-from loopax._src.base.llvm import F64, I8, I32, I64, PTR
+from loopax._src.base.llvm import F64, I32, I64, PTR
 from loopax._src.codegen import group, vectors
 from loopax._src.codegen.frame import Frame, Machine, Scratch
 from loopax._src.codegen.tape import Stack
@@ -38,8 +38,7 @@ def emit(schedule: ir.Schedule) -> CpuCode:
     memory = _field(b, worker, abi.WORKER, abi.SCRATCH)
     b.ret(work.call(b, pointers, memory, _sizes(b, schedule, buffers), begin, end, worker))
 
-    modes = ll.GlobalVariable(module, ll.ArrayType(I8, len(schedule.modes)), abi.RESULTS_NAME)
-    modes.initializer, modes.global_constant = modes.value_type(bytearray(schedule.modes.values())), True
+    abi.define_results(module, schedule.modes.values())
     return CpuCode(str(module), scratch.size)
 
 
@@ -169,6 +168,6 @@ def _report(
     snprintf = b.module.globals.get("snprintf") or ll.Function(
         b.module, ll.FunctionType(I32, [PTR, I64, PTR], var_arg=True), "snprintf"
     )
-    message = b.gep(worker, [I32(0), I32(abi.MESSAGE)], source_etype=abi.WORKER)
+    message = abi.message_of(b, worker)
     b.call(snprintf, [message, I64(abi.MESSAGE_BYTES), llvm.text(b.module, template), *args])
     b.ret(I32(1))

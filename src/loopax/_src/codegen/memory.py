@@ -14,7 +14,7 @@ from loopax._src import ir
 from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, constant
-from loopax._src.codegen import scalar, vectors
+from loopax._src.codegen import rows, scalar, vectors
 from loopax._src.codegen.frame import Frame, local_bytes
 from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
@@ -295,9 +295,15 @@ class Memory:
         local, item = (
             (self.locals[target], self.items[source]) if inward else (self.locals[source], self.items[target])
         )
-        element, last = scalar.memory_type(target.dtype), b.sub(self.items_left(), I64(1))
+        element, size = scalar.memory_type(target.dtype), local.buffer.size
+        if self.is_full and self.schedule.has_short_rows(source if inward else target):
+            rows.copy_adjacent(
+                b, item.pointer, local.pointer, ll.VectorType(element, self.lanes), size, inward
+            )
+            return
+        last = b.sub(self.items_left(), I64(1))
         lanes = (
             I64(k) if self.is_full else llvm.intrinsic(b, "umin", I64(k), last) for k in range(self.lanes)
         )
-        rows = [llvm.offset(b, item.pointer, element, b.mul(lane, item.lane_stride)) for lane in lanes]
-        vectors.copy_rows(b, rows, local.pointer, element, local.buffer.size, inward)
+        starts = [llvm.offset(b, item.pointer, element, b.mul(lane, item.lane_stride)) for lane in lanes]
+        rows.copy_tiles(b, starts, local.pointer, element, size, inward)

@@ -145,8 +145,7 @@ def _compile(llvm_ir: str) -> str:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         options = binding.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = (
-            False  # ptxas unrolls
-        )
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = False  # ptxas unrolls
         llvm.run_pipeline(module, machine, options)
         return machine.emit_assembly(module)

@@ -20,7 +20,7 @@ from loopax._src.ir.printer import show
 from loopax._src.ir.prune import prune
 from loopax._src.ir.rewrite import Rewriter
 from loopax._src.ir.schedule import Interior, Layout, Schedule, Spread, Tape, record_layout
-from loopax._src.ir.uses import Graph, carries, homes, is_counted, linear_form, use_counts
+from loopax._src.ir.uses import Graph, carries, homes, is_counted, is_pure, linear_form, use_counts
 from loopax._src.ir.verify import verify
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "carries",
     "homes",
     "is_counted",
+    "is_pure",
     "linear_form",
     "prune",
     "record_layout",

@@ -68,14 +68,16 @@ class Builder:
         self.scope.defined.update(results)
         return results
 
-    def _pure(self, kind: str, args: tuple[Value, ...], dtype: DType, attr: Any = None) -> Value:
-        key = (kind, args, dtype)
+    def find(self, kind: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
+        """The result of this pure op, if it has run on every path to here."""
         scope: Scope | None = self.scope
-        while scope is not None:
-            if key in scope.known:
-                return scope.known[key]
+        while scope is not None and (kind, args, dtype) not in scope.known:
             scope = scope.parent
-        self.scope.known[key] = result = self.emit(kind, args, [dtype], attr=attr)[0]
+        return scope.known[kind, args, dtype] if scope else None
+
+    def _pure(self, kind: str, args: tuple[Value, ...], dtype: DType, attr: Any = None) -> Value:
+        if (result := self.find(kind, args, dtype)) is None:
+            self.scope.known[kind, args, dtype] = result = self.emit(kind, args, [dtype], attr=attr)[0]
         return result
 
     def op(self, kind: str, *operands: Operand, attr: DType | None = None) -> Value:

@@ -9,6 +9,8 @@ from loopax._src.base import abi
 from loopax._src.base.dtypes import BOOL
 from loopax._src.ir.core import Block, Program, Value
 
+_SHORT_ROW = 3
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -106,6 +108,13 @@ class Schedule:
             if self.axis is None or self.axis < self.rank - len(indices)
             else indices[self.axis - self.rank]
         )
+
+    def has_short_rows(self, param: Value) -> bool:
+        """Whether the lanes' items are a few elements each, and lie end to end."""
+        layout = self.layouts[param]
+        last = max((dim for dim in layout.dims if dim is not None), default=None)
+        is_last = self.axis is not None and last is not None and layout.dims[self.axis] == last
+        return is_last and layout.is_dense and 1 < param.buffer.size <= _SHORT_ROW
 
     def spread(self, value: Value) -> Spread:
         return self.spreads.get(value, Spread.UNIFORM)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from loopax._src.base.dtypes import INT32, INT64
 from loopax._src.ir.core import TRUE, Block, Const, Op, Value
+from loopax._src.ir.ops import ELEMENTWISE
 
 
 class Carry(NamedTuple):
@@ -27,6 +28,11 @@ def use_counts(block: Block) -> Counter[Value]:
         for region in op.regions:
             counts.update(region.yields)
     return counts
+
+
+def is_pure(op: Op) -> bool:
+    """Whether `op` gives the same result wherever its arguments are the same."""
+    return op.kind in ELEMENTWISE or (op.kind == "load" and op.args[0].buffer.kind == "in")
 
 
 def is_counted(loop: Op) -> bool:

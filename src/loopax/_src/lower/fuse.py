@@ -10,15 +10,24 @@ def fuse(program: ir.Program) -> ir.Program:
     return _Fuse(program).run(program)
 
 
+def _carried(body: ir.Block) -> list[ir.Value]:
+    """What an iteration may take from the one before: its carries, and loads from arrays that it writes."""
+    written = {op.args[0] for op in body.ops if op.kind in ir.WRITES}
+    return [
+        *body.params[1:],
+        *(op.results[0] for op in body.ops if op.kind == "load" and op.args[0] in written),
+    ]
+
+
 class _Fuse(ir.Rewriter):
     def __init__(self, program: ir.Program) -> None:
         super().__init__()
         self.counts = ir.use_counts(program.body)
-        # How many ops lie between a loop's carries and each value that depends on them.
+        # How many ops lie between the last iteration and each value that depends on it.
         self.lateness: dict[ir.Value, int] = {}
         for op in program.body.walk():
             if op.kind == "loop":
-                self.lateness.update(dict.fromkeys(op.regions[0].params[1:], 1))
+                self.lateness.update(dict.fromkeys(_carried(op.regions[0]), 1))
             elif latest := max((self.lateness.get(arg, 0) for arg in op.args), default=0):
                 self.lateness.update(dict.fromkeys(op.results, latest + 1))
 
@@ -28,9 +37,8 @@ class _Fuse(ir.Rewriter):
         products = [side for side, x in enumerate(op.args) if x.made_by("mul") and self.counts[x] == 1]
         if not products:
             return super().rewrite(op)
-        side = max(
-            products, key=lambda side: self.lateness.get(op.args[side], 0)
-        )  # the one that is waited for
+        # The one that is waited for.
+        side = max(products, key=lambda side: self.lateness.get(op.args[side], 0))
         product = op.args[side].op
         assert product is not None
         x, y, rest = self.values([*product.args, op.args[1 - side]])

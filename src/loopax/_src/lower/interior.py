@@ -13,8 +13,8 @@ from loopax._src.lower.ranges import remove_checks
 
 _MOST_OPS = 600  # the second body takes as long to compile as the first
 _MOST_LOCAL_BYTES = 2**14  # its locals are on the stack
-_SHORT_CYCLES = 64  # in a longer group, the entry's mask costs nothing that counts
-_WORTHWHILE = 0.9
+_MASK_CYCLES = 16  # what a group pays for not knowing that it is full; each row that it copies adds more
+_LEAST_GAIN = 0.2
 _REACH = 8  # of the widest stencil that folds
 
 
@@ -23,18 +23,20 @@ def with_interior(plan: ir.Schedule, items: int, spread: Callable[[ir.Schedule],
     program, index = plan.program, plan.lane_index
     before, after = (0, 0) if index is None else (-(-_REACH // plan.lanes) * plan.lanes, _REACH)
     stop = (items - after) // plan.lanes * plan.lanes
+    ops = list(program.body.walk())
+    overhead = _MASK_CYCLES + plan.lanes * sum(op.kind == "copy" for op in ops)
     if (
         stop - before < 2 * plan.lanes
         or plan.tape is not None
-        or sum(1 for _ in program.body.walk()) > _MOST_OPS
+        or len(ops) > _MOST_OPS
         or lanes.local_bytes(program) * plan.lanes > _MOST_LOCAL_BYTES
-        or (index is None and plan.cycles > _SHORT_CYCLES)
+        or (index is None and overhead < _LEAST_GAIN * plan.cycles)
     ):
         return plan
     given = {} if index is None else {index: (before, stop - 1)}
     inner = spread(dataclasses.replace(plan, program=ir.prune(remove_checks(program, given))))
     restarts = plan.flags and any(op.kind == "check" for op in inner.program.body.walk())
-    if restarts or inner.cycles > max(_SHORT_CYCLES, _WORTHWHILE * plan.cycles):
+    if restarts or overhead + plan.cycles - inner.cycles < _LEAST_GAIN * plan.cycles:
         return plan
     interior = ir.Interior(inner.program.body, before, after)
     return dataclasses.replace(plan, interior=interior, spreads=plan.spreads | inner.spreads)

@@ -63,7 +63,7 @@ def _gains_from_doubling(plan: ir.Schedule) -> bool:
         and len(ops) < 400
         and local_bytes(plan.program) * plan.lanes <= _CACHED_BYTES
         and not any(op.kind == "push" for op in ops)
-        and plan.cycles > 60
+        and plan.cycles - sum(_cost(plan, op) for op in ops if op.kind == "copy") > 60
         and not any(_is_tight(plan, body) for body in bodies)
     )
 

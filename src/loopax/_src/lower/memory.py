@@ -68,7 +68,7 @@ class Placement(ir.Rewriter):
             buffer, layout = param.buffer, layouts[param]
             filled = finals.get(param)
             if buffer.kind == "in":
-                if is_staged(param) and (buffer.size >= 4 or traffic[param] > 2 * buffer.size):
+                if is_staged(param):
                     self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size)
                     self.b.emit("copy", (self._stand_ins[param], param))
             elif layout.is_shared:

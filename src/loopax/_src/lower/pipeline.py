@@ -15,9 +15,11 @@ from loopax._src.lower.flatten import flatten
 from loopax._src.lower.fuse import fuse
 from loopax._src.lower.interior import with_interior
 from loopax._src.lower.memory import Placement
+from loopax._src.lower.owners import map_owned
 from loopax._src.lower.ranges import remove_checks
 from loopax._src.lower.references import resolve_references
 from loopax._src.lower.registers import promote, unroll
+from loopax._src.lower.reuse import reuse_across_iterations
 from loopax._src.lower.spread import spreads
 from loopax._src.lower.stores import forward_stores, skip_zeroing
 from loopax._src.lower.sums import forward_sums
@@ -69,7 +71,12 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
-    program = _run(program, promote, functools.partial(flatten, floats=True), ir.prune, skip_zeroing)
+    program = _run(
+        program, promote, functools.partial(flatten, floats=True), ir.prune, reuse_across_iterations
+    )
+    given = layouts  # which say what a failure spoils
+    program, layouts = map_owned(program, layouts)
+    program = _run(program, ir.prune, skip_zeroing)
     axis = lane_choice.choose_axis(layouts, known, 32 if target.gpu else target.vector_bits // 16)
     mapped = [
         any(layout.dims[k] is not None for layout in layouts)
@@ -77,7 +84,7 @@ def schedule(
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
     place = functools.partial(_place, program, layouts, fixed, axis, wide, target)
-    if axis is None or target.gpu or (on_error == "nan" and _sums_early(program, layouts, axis)):
+    if axis is None or target.gpu or (on_error == "nan" and _sums_early(program, given, axis)):
         plan = place(1)
     elif forced := settings.current().lanes:
         plan = place(forced)
@@ -86,7 +93,8 @@ def schedule(
     if plan.lanes == 1 and not target.gpu:  # with lanes such checks are cheap, and a GPU waits for memory
         plan = dataclasses.replace(plan, program=_run(plan.program, version_loops))
     if (target.gpu or on_error == "nan") and any(op.kind == "check" for op in program.body.walk()):
-        plan = _with_flags(plan, whole=on_error == "raise")
+        outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
+        plan = _with_flags(plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)])
     plan = _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
     return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _spread)
 
@@ -156,11 +164,8 @@ def flag_layout(layout: ir.Layout) -> ir.Layout:
     return ir.Layout((), tuple(None if dim is None else order.index(dim) for dim in layout.dims))
 
 
-def _with_flags(plan: ir.Schedule, whole: bool) -> ir.Schedule:
-    wanted = (
-        [ir.Layout((), (None,) * plan.rank)] if whole else [flag_layout(plan.layouts[o]) for o in plan.modes]
-    )
-    flags = {ir.Value(ir.Buffer(dtypes.INT32, 1, "out")): layout for layout in dict.fromkeys(wanted)}
+def _with_flags(plan: ir.Schedule, spoilt: Sequence[ir.Layout]) -> ir.Schedule:
+    flags = {ir.Value(ir.Buffer(dtypes.INT32, 1, "out")): x for x in dict.fromkeys(map(flag_layout, spoilt))}
     return dataclasses.replace(
         plan,
         program=dataclasses.replace(plan.program, params=(*plan.program.params, *flags)),

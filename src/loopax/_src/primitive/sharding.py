@@ -10,9 +10,10 @@ from jax.interpreters import mlir
 
 from loopax._src.base import partitioner, platforms, settings
 from loopax._src.base.shards import Shards
-from loopax._src.primitive import compile, placement
+from loopax._src.primitive import placement
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
+from loopax._src.primitive.run import fingerprint, is_empty, run
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
@@ -23,15 +24,15 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
 
 
 def _lower_for(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:
-    if partitioner.will_partition(ctx, platform) and not compile.is_empty(launch):
+    if partitioner.will_partition(ctx, platform) and not is_empty(launch):
         axes = [placement.axes_of(launch, port) for port in (*launch.operands, *launch.results)]
         # JAX's persistent cache sees only this key, so it stands for the code.
-        key = hashlib.sha256(compile.fingerprint(launch, platform)).hexdigest()
+        key = hashlib.sha256(fingerprint(launch, platform)).hexdigest()
         on_device = functools.partial(_on_device, platform, launch, settings.current())
         return partitioner.call(ctx, operands, platform, key, launch.sizes, axes, on_device)
     # XLA gathers what is sharded, as it does for any custom call.
     whole = ctx.replace(avals_in=list(map(placement.anywhere, ctx.avals_in)))
-    return mlir.lower_fun(functools.partial(compile.run, platform, launch, peers))(whole, *operands)
+    return mlir.lower_fun(functools.partial(run, platform, launch, peers))(whole, *operands)
 
 
 def _on_device(
@@ -40,4 +41,4 @@ def _on_device(
     sizes = tuple(size // shards.count(axis) for axis, size in enumerate(launch.sizes))
     part, peers = dataclasses.replace(launch, sizes=sizes), Peers((partitioner.DEVICES,), shards)
     with settings.override(**vars(chosen)):
-        return compile.run(platform, part, peers, *operands)
+        return run(platform, part, peers, *operands)
