@@ -256,22 +256,8 @@ class Memory:
             one(pointer, raw if self.lanes == 1 else vectors.total(b, where(b, mask, x, 0), add))
 
         def contiguous(pointer: ll.Value, is_inside: ll.Value | None) -> None:
-            def whole() -> (
-                None
-            ):  # no other thread writes this memory, so idle lanes may put back what is there
-                old = vectors.load(b, pointer, raw.type)
-                vectors.store(b, pointer, b.select(mask, updated(lambda: old, raw), old))
-
-            def partial() -> None:
-                read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
-                vectors.masked_store(b, pointer, updated(read, raw), mask)
-
-            if mask is None or not adds:
-                partial()
-            elif is_inside is None:
-                whole()
-            else:
-                llvm.choose(b, is_inside, whole, partial, True)
+            read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
+            vectors.masked_store(b, pointer, updated(read, raw), mask)
 
         def scattered(base: ll.Value, offsets: ll.Value) -> None:  # in turn, as lanes may collide
             def each(lanes: Mask, *pair: ll.Value) -> None:

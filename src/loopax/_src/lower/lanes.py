@@ -93,7 +93,9 @@ def _cost(plan: ir.Schedule, op: ir.Op) -> float:
     if op.kind == "copy" or (op.kind == "alloc" and op.attr):
         return (op.args or op.results)[0].buffer.size * plan.lanes / 4
     if op.kind in ("load", "store", "accumulate"):
-        return plan.lanes * (1.4 if op.kind == "load" else 3) if _scatters(plan, *op.args[:2]) else 1
+        if _scatters(plan, *op.args[:2]):
+            return plan.lanes * (1.4 if op.kind == "load" else 3)
+        return 4 if plan.spread(op.args[1]) == Spread.MOSTLY_CONSECUTIVE else 1
     return 2 if plan.lanes > 1 else 1
 
 
