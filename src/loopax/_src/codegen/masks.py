@@ -8,8 +8,8 @@ So each mask here is the sign of a vector of integers, behind a fence that LLVM 
 from llvmlite import ir as ll
 
 from loopax._src.base import llvm
-from loopax._src.base.llvm import F32, F64, constant, like
-from loopax._src.codegen.vectors import halves
+from loopax._src.base.llvm import constant
+from loopax._src.codegen.vectors import fence, halves
 
 LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "xor"}
 
@@ -21,10 +21,7 @@ class Masks:
         self._carriers: dict[ll.Value, ll.Value] = {}
 
     def _fenced(self, carrier: ll.Value) -> ll.Value:
-        if self.element.width == 1:
-            return carrier
-        floats = self.b.bitcast(carrier, like(carrier.type, F32 if self.element.width == 32 else F64))
-        return self.b.bitcast(llvm.intrinsic(self.b, "arithmetic.fence", floats), carrier.type)
+        return carrier if self.element.width == 1 else fence(self.b, carrier)
 
     def _carrier(self, mask: ll.Value) -> ll.Value:
         if mask in self._carriers:

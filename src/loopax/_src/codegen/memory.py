@@ -209,6 +209,8 @@ class Memory:
             x = adder(b, dtype)(old, x) if adds else x
             x = b.select(mask, x, old) if blends else x
         raw = scalar.to_memory(b, x, dtype)
+        if blends and self.schedule.mask_bits > 1 and dtype.itemsize >= 4:
+            raw = vectors.fence(b, raw)  # or LLVM makes it AVX's masked store, which is slow on AMD
         if scattered:
             vectors.scatter(b, local.pointer, offset, raw)
         else:

@@ -37,6 +37,12 @@ def where(b: ll.IRBuilder, mask: Mask, x: ll.Value, other: float) -> ll.Value:
     return x if mask is None else b.select(mask, x, constant(x.type, other))
 
 
+def fence(b: ll.IRBuilder, x: ll.Value) -> ll.Value:
+    """`x`, whose lanes have 32 or 64 bits, where LLVM cannot see how it was made. It costs nothing."""
+    floats = b.bitcast(x, like(x.type, llvm.F32 if size_of(x.type.element) == 4 else llvm.F64))
+    return b.bitcast(llvm.intrinsic(b, "arithmetic.fence", floats), x.type)
+
+
 def all_lanes(b: ll.IRBuilder, mask: ll.Value) -> ll.Value:
     bits = b.bitcast(mask, ll.IntType(mask.type.count))
     return b.icmp_signed("==", bits, bits.type(-1))
