@@ -48,7 +48,7 @@ def _spans_grid(layout: ir.Layout, extents: tuple[int, ...]) -> bool:
 
 def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value, int], size: int) -> bool:
     """Whether `op` reaches one of the `size` elements that start at the item's own position."""
-    if op.kind not in ("load", "store", "accumulate"):
+    if op.kind not in ("load", "accumulate"):
         return False
     terms = ir.linear_form(op.args[1])
     if any(terms.pop(index, 0) != stride for index, stride in strides.items()):
@@ -78,5 +78,5 @@ class _Narrow(ir.Rewriter):
                 offset = b.op("add", b.op("mul", b.convert(self[x], dtype), factor), offset)
         if op.kind == "load":
             return [b.load(self[op.args[0]], offset)]
-        b.store(self[op.args[0]], offset, self[op.args[2]], op.kind)
+        b.accumulate(self[op.args[0]], offset, self[op.args[2]])
         return []
