@@ -1,10 +1,12 @@
 """Code that was written for Numba either agrees with Python, or is refused with what to write instead."""
 
 import copy
+import inspect
 
+import jax
 import numpy as np
 import pytest
-from support.oracles import same
+from support.oracles import load, same
 
 import loopax
 
@@ -53,15 +55,12 @@ ARGUMENTS = {
 
 # Those that do not compile, and words from the fix.
 REFUSED = {
-    "bubblesort": r"\.copy\(\)",
-    "smooth_into": r"\.copy\(\)",
+    "bubblesort": r"`X = X\.copy\(\)`",
+    "smooth_into": r"`out = out\.copy\(\)`, and return it",
     "histogram": "static_argnames",
     "primes_up_to": "static_argnames",
-    "rolling_mean": "static_argnames",
-    "csr_matvec": "range",
     "keep_above": "count",
     "local_maxima": "count",
-    "group_means": "where",
     "monte_carlo_pi": r"jax\.random",
 }
 
@@ -82,6 +81,67 @@ def test_it_is_refused_with_its_line_and_a_fix(name, x64):
         getattr(thirty, name)(*ARGUMENTS[name])
 
 
-@pytest.mark.parametrize(("name", "size"), [("histogram", "bins"), ("rolling_mean", "window")])
-def test_a_static_size_is_the_whole_fix(name, size, x64):
-    agrees_with_python(loopax.kernel(getattr(thirty, name), static_argnames=size), ARGUMENTS[name])
+def mended(tmp_path, name, *edits):
+    """The function, with each pair of texts swapped in its source."""
+    source = inspect.getsource(getattr(thirty, name).py_func)
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    header = "import jax\nimport jax.numpy as jnp\nfrom support.thirty import WEIGHTS\n"
+    return getattr(load(tmp_path / "mended.py", header + source), name)
+
+
+def in_python(name):
+    return getattr(thirty, name).py_func(*copy.deepcopy(ARGUMENTS[name]))
+
+
+def test_a_static_size_is_the_whole_fix(x64):
+    agrees_with_python(loopax.kernel(thirty.histogram, static_argnames="bins"), ARGUMENTS["histogram"])
+
+
+def test_a_copy_is_the_whole_fix(tmp_path, x64):
+    k = mended(tmp_path, "bubblesort", ("    N =", "    X = X.copy()\n    N ="))
+    same(k(*ARGUMENTS["bubblesort"]), in_python("bubblesort"))
+
+
+def test_an_out_parameter_is_copied_and_returned(tmp_path, x64):
+    edits = ("out):\n", "out):\n    out = out.copy()\n"), ("= acc\n", "= acc\n    return out\n")
+    k = mended(tmp_path, "smooth_into", *edits)
+    x, out = copy.deepcopy(ARGUMENTS["smooth_into"])
+    got = k(x, out)
+    thirty.smooth_into.py_func(x, out)
+    same(got, out, rtol=1e-12)
+
+
+WITH_A_COUNT = {
+    "keep_above": [("out[:count]", "out, count")],
+    "local_maxima": [
+        ("peaks = []", "peaks, count = np.zeros(len(x), int), 0"),
+        ("peaks.append(i)", "peaks[count] = i; count += 1"),
+        ("np.array(peaks)", "peaks, count"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_COUNT)
+def test_a_count_is_returned_beside_the_array(tmp_path, name, x64):
+    found, count = mended(tmp_path, name, *WITH_A_COUNT[name])(*ARGUMENTS[name])
+    same(found[:count], in_python(name))
+
+
+def test_nonzero_takes_a_size(tmp_path, x64):
+    with pytest.raises(loopax.KernelError, match=r"Fix: Use jnp\.nonzero\(\.\.\., size=n\)"):
+        loopax.kernel(thirty.primes_up_to, static_argnames="n")(30)
+    edit = "np.nonzero(sieve)[0]", "jnp.nonzero(sieve, size=n)[0], sieve.sum()"
+    found, count = loopax.kernel(mended(tmp_path, "primes_up_to", edit), static_argnames="n")(30)
+    same(found[:count], in_python("primes_up_to"))
+
+
+def test_random_numbers_come_from_a_key(tmp_path, x64):
+    draw = "key, new = jax.random.split(key); x, y = jax.random.uniform(new, (2,))"
+    edits = (
+        ("(n):\n    hits", "(n, key):\n    hits"),
+        ("x = random.random()", draw),
+        ("y = np.random.rand()", ""),
+    )
+    assert abs(mended(tmp_path, "monte_carlo_pi", *edits)(10_000, jax.random.key(0)) - np.pi) < 0.1

@@ -228,7 +228,7 @@ def spectrum(x):
         (lambda x: prints(x), "`prints` has a side effect", "outside"),
         (lambda x: spectrum(x), "`spectrum` uses the primitive `fft`", "outside the kernel"),
         (lambda x: jnp.zeros(int(x[0])), "`zeros`", "jit|static"),
-        (lambda x: x[: int(x[0])], "length of this slice", "fixed length"),
+        (lambda x: x[: int(x[0])], "length of this result", "fixed length"),
         (lambda x: x + np.random.rand(), "`rand`", "jax.random"),
         (lambda x: x + np.random.default_rng(0).normal(), "`default_rng`", "jax.random"),
         (lambda x: x + random.random(), "`random`", "jax.random"),

@@ -6,13 +6,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import dtypes, limits
+from loopax._src.base import limits
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import pairs, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, promote
-from loopax._src.frontend.values import Access, Array, Complex, Key, Num, Pair, describe, shape_of
+from loopax._src.frontend.values import (
+    Access,
+    AnyArray,
+    Array,
+    Complex,
+    Extents,
+    Formula,
+    Key,
+    Length,
+    Num,
+    Pair,
+    Ragged,
+    Window,
+    describe,
+    shape_of,
+)
 from loopax._src.frontend.views import Shape
 
 Index = Sequence[ir.Value | int]
@@ -30,7 +45,7 @@ def new(cx: Context, dtype: DType, shape: Shape, zeroed: bool = False) -> Array:
 
 def dtype_of(cx: Context, x: Any) -> DType:
     """The dtype of any number, key or array."""
-    if isinstance(x, Array):
+    if isinstance(x, AnyArray):
         return x.dtype
     if isinstance(x, Complex):
         return pairs.complex_dtype(promote(cx, kind_of(cx, x.first), kind_of(cx, x.second)).dtype)
@@ -82,6 +97,11 @@ def store(cx: Context, a: Array, parts: Sequence[ir.Value]) -> None:
         cx.b.store(a.ref, offset, part)
 
 
+def position(cx: Context, i: ir.Value | int) -> Any:
+    """An index from `each`, as the kernel's own code sees it."""
+    return i if isinstance(i, int) else Num(cx.b.convert(i, cx.int), weak=True)
+
+
 def advance(cx: Context, offset: ir.Value, i: ir.Value | int, stride: ir.Value) -> ir.Value:
     step = cx.b.convert(i, stride.dtype) if isinstance(i, ir.Value) else i
     return cx.b.op("add", offset, cx.b.op("mul", step, stride))
@@ -95,41 +115,59 @@ def at(cx: Context, a: Array, index: Index) -> Array:
     return dataclasses.replace(a, offset=offset, shape=a.shape[len(index) :], strides=a.strides[len(index) :])
 
 
-def settle(cx: Context, a: Array) -> Any:
-    """A view with no axes left is read, as in NumPy."""
-    return a if a.shape else scalar(a.dtype, load(cx, a))
+def settle(cx: Context, a: AnyArray) -> Any:
+    """An array with no axes left is read, as in NumPy."""
+    if a.shape:
+        return a
+    return a.at(()) if isinstance(a, Formula) else scalar(a.dtype, load(cx, views.memory(a)))
+
+
+def row(cx: Context, a: Array | Window, index: Index) -> Array | Window:
+    """`at`, for a window too."""
+    return views.window(at(cx, views.memory(a), index), a.shape[len(index) :])
 
 
 def get(cx: Context, x: Any, index: Index) -> Any:
     """An element or a row of an array. A scalar is the same at every index."""
-    return settle(cx, at(cx, x, index)) if isinstance(x, Array) else x
+    if isinstance(x, Formula):
+        shape = x.shape[len(index) :]
+        return settle(cx, dataclasses.replace(x, shape=shape, at=lambda rest: x.at([*index, *rest])))
+    return settle(cx, row(cx, x, index)) if isinstance(x, Array | Window) else x
 
 
-def put(cx: Context, a: Array, index: Index, x: Any) -> None:
-    store(cx, at(cx, a, index), parts_of(cx, x, a.dtype))
+def put(cx: Context, a: Array | Window, index: Index, x: Any) -> None:
+    store(cx, at(cx, views.memory(a), index), parts_of(cx, x, a.dtype))
 
 
-def each(cx: Context, shape: Shape, body: Callable[[Index], object]) -> None:
+def is_unrolled(shape: Extents, axis: int) -> bool:
+    """Whether a loop nest over `shape` writes this axis out."""
+    sizes = [n if isinstance(n, int) else math.inf for n in shape]
+    return math.prod(sizes) <= limits.SMALL or math.prod(sizes[axis:]) <= 4 or sizes[axis] == 1
+
+
+def each(cx: Context, shape: Extents, body: Callable[[Index], object]) -> None:
     """Runs `body` at every index, in row-major order."""
-    small = math.prod(shape) <= limits.SMALL
 
-    def nest(*index: ir.Value | int) -> None:
-        rest = shape[len(index) :]
-        if not rest:
+    def nest(*index: ir.Value | int) -> list[ir.Value]:
+        if len(index) == len(shape):
             cx.step()
             body(index)
-        elif small or math.prod(rest) <= 4 or rest[0] == 1:
-            for i in range(rest[0]):
+        elif isinstance(n := shape[len(index)], Length):
+            cx.b.loop(n.value, ir.TRUE, [], lambda i, _: nest(*index, i))
+        elif is_unrolled(shape, len(index)):
+            for i in range(n):
                 nest(*index, i)
         else:
-            cx.b.repeat(rest[0], lambda i: nest(*index, i))
+            cx.b.repeat(n, lambda i: nest(*index, i))
+        return [ir.TRUE]
 
-    if math.prod(shape):
+    if 0 not in shape:
         nest()
 
 
 def fill(cx: Context, target: Array, function: Callable[..., Any], *xs: Any) -> None:
     """target[...] = function(*xs), element by element. No x may overlap the target but at the same index."""
+    assert not any(isinstance(x, Ragged) for x in xs)
     items = [views.broadcast(x, target.shape) if isinstance(x, Array) else x for x in (target, *xs)]
     if all(views.is_dense(x) for x in items if isinstance(x, Array)):
         items = [views.reshape(x, (x.size,)) if isinstance(x, Array) else x for x in items]
@@ -152,49 +190,6 @@ def reshape(cx: Context, a: Array, shape: Shape) -> Array:
             "Whether this reshape copies depends on the path taken.", "Reshape a copy of the array."
         )
     return views.whole(copy(cx, a).ref, shape, Access.MUTABLE, a.dtype)
-
-
-def apart(cx: Context, x: Any, target: Array) -> Any:
-    """`x`, or a copy of it if writing to `target` could change it."""
-    if not isinstance(x, Array) or x.access == Access.INPUT:
-        return x
-    distinct = x.ref is not target.ref and x.ref.made_by("alloc") and target.ref.made_by("alloc")
-    return x if distinct else copy(cx, x)
-
-
-def result_dtype(cx: Context, function: Callable[..., Any], *xs: Any) -> DType:
-    with cx.b.inside():  # thrown away
-        elements = (
-            scalar(x.dtype, [ir.Value(x.ref.dtype)] * pairs.width(x.dtype)) if isinstance(x, Array) else x
-            for x in xs
-        )
-        return dtype_of(cx, function(*elements))
-
-
-def elementwise(cx: Context, function: Callable[..., Any], *xs: Any) -> Any:
-    """Applies a function of numbers to numbers and arrays, with broadcasting."""
-    if not any(isinstance(x, Array) for x in xs):
-        return function(*xs)
-    result = new(cx, result_dtype(cx, function, *xs), views.common_shape(*map(shape_of, xs)))
-    fill(cx, result, function, *xs)
-    return result
-
-
-def reduce(cx: Context, a: Array, axes: Sequence[int], start: Num, step: Callable[[Num, Num], Any]) -> Any:
-    """Folds `step` over `axes`, in row-major order and in the dtype of `start`."""
-    kept = [axis for axis in range(len(a.shape)) if axis not in axes]
-    a = views.transpose(a, [*kept, *sorted(axes)])
-    result = new(cx, start.dtype, a.shape[: len(kept)])
-
-    def fold(outer: Index) -> None:
-        total = new(cx, start.dtype, ())  # a local of one element becomes a register
-        put(cx, total, (), start)
-        row = at(cx, a, outer)
-        each(cx, row.shape, lambda inner: put(cx, total, (), step(get(cx, total, ()), get(cx, row, inner))))
-        put(cx, result, outer, get(cx, total, ()))
-
-    each(cx, result.shape, fold)
-    return settle(cx, result)
 
 
 def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
@@ -225,30 +220,16 @@ def as_array(cx: Context, x: Any) -> Array:
     return x if isinstance(x, Array) else from_nested(cx, x)
 
 
+def as_any_array(cx: Context, x: Any) -> AnyArray:
+    return x if isinstance(x, AnyArray) else from_nested(cx, x)
+
+
+def from_sequence(cx: Context, x: Any) -> Any:
+    """An array in place of a tuple, a list or a range, as NumPy takes them. Anything else stays as it is."""
+    return from_nested(cx, x) if isinstance(x, tuple | list | range) else x
+
+
 def freeze(x: Any) -> Any:
+    if isinstance(x, Window):
+        return Window(freeze(x.array), x.shape)
     return dataclasses.replace(x, access=Access.FROZEN) if isinstance(x, Array) else x
-
-
-def check_writable(a: Array) -> None:
-    problems = {
-        Access.INPUT: "Arguments and closed-over arrays are read-only.",
-        Access.FROZEN: "This array is immutable: it comes from JAX, or from `+=` on a read-only array.",
-        Access.MIXED: "On some paths this array is read-only, such as an argument.",
-    }
-    if a.access in problems:
-        raise KernelError(
-            problems[a.access], "Write to a copy, made first with `x = x.copy()`, and return it."
-        )
-
-
-def update(cx: Context, target: Array, function: Callable[[Any, Any], Any], x: Any) -> None:
-    """An augmented assignment in place."""
-    check_writable(target)
-    dtype = result_dtype(cx, function, target, x)
-    found, wanted = ("buifc".index(dtypes.KINDS.get(d, "c")) for d in (dtype, target.dtype))
-    if found > wanted:
-        raise KernelError(
-            f"The result is {dtype}, which cannot be stored in place in an array of {target.dtype}.",
-            "Give the array that dtype, or write `a = a + b`.",
-        )
-    fill(cx, target, function, target, apart(cx, x, target))

@@ -73,7 +73,8 @@ def _inline(
         with cx.within(f.caller):
             if isinstance(definition, ast.Lambda):
                 f.local_names = set(f.env)
-                return expressions.evaluate(f, definition.body)
+                value, cx.last_return = expressions.evaluate(f, definition.body), None
+                return value
             f.local_names = {*f.env, *assigned_names(*definition.body)}
             state = statements.block(f, definition.body, f.env)
             state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
@@ -81,7 +82,7 @@ def _inline(
         cx.calls.pop()
     if not state:
         raise Unreachable
-    value = state[RETURN][VALUE]
+    value, cx.last_return = state[RETURN][VALUE], f.last_return
     return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
 
 

@@ -29,7 +29,9 @@ class Context:
         self.calls: list[Hashable] = []  # the functions being inlined, outermost first
         self.path: list[Hashable] = []  # tells apart the copies that inlining and unrolling make of a loop
         self.loop_guesses: dict[Hashable, Any] = {}
+        self.copy_statements: dict[ir.Value, str] = {}  # what would make each read-only buffer writable
         self.last_failure: tuple[str, Location | None] = ("", None)
+        self.last_return: Location | None = None  # in the function that returned last
         self.jaxprs: dict[Hashable, Any] = {}  # of the JAX functions traced so far
         self.differentiable = True  # false within a function that has a derivative rule of its own
         self.callee = ""  # the name of the JAX function that is being compiled

@@ -8,11 +8,32 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import calls, flow, indexing, iteration, library, operators, statements
+from loopax._src.frontend import (
+    calls,
+    flow,
+    indexing,
+    iteration,
+    library,
+    operators,
+    ragged,
+    statements,
+    views,
+)
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.frame import Closure, Frame
 from loopax._src.frontend.source import Definition, assigned_names
-from loopax._src.frontend.values import Dynamic, Num, Opaque, Unset, describe, is_static
+from loopax._src.frontend.values import (
+    Access,
+    Array,
+    Dynamic,
+    Formula,
+    Num,
+    Opaque,
+    Unset,
+    Window,
+    describe,
+    is_static,
+)
 
 BINARY = {
     ast.Add: "add",
@@ -41,6 +62,27 @@ _INSTEAD = {
 
 def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
     """The value of `node`. Only one that is `used` needs to be the same kind of thing on every path."""
+    return _walk(f, node, used, lambda _: False)
+
+
+def operand(f: Frame, node: ast.expr, later: Sequence[ast.expr] = ()) -> Any:
+    """`evaluate`, for an operation that takes a formula once `later` has been evaluated.
+
+    Within an expression, only a call can write to an array. See Note [Ragged arrays].
+    """
+
+    def will_hold(x: Formula) -> bool:
+        calls_follow = any(isinstance(inner, ast.Call) for part in later for inner in ast.walk(part))
+        return not calls_follow or all(a.access in (Access.INPUT, Access.FROZEN) for a in x.reads)
+
+    return _walk(f, node, True, will_hold)
+
+
+def _operands(f: Frame, *nodes: ast.expr) -> list[Any]:
+    return [operand(f, node, nodes[k + 1 :]) for k, node in enumerate(nodes)]
+
+
+def _walk(f: Frame, node: ast.expr, used: bool, keeps: Callable[[Formula], bool]) -> Any:
     cx = f.cx
     with f.at(node):
         cx.step()
@@ -51,7 +93,17 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
             raise KernelError(f"The result {value.problem}", value.fix, value.location)
         if isinstance(value, Opaque) and value.scope is None:
             value.scope = cx.b.scope
-        return cx.lift(value)
+        value = cx.lift(value)
+        if isinstance(value, Array | Window) and value.access != Access.MUTABLE:
+            _note_origin(f, node, views.memory(value).ref)
+        return ragged.stored(cx, value) if isinstance(value, Formula) and not keeps(value) else value
+
+
+def _note_origin(f: Frame, node: ast.expr, ref: ir.Value) -> None:
+    """The first words that name a read-only array are where the user must copy it, to write to it."""
+    if ref not in f.cx.copy_statements and isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        text = ast.unparse(node)
+        f.cx.copy_statements[ref] = f"{text if text in f.local_names else 'mine'} = {text}.copy()"
 
 
 def condition(f: Frame, node: ast.expr) -> ir.Value:
@@ -97,6 +149,9 @@ def _bool_op(f: Frame, node: ast.BoolOp) -> Any:
 
 
 def _compare(f: Frame, node: ast.Compare) -> Any:
+    if len(node.ops) == 1 and type(node.ops[0]) in _ORDER:
+        return _relation(f, node.ops[0], *_operands(f, node.left, *node.comparators))
+
     def chain(left: Any, position: int) -> Any:
         right = evaluate(f, node.comparators[position])
         result = _relation(f, node.ops[position], left, right)
@@ -121,7 +176,7 @@ def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
 def _unary(f: Frame, node: ast.UnaryOp) -> Any:
     if isinstance(node.op, ast.Not):
         return _bool(condition(f, node))
-    return operators.unary(f.cx, _UNARY[type(node.op)], evaluate(f, node.operand))
+    return operators.unary(f.cx, _UNARY[type(node.op)], operand(f, node.operand))
 
 
 def _items(f: Frame, nodes: Sequence[ast.expr]) -> Iterator[Any]:
@@ -148,7 +203,16 @@ def _dict(f: Frame, node: ast.Dict) -> dict[Any, Any]:
 
 
 def _call(f: Frame, node: ast.Call) -> Any:
-    callee, args = evaluate(f, node.func), list(_items(f, node.args))
+    given = [*node.args, *(word.value for word in node.keywords)]
+    if isinstance(node.func, ast.Attribute) and node.func.attr in library.FUSING_METHODS:
+        with f.at(node.func):
+            callee = library.attribute(f.cx, operand(f, node.func.value, given), node.func.attr)
+    else:
+        callee = evaluate(f, node.func)
+    if library.takes_formulas(callee) and not any(isinstance(arg, ast.Starred) for arg in node.args):
+        args = [operand(f, arg, given[k + 1 :]) for k, arg in enumerate(node.args)]
+    else:
+        args = list(_items(f, node.args))
     keywords = _entries(
         f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords]
     )
@@ -234,7 +298,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Constant: lambda f, node: node.value,
     ast.Name: lambda f, node: f.lookup(node.id),
     ast.Attribute: lambda f, node: library.attribute(f.cx, evaluate(f, node.value), node.attr),
-    ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), evaluate(f, node.slice)),
+    ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), operand(f, node.slice)),
     ast.Slice: _slice,
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),
     ast.List: lambda f, node: list(_items(f, node.elts)),
@@ -243,7 +307,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.GeneratorExp: _comprehension,
     ast.JoinedStr: _string,
     ast.BinOp: lambda f, node: operators.binary(
-        f.cx, BINARY[type(node.op)], evaluate(f, node.left), evaluate(f, node.right)
+        f.cx, BINARY[type(node.op)], *_operands(f, node.left, node.right)
     ),
     ast.UnaryOp: _unary,
     ast.BoolOp: _bool_op,

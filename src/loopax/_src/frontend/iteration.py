@@ -11,7 +11,7 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import arrays, scalars
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import Array, Num, Opaque, describe, static_int
+from loopax._src.frontend.values import AnyArray, Num, Opaque, describe, static_int
 
 Position = ir.Value | int
 
@@ -28,8 +28,9 @@ def iterate(cx: Context, x: Any) -> Iteration:
     x = cx.lift(x)
     if isinstance(x, Iteration):
         return x
-    if isinstance(x, Array):
-        return Iteration(x.shape[0], lambda k: arrays.get(cx, x, [k]))
+    if isinstance(x, AnyArray):
+        n = x.shape[0]
+        return Iteration(n if isinstance(n, int) else n.value, lambda k: arrays.get(cx, x, [k]))
     if isinstance(x, range):
         start = ir.Const(cx.int if dtypes.holds(cx.int, *sorted((x.start, x.stop))) else INT64, x.start)
         return Iteration(
@@ -67,7 +68,8 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
         return run_static(range, *known)
     kinds = [kind_of(cx, arg) for arg in args]
     if any(
-        isinstance(arg, Array) or dtypes.is_float(kind.dtype) for arg, kind in zip(args, kinds, strict=True)
+        isinstance(arg, AnyArray) or dtypes.is_float(kind.dtype)
+        for arg, kind in zip(args, kinds, strict=True)
     ):
         raise KernelError(
             "`range` takes integers.", "Convert its bounds with int(...), or write a `while` loop."
@@ -125,7 +127,9 @@ def zip_(cx: Context, *iterables: Any, strict: bool = False) -> Iteration:
         count = scalars.extreme(cx, "min", count, other)
     unrolled = any(part.unrolled for part in parts)
     if unrolled and isinstance(count, Num):
-        raise KernelError("A tuple cannot be zipped with a run-time range.", "Make the tuple an array.")
+        raise KernelError(
+            "A tuple cannot be zipped with a run-time number of items.", "Make the tuple an array."
+        )
     count = count.value if isinstance(count, Num) else count
     return Iteration(count, lambda k: tuple(part.item(k) for part in parts), unrolled, True)
 

@@ -14,10 +14,23 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
-from loopax._src.frontend import arrays, pairs, views
+from loopax._src.frontend import arrays, lengths, pairs, ragged, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, kind_of, unify
-from loopax._src.frontend.values import Access, Array, Complex, Dynamic, Num, Pair, Unset, describe, is_number
+from loopax._src.frontend.values import (
+    Access,
+    Array,
+    Complex,
+    Dynamic,
+    Extent,
+    Length,
+    Num,
+    Pair,
+    Unset,
+    Window,
+    describe,
+    is_number,
+)
 
 DEAD: Any = object()
 """What a path holds when it never reaches the meeting point. It merges with anything."""
@@ -37,9 +50,14 @@ class _Slot:
 
 
 @dataclass(frozen=True)
+class _Length(_Slot):
+    most: int
+
+
+@dataclass(frozen=True)
 class _View:
     parts: tuple[ir.Value | _Slot, ...]  # the buffer, the offset and the strides
-    shape: tuple[int, ...]
+    shape: tuple[Extent | _Length, ...]
     dtype: DType
     access: Access
 
@@ -165,9 +183,9 @@ def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
             and isinstance(hint, _View)
             and (x.shape, x.dtype) == (hint.shape, hint.dtype)
         ):
-            pairs = zip(hint.parts, _parts(x), strict=True)
+            parts = zip(hint.parts, _parts(x), strict=True)
             ref, offset, *strides = (
-                ir.Value(old.type) if isinstance(old, _Slot) else new for old, new in pairs
+                ir.Value(old.type) if isinstance(old, _Slot) else new for old, new in parts
             )
             leaf = _view(cx, x, Array(ref, offset, tuple(strides), x.shape, hint.access, x.dtype), ())
         leaves.append(leaf)
@@ -189,7 +207,8 @@ def _equal(x: Any, y: Any) -> bool:
     return x is y or (type(x) is type(y) and isinstance(x, int | float | str) and repr(x) == repr(y))
 
 
-def _parts(a: Array) -> tuple[ir.Value, ...]:
+def _parts(a: Array | Window) -> tuple[ir.Value, ...]:
+    a = views.memory(a)
     return (a.ref, a.offset, *a.strides)
 
 
@@ -197,7 +216,7 @@ def _leaf(cx: Context, x: Any, y: Any, inner: Container[object]) -> _Same | Kind
     if _equal(x, y) and not isinstance(x, Dynamic):
         return _Same(x)
     x, y = cx.lift(x), cx.lift(y)
-    if isinstance(x, Array) and isinstance(y, Array):
+    if isinstance(x, Array | Window) and isinstance(y, Array | Window):
         return _view(cx, x, y, inner)
     if _equal(x, y) and (x.value if isinstance(x, Num) else getattr(x, "scope", None)) not in inner:
         return _Same(x)
@@ -206,20 +225,35 @@ def _leaf(cx: Context, x: Any, y: Any, inner: Container[object]) -> _Same | Kind
     raise _Conflict(x, y)
 
 
-def _view(cx: Context, x: Array, y: Array, inner: Container[object]) -> _Same | _View:
-    if x is y and not any(part in inner for part in _parts(x)):
+def _shape(
+    cx: Context, x: Array | Window, y: Array | Window, inner: Container[object]
+) -> Iterator[Extent | _Length]:
+    if len(x.shape) != len(y.shape):
+        raise _Conflict(x, y)
+    for n, m in zip(x.shape, y.shape, strict=True):
+        if n == m and (isinstance(n, int) or n.value not in inner):
+            yield n
+        elif lengths.is_static((n, m)):
+            raise _Conflict(x, y)
+        else:
+            yield _Length(cx.index, max(lengths.most(n), lengths.most(m)))
+
+
+def _view(cx: Context, x: Array | Window, y: Array | Window, inner: Container[object]) -> _Same | _View:
+    shape = tuple(_shape(cx, x, y, inner))
+    if x is y and shape == x.shape and not any(part in inner for part in _parts(x)):
         return _Same(x)
     if x.dtype != y.dtype and (pairs.is_key(x.dtype) or pairs.is_key(y.dtype)):
         raise _Conflict(x, y)
-    dtype = arrays.common_dtype(cx, [x, y])
+    dtype = arrays.common_dtype(cx, [views.memory(x), views.memory(y)])
     accesses = {x.access, y.access}
     if accesses <= {Access.INPUT, Access.FROZEN}:
         access = Access.INPUT if accesses == {Access.INPUT} and x.dtype == y.dtype else Access.FROZEN
     else:
         access = Access.MUTABLE if accesses == {Access.MUTABLE} else Access.MIXED
     sides = []
-    for a in (x, y):
-        if x.shape != y.shape or (a.dtype != dtype and a.access not in (Access.INPUT, Access.FROZEN)):
+    for a in map(views.memory, (x, y)):
+        if a.dtype != dtype and a.access not in (Access.INPUT, Access.FROZEN):
             raise _Conflict(x, y)
         if _is_copied(a, dtype, access):
             a = views.whole(ir.Value(pairs.buffer(dtype, a.size, "local")), a.shape, access, dtype)
@@ -228,11 +262,11 @@ def _view(cx: Context, x: Array, y: Array, inner: Container[object]) -> _Same | 
     types: list[ir.Type] = [buffer, *[buffer.index_type] * (len(x.shape) + 1)]
     parts = zip(*map(_parts, sides), types, strict=True)
     return _View(
-        tuple(p if p == q and p not in inner else _Slot(t) for p, q, t in parts), x.shape, dtype, access
+        tuple(p if p == q and p not in inner else _Slot(t) for p, q, t in parts), shape, dtype, access
     )
 
 
-def _is_copied(a: Array, dtype: DType, access: Access) -> bool:
+def _is_copied(a: Array | Window, dtype: DType, access: Access) -> bool:
     """A read-only array is copied to meet a local or another dtype. No one can tell."""
     return a.dtype != dtype or (a.access == Access.INPUT and access != Access.INPUT)
 
@@ -243,7 +277,10 @@ def _build(leaf: _Same | Kind | _View, fresh: Callable[[ir.Type], ir.Value]) -> 
     if isinstance(leaf, Kind):
         return Num(fresh(leaf.dtype), leaf.weak, leaf.span)
     ref, offset, *strides = (fresh(part.type) if isinstance(part, _Slot) else part for part in leaf.parts)
-    return Array(ref, offset, tuple(strides), leaf.shape, leaf.access, leaf.dtype)
+    shape = tuple(Length(fresh(n.type), n.most) if isinstance(n, _Length) else n for n in leaf.shape)
+    return views.window(
+        Array(ref, offset, tuple(strides), lengths.room(shape), leaf.access, leaf.dtype), shape
+    )
 
 
 def _fill(
@@ -256,9 +293,12 @@ def _fill(
         yield ir.Undef(leaf.dtype) if x is DEAD else cast(cx, x, leaf.dtype, wrap=True)
         return
     if x is not DEAD and _is_copied(x, leaf.dtype, leaf.access):
-        source, x = x, arrays.new(cx, leaf.dtype, x.shape)
-        cx.b.if_(reached(), lambda: arrays.fill(cx, x, lambda element: element, source), list)
+        source, x = x, ragged.new(cx, leaf.dtype, x.shape)
+        cx.b.if_(reached(), lambda: ragged.fill(cx, x, lambda element: element, source), list)
     for position, part in enumerate(leaf.parts):
         if isinstance(part, _Slot):
             value = ir.Undef(part.type) if x is DEAD else _parts(x)[position]
             yield value if isinstance(part.type, ir.Buffer) else cx.b.convert(value, part.type)
+    for axis, n in enumerate(leaf.shape):
+        if isinstance(n, _Length):
+            yield ir.Undef(n.type) if x is DEAD else lengths.value(cx, x.shape[axis])

@@ -7,9 +7,10 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, reductions, scalars, traced
+from loopax._src.frontend import arrays, iteration, reductions, scalars, traced, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.values import (
+    AnyArray,
     Array,
     Complex,
     Dynamic,
@@ -25,11 +26,11 @@ from loopax._src.frontend.values import (
 
 def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     """`name` is the operator's name in Python's `operator` module."""
-    if isinstance(x, Array) or isinstance(y, Array):
-        x, y = (arrays.from_nested(cx, z) if isinstance(z, tuple | list) else z for z in (x, y))
+    if isinstance(x, AnyArray) or isinstance(y, AnyArray):
+        x, y = arrays.from_sequence(cx, x), arrays.from_sequence(cx, y)
         if name == "matmul":
             return _on_pairs(cx, name, x, y) if has_pairs(x) or has_pairs(y) else reductions.matmul(cx, x, y)
-        return arrays.elementwise(cx, functools.partial(binary, cx, name), x, y)
+        return ufuncs.apply(cx, functools.partial(binary, cx, name), x, y)
     if all(is_number(z) or isinstance(z, Pair) for z in (x, y)) and (has_pairs(x) or has_pairs(y)):
         return _on_pairs(cx, name, x, y)
     if is_number(x) and is_number(y) and name != "matmul":
@@ -54,14 +55,12 @@ def _on_pairs(cx: Context, name: str, *xs: Any) -> Any:
 
 
 def unary(cx: Context, name: str, x: Any) -> Any:
-    return arrays.elementwise(
-        cx, functools.partial(_on_pairs if has_pairs(x) else scalars.unary, cx, name), x
-    )
+    return ufuncs.apply(cx, functools.partial(_on_pairs if has_pairs(x) else scalars.unary, cx, name), x)
 
 
 def truth(cx: Context, x: Any) -> ir.Value:
-    if isinstance(x, Array):
-        if x.size != 1:
+    if isinstance(x, AnyArray):
+        if not isinstance(x, Array) or x.size != 1:
             raise KernelError("The truth of an array is ambiguous.", "Use a.any() or a.all().")
         x = arrays.get(cx, x, [0] * len(x.shape))
     if isinstance(x, Complex):
@@ -76,7 +75,7 @@ def truth(cx: Context, x: Any) -> ir.Value:
 def contains(cx: Context, container: Any, x: Any) -> ir.Value:
     if is_static(x) and (isinstance(container, dict) or is_static(container)):
         return ir.Const(BOOL, run_static(operator.contains, container, x))
-    if isinstance(container, Array):
+    if isinstance(container, AnyArray):
         return truth(cx, reductions.reduce(cx, "any", binary(cx, "eq", container, x)))
     found: ir.Value = ir.FALSE
     for item in iteration.unroll(

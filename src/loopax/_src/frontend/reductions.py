@@ -1,7 +1,7 @@
 """NumPy's reductions and products."""
 
-import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, FLOAT32, DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, scalars, views
+from loopax._src.frontend import arrays, lengths, ragged, scalars, views
+from loopax._src.frontend.arrays import Index
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import Kind, cast, inexact
-from loopax._src.frontend.values import Array, Num, describe, static_int
+from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of
+from loopax._src.frontend.values import AnyArray, Extents, Num, describe, shape_of, static_int
+from loopax._src.frontend.views import Shape
 
 NAMES = ("sum", "prod", "mean", "min", "max", "any", "all")
 
@@ -32,7 +34,7 @@ def _start(cx: Context, name: str, dtype: DType) -> tuple[str, ir.Const]:
     return ("mul", ir.Const(dtype, 1)) if name == "prod" else ("add", ir.Const(dtype, 0))
 
 
-def _axes(a: Array, axis: Any) -> tuple[int, ...]:
+def axes_of(a: AnyArray, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(a.shape)))
     known = [static_int(item) for item in (axis if isinstance(axis, tuple) else (axis,))]
@@ -41,88 +43,94 @@ def _axes(a: Array, axis: Any) -> tuple[int, ...]:
     return run_static(np.lib.array_utils.normalize_axis_tuple, known, len(a.shape))
 
 
-def _filled(name: str, a: Array, axes: tuple[int, ...]) -> int:
-    count = math.prod(a.shape[axis] for axis in axes)
-    if count == 0 and name.removeprefix("arg") in ("min", "max"):
-        raise KernelError(f"An empty array has no {name}.", "Test its size first.")
-    return count
+def _split(cx: Context, name: str, a: AnyArray, axes: Sequence[int]) -> tuple[Any, Extents, Extents]:
+    """`a` with `axes` last, the shape before them, and theirs. An extreme needs an element."""
+    kept = [axis for axis in range(len(a.shape)) if axis not in axes]
+    a = views.transpose(a, [*kept, *sorted(axes)])
+    outer, inner = a.shape[: len(kept)], a.shape[len(kept) :]
+    for n in inner if name.removeprefix("arg") in ("min", "max") else ():
+        if n == 0:
+            raise KernelError(f"An empty array has no {name}.", "Test its size first.")
+        failure = ir.Failure("ValueError", (f"an empty array has no {name}",))
+        cx.b.check(cx.b.op("lt", 0, lengths.value(cx, n)), failure)
+    return a, outer, inner
+
+
+def _fold(cx: Context, shape: Extents, start: ir.Value, step: Callable[[Index, Num], Any]) -> Num:
+    """Runs `total = step(index, total)` at every index, in row-major order and in the dtype of `start`."""
+    total = arrays.new(cx, start.dtype, ())  # a local of one element becomes a register
+    arrays.store(cx, total, [start])
+    arrays.each(cx, shape, lambda index: arrays.put(cx, total, (), step(index, arrays.get(cx, total, ()))))
+    return arrays.get(cx, total, ())
 
 
 def reduce(cx: Context, name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    a = arrays.as_array(cx, a)
-    axes = _axes(a, axis)
-    count = _filled(name, a, axes)
-    op, start = _start(cx, name, a.dtype)
-    result = arrays.reduce(
-        cx, a, axes, Num(start), functools.partial(scalars.apply, cx, op, Kind(start.dtype))
-    )
-    if name == "mean":
-        result = arrays.elementwise(cx, lambda x: scalars.binary(cx, "truediv", x, count), result)
-    if name not in ("any", "all") and dtypes.is_float(a.dtype) and a.dtype != start.dtype:
-        result = arrays.elementwise(cx, lambda x: Num(cast(cx, x, a.dtype)), result)
-    if keepdims and a.shape:
-        shape = tuple(1 if position in axes else size for position, size in enumerate(a.shape))
-        return views.reshape(arrays.as_array(cx, result), shape)
-    return result
+    a = arrays.as_any_array(cx, a)
+    axes, (op, start) = axes_of(a, axis), _start(cx, name, kind_of(cx, a).dtype)
+    rows, outer, inner = _split(cx, name, a, axes)
+
+    def entry(index: Index) -> Num:
+        row = arrays.get(cx, rows, [i for k, i in enumerate(index) if not (keepdims and k in axes)])
+        kind = Kind(start.dtype)
+        total = _fold(cx, inner, start, lambda k, x: scalars.apply(cx, op, kind, x, arrays.get(cx, row, k)))
+        return scalars.binary(cx, "truediv", total, lengths.size(cx, inner)) if name == "mean" else total
+
+    dtype = a.dtype if dtypes.is_float(a.dtype) and name not in ("any", "all") else start.dtype
+    shape = tuple(1 if k in axes else n for k, n in enumerate(a.shape)) if keepdims else outer
+    return ragged.tabulate(cx, dtype, shape, entry)
 
 
 def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None) -> Any:
     """`argmin` or `argmax`: the first extreme, or the first NaN."""
-    b, a = cx.b, arrays.as_array(cx, a)
-    if axis is None:
-        a = arrays.reshape(cx, a, (a.size,))
-    (along,) = _axes(a, 0 if axis is None else axis)
-    _filled(name, a, (along,))
-    a = views.transpose(a, [*(other for other in range(len(a.shape)) if other != along), along])
-    result = arrays.new(cx, cx.int, a.shape[:-1], zeroed=True)
+    b, a = cx.b, arrays.as_any_array(cx, a)
+    if axis is None and len(a.shape) != 1:
+        a = arrays.reshape(cx, a, (math.prod(shape_of(a)),))
+    if isinstance(axis, tuple):
+        raise KernelError(f"`{name}` takes one axis.", "Give an integer, or no axis.")
+    rows, outer, inner = _split(cx, name, a, axes_of(a, axis))
 
-    def search(outer: arrays.Index) -> None:
-        row, where = arrays.at(cx, a, outer), arrays.at(cx, result, outer)
-        best = arrays.copy(cx, arrays.at(cx, row, [0]))
+    def search(index: Index) -> Num:
+        row, best = arrays.get(cx, rows, index), arrays.new(cx, a.dtype, ())
+        arrays.put(cx, best, (), arrays.get(cx, row, [0]))
 
-        def visit(index: arrays.Index) -> None:
-            x, old = arrays.get(cx, row, index), arrays.get(cx, best, ())
+        def visit(k: Index, where: Num) -> Num:
+            x, old = arrays.get(cx, row, k), arrays.get(cx, best, ())
             no_better = scalars.binary(cx, "ge" if name == "argmin" else "le", x, old).value
             keep = b.op("or", no_better, b.op("ne", old.value, old.value))
-            position = index[0] if isinstance(index[0], int) else Num(b.convert(index[0], cx.int))
             arrays.put(cx, best, (), scalars.choose(cx, keep, old, x))
-            arrays.put(cx, where, (), scalars.choose(cx, keep, arrays.get(cx, where, ()), position))
+            return scalars.choose(cx, keep, where, arrays.position(cx, k[0]))
 
-        arrays.each(cx, row.shape, visit)
+        return _fold(cx, inner, ir.Const(cx.int, 0), visit)
 
-    arrays.each(cx, result.shape, search)
-    return arrays.settle(cx, result)
+    return ragged.tabulate(cx, cx.int, outer, search)
 
 
 def matmul(cx: Context, x: Any, y: Any) -> Any:
-    x, y = arrays.as_array(cx, x), arrays.as_array(cx, y)
-    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(2, len(y.shape))]:
+    x, y = arrays.as_any_array(cx, x), arrays.as_any_array(cx, y)
+    inner = x.shape[-1:] + y.shape[-2:][:1]
+    if len(inner) < 2 or (lengths.is_static(inner) and inner[0] != inner[1]):
         raise KernelError(f"Cannot multiply {describe(x)} by {describe(y)}.", "Make their inner sizes agree.")
+    failure = ir.Failure("ValueError", ("the inner sizes of a product differ: ", " and ", ""))
+    lengths.require_equal(cx, inner[0], inner[1], failure)
     rows, columns = x.shape[-2:-1], y.shape[-1:] if len(y.shape) > 1 else ()
-    batch, inner = views.common_shape(x.shape[:-2], y.shape[:-2]), x.shape[-1:]
     if columns:
         last = len(y.shape) - 1
         y = views.transpose(y, [*range(last - 1), last, last - 1])
-    x, y = views.broadcast(x, batch + rows + inner), views.broadcast(y, batch + columns + inner)
+    batch: Shape = ()
+    if x.shape[2:] or y.shape[2:]:
+        batch = views.common_shape(shape_of(x)[:-2], shape_of(y)[:-2])
+        x, y = (views.broadcast(z, batch + z.shape[-2:]) for z in (x, y))
     dtype = scalars.common(cx, x, y).dtype
     kind = Kind(FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize < 4 else dtype)
-    result = arrays.new(cx, dtype, batch + rows + columns)
 
-    def entry(index: arrays.Index) -> None:
+    def entry(index: Index) -> Num:
         split = len(batch + rows)
-        row, column = (
-            arrays.at(cx, x, index[:split]),
-            arrays.at(cx, y, [*index[: len(batch)], *index[split:]]),
-        )
-        total = arrays.new(cx, kind.dtype, (), zeroed=True)
+        vectors = arrays.get(cx, x, index[:split]), arrays.get(cx, y, [*index[: len(batch)], *index[split:]])
 
-        def term(k: arrays.Index) -> None:
-            factors = (Num(cast(cx, arrays.get(cx, z, k), kind.dtype)) for z in (row, column))
-            product = scalars.binary(cx, "mul", *factors)
-            arrays.put(cx, total, (), scalars.binary(cx, "add", arrays.get(cx, total, ()), product))
+        def step(k: Index, total: Num) -> Num:
+            factors = (Num(cast(cx, arrays.get(cx, z, k), kind.dtype)) for z in vectors)
+            return scalars.binary(cx, "add", total, scalars.binary(cx, "mul", *factors))
 
-        arrays.each(cx, inner, term)
-        arrays.put(cx, result, index, arrays.get(cx, total, ()))
+        return _fold(cx, inner[:1], ir.Const(kind.dtype, 0), step)
 
-    arrays.each(cx, result.shape, entry)
-    return arrays.settle(cx, result)
+    return ragged.tabulate(cx, dtype, batch + rows + columns, entry)

@@ -8,9 +8,9 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, INT64, UINT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend.context import Context
+from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import Kind, cast, exact_int, inexact, kind_of, promote, unify
-from loopax._src.frontend.values import Num, static_int
+from loopax._src.frontend.values import Num, is_static, static_int
 
 _LONGEST_PRODUCT = 16  # a larger whole power of a float goes to pow, which rounds less
 
@@ -61,8 +61,8 @@ def choose(cx: Context, c: ir.Value, x: Any, y: Any) -> Num:
 
 def extreme(cx: Context, name: str, x: Any, y: Any) -> Any:
     """Python's `min` or `max`: `x`, unless `y` is strictly beyond it."""
-    if not isinstance(x, Num) and not isinstance(y, Num):
-        return (min if name == "min" else max)(x, y)
+    if is_static((x, y)):
+        return run_static(min if name == "min" else max, x, y)
     kinds = kind_of(cx, x), kind_of(cx, y)
     kind = unify(cx, *kinds)
     if dtypes.is_int(kind.dtype) and exact_int(*kinds) is not None:

@@ -10,12 +10,22 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError, printable
-from loopax._src.frontend import arrays, calls, expressions, flow, indexing, iteration, operators
+from loopax._src.frontend import (
+    arrays,
+    calls,
+    expressions,
+    flow,
+    indexing,
+    iteration,
+    operators,
+    ragged,
+    ufuncs,
+)
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
 from loopax._src.frontend.frame import Frame
 from loopax._src.frontend.source import assigned_names
-from loopax._src.frontend.values import Access, Array, Num, Opaque, Unreachable, Unset
+from loopax._src.frontend.values import Access, Array, Num, Opaque, Unreachable, Unset, Window
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
 _INSTEAD = {
@@ -64,7 +74,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         f.env[target.id] = keepable(value)
     elif isinstance(target, ast.Subscript):
         with f.at(target):
-            container, key = (expressions.evaluate(f, part) for part in (target.value, target.slice))
+            container, key = expressions.evaluate(f, target.value), expressions.operand(f, target.slice)
             indexing.write(cx, container, key, value)
     elif isinstance(target, ast.Tuple | ast.List):
         items, parts = list(iteration.unroll(cx, value)), target.elts
@@ -90,8 +100,12 @@ def keepable(value: Any) -> Any:
 
 def _assign(f: Frame, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
-        value = expressions.evaluate(f, node.value)
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        if len(targets) == 1 and isinstance(targets[0], ast.Subscript):
+            value = expressions.operand(f, node.value, targets)
+        else:
+            value = expressions.evaluate(f, node.value)
+        for target in targets:
             assign(f, target, value)
 
 
@@ -106,22 +120,20 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         old = arrays.settle(cx, view)
     else:
         old = expressions.evaluate(f, target)
-    value = expressions.evaluate(f, node.value)
+    value = expressions.operand(f, node.value)
     if isinstance(old, list | dict | set):
         raise KernelError(
             "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."
         )
-    if isinstance(old, Array) and old.access in (Access.MUTABLE, Access.MIXED):
+    if isinstance(old, Array | Window) and old.access in (Access.MUTABLE, Access.MIXED):
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
-        arrays.update(
-            cx, old, combine, arrays.from_nested(cx, value) if isinstance(value, tuple | list) else value
-        )
+        ufuncs.update(cx, old, combine, arrays.from_sequence(cx, value))
     elif isinstance(target, ast.Subscript):
         arrays.put(cx, view, (), combine(old, value))
     else:
-        result = combine(old, value)
-        assign(f, target, arrays.freeze(result) if isinstance(old, Array) else result)
+        result = ragged.stored(cx, combine(old, value))
+        assign(f, target, arrays.freeze(result) if isinstance(old, Array | Window) else result)
 
 
 def _if(f: Frame, node: ast.If) -> State:

@@ -19,6 +19,7 @@ from loopax._src.frontend.values import (
     Pair,
     Unreachable,
     Unset,
+    Window,
     describe,
     has_pairs,
     is_number,
@@ -106,6 +107,12 @@ def _flags(summed: Any, tree: Any) -> list[bool]:
 
 
 def _output(cx: Context, x: Any, summed: bool) -> Array:
+    if isinstance(x, Window):
+        raise KernelError(
+            "The length of this result is known only at run time, but a result's shape must be static.",
+            "Return an array of fixed length and the count, and slice outside.",
+            cx.last_return,
+        )
     if not is_number(x) and not isinstance(x, Array | Pair):
         raise KernelError(
             f"A kernel cannot return {describe(x)}.", "Return numbers, arrays and pytrees of them."

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -95,6 +96,50 @@ class Array(Dynamic):
         return math.prod(self.shape)
 
 
+@dataclass(frozen=True)
+class Length:
+    """The length of an axis, where only the running kernel knows it."""
+
+    value: ir.Value
+    most: int = field(compare=False)
+
+
+Extent = int | Length
+Extents = tuple[Extent, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Dynamic):
+    """The leading part of each axis of `array`, whose other elements may not exist."""
+
+    array: Array
+    shape: Extents
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def access(self) -> Access:
+        return self.array.access
+
+
+@dataclass(frozen=True, eq=False)
+class Formula(Dynamic):
+    """An array that is in no memory: `at` emits the ops for the element at an index."""
+
+    shape: Extents
+    dtype: DType
+    at: Callable[[Any], Any]
+    reads: tuple[Array, ...]
+
+
+Ragged = Window | Formula
+"""An array with a `Length`. See Note [Ragged arrays] in ragged.py."""
+
+AnyArray = Array | Ragged
+
+
 @dataclass(frozen=True, eq=False)
 class Unset:
     """What a name holds when it has no one value. Only reading it is an error."""
@@ -114,7 +159,7 @@ def is_number(x: Any) -> bool:
 
 def has_pairs(x: Any) -> bool:
     """Whether `x` is a complex number, a key, or an array of either."""
-    return isinstance(x, Pair) or (isinstance(x, Array) and x.dtype not in dtypes.KINDS)
+    return isinstance(x, Pair) or (isinstance(x, AnyArray) and x.dtype not in dtypes.KINDS)
 
 
 def is_static(x: Any) -> bool:
@@ -128,14 +173,30 @@ def static_int(x: Any) -> int | None:
     return x if isinstance(x, int) else None
 
 
+def extents_of(x: Any) -> Extents:
+    return x.shape if isinstance(x, AnyArray) else ()
+
+
 def shape_of(x: Any) -> tuple[int, ...]:
+    """The shape, which must be static."""
+    if isinstance(x, Ragged):
+        raise needs_static_shape("This operation")
     return x.shape if isinstance(x, Array) else ()
+
+
+def needs_static_shape(what: str) -> KernelError:
+    return KernelError(
+        f"{what} needs a static shape, but the length of this array is known only at run time.",
+        "Loop over its elements, or slice with a fixed length, as in x[i:i + 3] or from static_argnames.",
+    )
 
 
 def describe(x: Any) -> str:
     """Names `x` in an error message."""
     if isinstance(x, Array):
         return f"an array of {x.dtype} with shape {x.shape}"
+    if isinstance(x, Ragged):
+        return f"a {len(x.shape)}-d array of {x.dtype} with a run-time length"
     if isinstance(x, Num):
         return f"a scalar of {x.dtype}"
     if isinstance(x, Pair):

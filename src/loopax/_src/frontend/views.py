@@ -1,15 +1,16 @@
-"""Views whose layout follows from static shapes. None of these emits an op."""
+"""Views whose layout follows from their shapes. None of these emits an op."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend.values import Access, Array
+from loopax._src.frontend.values import Access, Array, Extents, Formula, Window
 
 Shape = tuple[int, ...]
 
@@ -23,6 +24,23 @@ def whole(ref: ir.Value, shape: Shape, access: Access, element: DType | None = N
     return Array(ref, ir.Const(dtype, 0), dense_strides(shape, dtype), shape, access, element)
 
 
+def window(a: Array, shape: Extents) -> Array | Window:
+    """`a`, cut down to the run-time lengths in `shape`."""
+    return a if all(isinstance(n, int) for n in shape) else Window(a, shape)
+
+
+def memory(a: Array | Window) -> Array:
+    return a.array if isinstance(a, Window) else a
+
+
+def model(a: Array) -> np.ndarray | None:
+    """A NumPy array of bytes with the layout of `a`, if that is static. It must never be read."""
+    steps = [stride.value for stride in a.strides if isinstance(stride, ir.Const)]
+    if len(steps) < len(a.shape):
+        return None
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.int8), a.shape, steps)
+
+
 def is_dense(a: Array) -> bool:
     expected = dense_strides(a.shape, a.offset.dtype)
     return all(n == 1 or x == y for n, x, y in zip(a.shape, a.strides, expected, strict=True))
@@ -33,20 +51,25 @@ def reshape(a: Array, shape: Shape) -> Array | None:
     dtype = a.offset.dtype
     if is_dense(a) or a.size == 0:
         return dataclasses.replace(a, shape=shape, strides=dense_strides(shape, dtype))
-    steps = [stride.value for stride in a.strides if isinstance(stride, ir.Const)]
-    if len(steps) < len(a.shape):
+    if (layout := model(a)) is None:
         return None
-    model = np.lib.stride_tricks.as_strided(np.empty(1, np.int8), a.shape, steps)  # never read
     try:
-        strides = np.reshape(model, shape, copy=False).strides
+        strides = np.reshape(layout, shape, copy=False).strides
     except ValueError:
         return None
     return dataclasses.replace(a, shape=shape, strides=tuple(ir.Const(dtype, step) for step in strides))
 
 
-def transpose(a: Array, axes: Sequence[int]) -> Array:
-    shape, strides = tuple(a.shape[axis] for axis in axes), tuple(a.strides[axis] for axis in axes)
-    return dataclasses.replace(a, shape=shape, strides=strides)
+def transpose(a: Any, axes: Sequence[int]) -> Any:
+    """Of an array of any kind."""
+    shape = tuple(a.shape[axis] for axis in axes)
+    if isinstance(a, Window):
+        return window(transpose(a.array, axes), shape)
+    if isinstance(a, Formula):
+        return dataclasses.replace(
+            a, shape=shape, at=lambda index: a.at([index[k] for k in np.argsort(axes)])
+        )
+    return dataclasses.replace(a, shape=shape, strides=tuple(a.strides[axis] for axis in axes))
 
 
 def common_shape(*shapes: Shape) -> Shape:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,21 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, pairs, reductions, traced, views
+from loopax._src.frontend import arrays, iteration, lengths, pairs, reductions, traced, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
-from loopax._src.frontend.library import builtins, creation, numeric, refused, routed
+from loopax._src.frontend.library import builtins, creation, numeric, refused, routed, sliced
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.values import (
+    AnyArray,
     Array,
     Complex,
     Dynamic,
     Num,
     Pair,
+    Ragged,
+    Window,
     describe,
+    extents_of,
     has_pairs,
     is_static,
-    shape_of,
 )
 
 
@@ -58,6 +60,8 @@ def _part(k: int, cx: Context, x: Any) -> Any:
     """The real or the imaginary part. That of a complex array is a view."""
     if isinstance(x, Complex):
         return (x.first, x.second)[k]
+    if isinstance(x, Window):
+        return views.window(_part(k, cx, x.array), x.shape)
     if isinstance(x, Array) and pairs.is_complex(x.dtype):
         offset, *strides = (cx.b.op("mul", n, 2) for n in (x.offset, *x.strides))
         return Array(x.ref, cx.b.op("add", offset, k), tuple(strides), x.shape, x.access)
@@ -73,7 +77,20 @@ def _conjugate(cx: Context, x: Any) -> Any:
 _ARITHMETIC = (*reductions.NAMES, "amin", "amax", "argmin", "argmax", "dot", "matmul")
 _SHORTCUTS = "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"
 
+_FACTS: dict[str, Rule] = {
+    "shape": lambda cx, x: tuple(lengths.size(cx, [n]) for n in extents_of(x)),
+    "ndim": lambda cx, x: len(extents_of(x)),
+    "size": lambda cx, x: lengths.size(cx, extents_of(x)),
+    "dtype": arrays.dtype_of,
+}
+
+
+def _fact(name: str) -> Rule:
+    return lambda cx, a: _FACTS[name](cx, arrays.as_any_array(cx, a))
+
+
 FUNCTIONS: dict[Hashable, Rule] = {
+    **{getattr(np, name): _fact(name) for name in ("shape", "ndim", "size")},
     **builtins.FUNCTIONS,
     **numeric.FUNCTIONS,
     **creation.FUNCTIONS,
@@ -94,7 +111,16 @@ METHODS: dict[str, Rule] = {
     **creation.METHODS,
     **routed.METHODS,
     **{name: FUNCTIONS[getattr(np, name)] for name in (*reductions.NAMES, "dot", "clip", "round")},
-    **dict.fromkeys(("conj", "conjugate"), _conjugate),
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "nonzero": lambda cx, a: refused.counted("nonzero"),
+}
+
+# These take every element of their arrays at once, so they can be given formulas. See Note [Ragged arrays].
+FUSING_METHODS = {*reductions.NAMES, "argmin", "argmax", "dot", "clip", "round", "astype", *sliced.METHODS}
+_FUSING = {
+    *(getattr(np, name) for name in (*numeric.UFUNCS, *_ARITHMETIC, *sliced.METHODS)),
+    *(abs, sum, min, max, np.linalg.norm, np.outer, np.count_nonzero),
 }
 
 # Methods that leave a static object as it is.
@@ -108,8 +134,18 @@ def _construct(cx: Context, cls: type, make: Any, /, *args: Any, **keywords: Any
     return run_static(make, *args, **keywords)
 
 
-def find(callee: Any) -> Rule | None:
-    if isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee)) and callee in FUNCTIONS:
+def _is_listed(callee: Any) -> bool:
+    return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee)) and callee in FUNCTIONS
+
+
+def takes_formulas(callee: Any) -> bool:
+    if isinstance(callee, Method):
+        return callee.name in FUSING_METHODS
+    return _is_listed(callee) and callee in _FUSING
+
+
+def _find(callee: Any) -> Rule | None:
+    if _is_listed(callee):
         return FUNCTIONS[callee]
     name, owner = getattr(callee, "__name__", None), getattr(callee, "__self__", None)
     if name == "prange" and callee.__module__.startswith("numba."):
@@ -130,8 +166,11 @@ def find(callee: Any) -> Rule | None:
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls anything that is not compiled from its source."""
     if isinstance(callee, Method) and callee.name in METHODS:
-        return _invoke(cx, callee.name, METHODS[callee.name], [callee.owner, *args], keywords)
-    if (rule := find(callee)) is not None:
+        rules = METHODS | sliced.METHODS if isinstance(callee.owner, Ragged) else METHODS
+        return _invoke(cx, callee.name, rules[callee.name], [callee.owner, *args], keywords)
+    if (rule := _find(callee)) is not None:
+        if _is_listed(callee) and any(isinstance(x, Ragged) for x in args):
+            rule = sliced.FUNCTIONS.get(callee, rule)
         return _invoke(cx, callee, rule, args, keywords)
     refused.check(callee, args, keywords)
     return traced.call(cx, callee, args, keywords)
@@ -152,26 +191,20 @@ def _invoke(cx: Context, callee: Any, rule: Rule, args: Sequence[Any], keywords:
 
 
 def attribute(cx: Context, owner: Any, name: str) -> Any:
-    if isinstance(owner, int | float) and name in ("dtype", "shape", "ndim", "size", "astype", "item"):
+    if isinstance(owner, int | float) and name in (*_FACTS, "astype", "item"):
         owner = creation.as_number(cx, owner)
     if not isinstance(owner, Dynamic):
         if not is_static(owner) and isinstance(found := getattr(type(owner), name, None), property):
             return traced.call(cx, found.fget, [owner], {})
         return run_static(getattr, owner, name)
-    if isinstance(owner, Array | Num | Pair):
-        shape = shape_of(owner)
-        facts = {
-            "shape": shape,
-            "ndim": len(shape),
-            "size": math.prod(shape),
-            "dtype": arrays.dtype_of(cx, owner),
-        }
-        if name in facts:
-            return facts[name]
+    if isinstance(owner, AnyArray | Num | Pair):
+        shape = extents_of(owner)
+        if name in _FACTS:
+            return _FACTS[name](cx, owner)
         if name in ("real", "imag"):
             return _part(name == "imag", cx, owner)
         if name == "T":
-            return views.transpose(owner, range(len(shape))[::-1]) if isinstance(owner, Array) else owner
+            return views.transpose(owner, range(len(shape))[::-1]) if shape else owner
         if name == "flat":  # where that is a copy, a write would be lost
             flat = FUNCTIONS[np.ravel](cx, owner)
             return flat if isinstance(owner, Array) and flat.ref is owner.ref else arrays.freeze(flat)

@@ -14,12 +14,12 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, operators, reductions, scalars
+from loopax._src.frontend import flow, iteration, lengths, operators, ragged, reductions, scalars
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import Array, Dynamic, Num, Unreachable, describe, is_static, static_int
+from loopax._src.frontend.values import AnyArray, Dynamic, Num, Unreachable, describe, is_static, static_int
 
 
 def static_call(function: Callable[..., Any]) -> Rule:
@@ -38,8 +38,8 @@ def static_call(function: Callable[..., Any]) -> Rule:
 
 
 def _len(cx: Context, x: Any) -> Any:
-    if isinstance(x, Array):
-        return x.shape[0]
+    if isinstance(x, AnyArray):
+        return lengths.size(cx, x.shape[:1])
     if isinstance(x, Dynamic):
         raise KernelError(f"{describe(x).capitalize()} has no length.", "Was it mapped over once too often?")
     return run_static(len, x)
@@ -99,7 +99,8 @@ def _fold(cx: Context, iterable: Any, start: Any, step: Callable[[Env, Any], Sta
 
 
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
-    if isinstance(iterable, Array) and len(iterable.shape) > 1:
+    start = ragged.stored(cx, start)
+    if isinstance(iterable, AnyArray) and len(iterable.shape) > 1:
         return operators.binary(cx, "add", start, reductions.reduce(cx, "sum", iterable, 0))
     return _fold(
         cx, iterable, start, lambda env, x: {NEXT: {VALUE: operators.binary(cx, "add", env[VALUE], x)}}

@@ -12,10 +12,10 @@ import numpy as np
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, pairs, reductions, scalars, views
+from loopax._src.frontend import arrays, pairs, ragged, reductions, scalars, ufuncs, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import Array, Num, is_static, static_int
+from loopax._src.frontend.values import Array, Num, Window, is_static, static_int
 from loopax._src.frontend.views import Shape
 
 Rule = Callable[..., Any]
@@ -30,7 +30,7 @@ def scalar_type(x: Any) -> DType | None:
     return run_static(np.dtype, x) if is_scalar_class else None
 
 
-def _dtype(cx: Context, x: Any, default: DType | None = None) -> Any:
+def as_dtype(cx: Context, x: Any, default: DType | None = None) -> Any:
     if x is None:
         return default
     if x is int or x is float or x is complex:
@@ -62,19 +62,19 @@ def as_number(cx: Context, x: int | float) -> Num:
 
 
 def convert(cx: Context, x: Any, dtype: Any) -> Any:
-    dtype = _dtype(cx, dtype)
+    dtype = as_dtype(cx, dtype)
     if isinstance(x, tuple | list):
         return arrays.from_nested(cx, x, dtype)
     x = run_static(float, x) if isinstance(x, str) else x
-    return arrays.elementwise(cx, lambda z: arrays.scalar(dtype, arrays.parts_of(cx, z, dtype, wrap=True)), x)
+    return ufuncs.apply(cx, lambda z: arrays.scalar(dtype, arrays.parts_of(cx, z, dtype, wrap=True)), x)
 
 
 def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    value = arrays.from_nested(cx, fill_value) if isinstance(fill_value, tuple | list) else fill_value
+    value = arrays.from_sequence(cx, fill_value)
     zero = isinstance(value, int | float) and value == 0 and math.copysign(1, value) > 0
-    result = arrays.new(cx, _dtype(cx, dtype, arrays.dtype_of(cx, value)), _shape(cx, shape), zero)
+    result = arrays.new(cx, as_dtype(cx, dtype, arrays.dtype_of(cx, value)), _shape(cx, shape), zero)
     if not zero:
-        arrays.fill(cx, result, lambda x: x, value)
+        ragged.fill(cx, result, lambda x: x, value)
     return arrays.settle(cx, result)
 
 
@@ -101,11 +101,11 @@ def _constant_like(value: float) -> Rule:
 
 
 def _array(cx: Context, x: Any, dtype: Any = None) -> Any:
-    return arrays.settle(cx, arrays.from_nested(cx, x, _dtype(cx, dtype)))
+    return arrays.settle(cx, arrays.from_nested(cx, x, as_dtype(cx, dtype)))
 
 
 def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
-    return a if isinstance(a, Array) and _dtype(cx, dtype, a.dtype) == a.dtype else _array(cx, a, dtype)
+    return a if isinstance(a, Array) and as_dtype(cx, dtype, a.dtype) == a.dtype else _array(cx, a, dtype)
 
 
 def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
@@ -114,14 +114,7 @@ def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
 
 
 def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]) -> Array:
-    result = arrays.new(cx, dtype, shape)
-
-    def put(index: arrays.Index) -> None:
-        numbers = (i if isinstance(i, int) else Num(cx.b.convert(i, cx.int), weak=True) for i in index)
-        arrays.put(cx, result, index, entry(*numbers))
-
-    arrays.each(cx, shape, put)
-    return result
+    return ragged.tabulate(cx, dtype, shape, lambda index: entry(*(arrays.position(cx, i) for i in index)))
 
 
 def _affine(cx: Context, i: Any, start: Any, step: Any) -> Any:
@@ -132,7 +125,7 @@ def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (x if isinstance(x, float) else _shape(cx, x, -(2**63))[0] for x in bounds)
     count = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
-    dtype = _dtype(cx, dtype, scalars.common(cx, start, stop, step).dtype)
+    dtype = as_dtype(cx, dtype, scalars.common(cx, start, stop, step).dtype)
     return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, step))
 
 
@@ -146,7 +139,7 @@ def _linspace(cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool 
 
 
 def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
-    shape, dtype = _shape(cx, (N, N if M is None else M)), _dtype(cx, dtype, cx.float)
+    shape, dtype = _shape(cx, (N, N if M is None else M)), as_dtype(cx, dtype, cx.float)
     return _tabulate(
         cx, shape, dtype, lambda i, j: scalars.binary(cx, "eq", scalars.binary(cx, "add", i, k), j)
     )
@@ -170,16 +163,16 @@ def _transpose(cx: Context, a: Any, axes: Any = None, *more: Any) -> Any:
 
 
 def _fill(cx: Context, a: Any, value: Any) -> None:
-    a = arrays.as_array(cx, a)
-    arrays.check_writable(a)
-    arrays.fill(cx, a, lambda x: x, arrays.scalar(a.dtype, arrays.parts_of(cx, value, a.dtype)))
+    a = a if isinstance(a, Window) else arrays.as_array(cx, a)
+    ufuncs.check_writable(cx, a)
+    ufuncs.assign(cx, a, arrays.scalar(a.dtype, arrays.parts_of(cx, value, a.dtype)))
 
 
 def _dot(cx: Context, a: Any, b: Any) -> Any:
-    a, b = arrays.as_array(cx, a), arrays.as_array(cx, b)
+    a, b = arrays.as_any_array(cx, a), arrays.as_any_array(cx, b)
     if not a.shape or not b.shape:
         product = functools.partial(scalars.binary, cx, "mul")
-        return arrays.elementwise(cx, product, arrays.settle(cx, a), arrays.settle(cx, b))
+        return ufuncs.apply(cx, product, arrays.settle(cx, a), arrays.settle(cx, b))
     if len(b.shape) > 2:
         raise KernelError(
             "In a kernel, `dot` takes a vector or a matrix on its right.", "Use `@` or jnp.tensordot."
@@ -192,7 +185,7 @@ def _item(cx: Context, a: Any) -> Any:
 
 
 def _view(cx: Context, x: Any, dtype: Any) -> Num:
-    dtype = _dtype(cx, dtype)
+    dtype = as_dtype(cx, dtype)
     if not isinstance(x, Num) or x.dtype.itemsize != dtype.itemsize or dtypes.BOOL in (x.dtype, dtype):
         raise KernelError(
             "`view` takes a scalar and a dtype of the same size.", "View each element in a loop."
@@ -247,7 +240,4 @@ FUNCTIONS: dict[Any, Rule] = {
     np.amin: _reduction("min"),
     np.amax: _reduction("max"),
     np.matmul: reductions.matmul,
-    np.shape: lambda cx, a: arrays.as_array(cx, a).shape,
-    np.ndim: lambda cx, a: len(arrays.as_array(cx, a).shape),
-    np.size: lambda cx, a: arrays.as_array(cx, a).size,
 }

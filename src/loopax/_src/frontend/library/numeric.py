@@ -11,9 +11,9 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, scalars
+from loopax._src.frontend import arrays, iteration, scalars, ufuncs
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.library import builtins
+from loopax._src.frontend.library import builtins, refused
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, unify
 from loopax._src.frontend.values import Num, is_static
@@ -137,8 +137,9 @@ def _isqrt(cx: Context, n: Any) -> Num:
     b, kind = cx.b, kind_of(cx, n)
     if not dtypes.is_int(kind.dtype):
         raise KernelError("`isqrt` takes an integer.", "Convert the argument with int(...).")
-    b.check(b.op("le", 0, n.value), ir.Failure("ValueError", ("isqrt() argument must be nonnegative",)))
-    value = b.convert(n.value, dtypes.UINT64 if kind.dtype.itemsize == 8 else dtypes.UINT32)
+    given = cast(cx, n, kind.dtype)
+    b.check(b.op("le", 0, given), ir.Failure("ValueError", ("isqrt() argument must be nonnegative",)))
+    value = b.convert(given, dtypes.UINT64 if kind.dtype.itemsize == 8 else dtypes.UINT32)
     root = b.convert(b.op("sqrt", b.convert(value, dtypes.FLOAT64)), value.dtype)
     too_large = b.op("lt", b.op("div", value, b.op("max", root, 1)), root)  # rounding can add one at most
     return builtins.to_int(
@@ -177,6 +178,12 @@ def _skipping_nan(op: str) -> Rule:
 def _clip(cx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
     a = a if a_min is None else _extremum("max")(cx, a, a_min)
     return a if a_max is None else _extremum("min")(cx, a, a_max)
+
+
+def _where(cx: Context, condition: Any, x: Any = None, y: Any = None) -> Num:
+    if x is None and y is None:
+        refused.counted("where")
+    return scalars.choose(cx, scalars.truth(cx, condition), x, y)
 
 
 def _sign(cx: Context, x: Any) -> Num:
@@ -259,7 +266,7 @@ UFUNCS: dict[str, Rule] = {
     "clip": _clip,
     "round": lambda cx, a, decimals=0: scalars.round_to(cx, a, decimals),
     "around": lambda cx, a, decimals=0: scalars.round_to(cx, a, decimals),
-    "where": lambda cx, c, x, y: scalars.choose(cx, scalars.truth(cx, c), x, y),
+    "where": _where,
 }
 
 
@@ -284,15 +291,12 @@ def _constant_first(function: Callable[..., Any], rule: Rule) -> Rule:
 def _mapped(rule: Rule) -> Rule:
     @functools.wraps(rule)
     def over_arrays(cx: Context, *args: Any, **keywords: Any) -> Any:
-        given = [
-            arrays.from_nested(cx, x) if isinstance(x, tuple | list) else x
-            for x in (*args, *keywords.values())
-        ]
+        given = [arrays.from_sequence(cx, x) for x in (*args, *keywords.values())]
 
         def element(*xs: Any) -> Any:
             return rule(cx, *xs[: len(args)], **dict(zip(keywords, xs[len(args) :], strict=True)))
 
-        return arrays.elementwise(cx, element, *given)
+        return ufuncs.apply(cx, element, *given)
 
     return over_arrays
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, operators, pairs, scalars, traced
+from loopax._src.frontend import arrays, operators, pairs, scalars, traced, ufuncs, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins
 from loopax._src.frontend.library.creation import Rule
@@ -37,15 +37,11 @@ def _find(module: Any, path: str) -> Any:
     return getattr(module.linalg, path.removeprefix("linalg.")) if "." in path else getattr(module, path)
 
 
-def _array(cx: Context, x: Any) -> Any:
-    return arrays.from_nested(cx, x) if isinstance(x, tuple | list | range) else x
-
-
 def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
     """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
 
     def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
-        given = [*(_array(cx, x) for x in args[:count]), *args[count:]]
+        given = [*(arrays.from_sequence(cx, x) for x in args[:count]), *args[count:]]
         return traced.call_as_numpy(cx, name, function, given, keywords)
 
     return rule
@@ -53,7 +49,7 @@ def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
 
 def _join(name: str) -> Rule:
     def rule(cx: Context, pieces: Any, *args: Any, **keywords: Any) -> Any:
-        pieces = [_array(cx, x) for x in pieces] if isinstance(pieces, tuple | list) else pieces
+        pieces = [arrays.from_sequence(cx, x) for x in pieces] if isinstance(pieces, tuple | list) else pieces
         return traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
 
     return rule
@@ -64,13 +60,11 @@ def _view(function: Callable[..., Any]) -> Rule:
 
     def rule(cx: Context, a: Any, *args: Any, **keywords: Any) -> Any:
         a, args = arrays.as_array(cx, a), tuple(x if static_int(x) is None else static_int(x) for x in args)
-        steps = [stride.value for stride in a.strides if isinstance(stride, ir.Const)]
-        if len(steps) < len(a.shape) or not is_static((args, keywords)):
+        if (model := views.model(a)) is None or not is_static((args, keywords)):
             raise KernelError(
                 f"`{function.__name__}` needs its options and the array's layout at trace time.",
                 "Give it one array, such as a copy, and literal axes.",
             )
-        model = np.lib.stride_tricks.as_strided(np.empty(1, np.int8), a.shape, steps)
         found = run_static(function, model, *args, **keywords)
         if not found.shape:
             return arrays.get(cx, a, [0] * len(a.shape))
@@ -185,7 +179,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
 
 
 def _sort(cx: Context, a: Any, axis: Any = -1) -> None:
-    arrays.check_writable(a := arrays.as_array(cx, a))
+    ufuncs.check_writable(cx, a := arrays.as_array(cx, a))
     arrays.fill(cx, a, lambda x: x, FUNCTIONS[np.sort](cx, a, axis))
 
 

@@ -49,7 +49,7 @@ def _name(callee: Any) -> str:
 def _call(
     cx: Context, name: str, callee: Any, args: Sequence[Any], keywords: dict[str, Any], as_numpy: bool
 ) -> Any:
-    export = closures.Export()
+    export = closures.Export(name)
     make = export.add((callee, tuple(args), keywords))
     wide = as_numpy and any(pairs.part_dtype(arrays.dtype_of(cx, x)).itemsize == 8 for x in export.values)
     with jax.enable_x64(cx.x64 or wide):

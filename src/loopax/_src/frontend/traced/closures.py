@@ -12,7 +12,17 @@ import jax
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend.frame import Closure, Deferred, Method
-from loopax._src.frontend.values import Array, Complex, Num, Opaque, Pair, describe, is_static
+from loopax._src.frontend.values import (
+    Array,
+    Complex,
+    Num,
+    Opaque,
+    Pair,
+    Ragged,
+    describe,
+    is_static,
+    needs_static_shape,
+)
 
 Maker = Callable[[Sequence[Any]], Any]
 """Builds a Python object from the tracers."""
@@ -40,7 +50,8 @@ def flatten(x: Any) -> tuple[list[Any], Any]:
 
 
 class Export:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name  # of the function
         self.values: list[Any] = []  # each gets a tracer
         self.key: list[Hashable] = []  # all that the trace depends on, besides their types
         self.has_closures = False
@@ -72,6 +83,8 @@ class Export:
             return self._applied(invoke, (x.function, x.args, x.keywords))
         if isinstance(x, Closure):
             return self._closure(x)
+        if isinstance(x, Ragged):
+            raise needs_static_shape(f"`{self.name}`")
         if isinstance(x, Opaque):
             raise KernelError(f"A JAX function cannot take {describe(x)}.", "Pass an array or a tuple.")
         self.key.append(repr(x) if type(x) in (bool, int, float, complex, str) else Identity(x))

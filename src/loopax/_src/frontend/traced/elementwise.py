@@ -15,7 +15,7 @@ from loopax._src.frontend import pairs
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import complex_math, interpreter, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
-from loopax._src.frontend.traced.tensors import Element, Index, Tensor
+from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
 
 V = ir.Value
 
@@ -228,7 +228,7 @@ def broadcast_at(cx: Context, x: Tensor, index: Index) -> Element:
     return x.at([i if n != 1 else tensors.position(cx, 0) for i, n in zip(index, x.shape, strict=False)])
 
 
-def _rule(cx: Context, e: Equation, *xs: Tensor) -> Callable[[Index], Element]:
+def _rule(cx: Context, e: Equation, *xs: Tensor) -> At:
     def at(index: Index) -> Element:
         cx.step()
         return _GENERAL[e.name](cx, e, *(broadcast_at(cx, x, index) for x in xs))

@@ -1,7 +1,7 @@
 """Reductions, running totals and products. Half-precision floats accumulate in float32."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,9 +12,7 @@ from loopax._src.frontend import arrays, pairs
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import elementwise, interpreter, shapes, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
-from loopax._src.frontend.traced.tensors import Element, Index, Tensor
-
-At = Callable[[Index], Element]
+from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
 
 _STEPS = {"sum": "add", "prod": "mul", **{op: op for op in ("max", "min", "and", "or", "xor")}}
 

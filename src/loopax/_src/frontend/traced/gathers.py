@@ -1,7 +1,7 @@
 """Primitives that index at run time. As in JAX, an index out of range clamps, fills or is dropped."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jax.lax import GatherScatterMode as Mode
 
@@ -10,7 +10,7 @@ from loopax._src.base import dtypes
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import interpreter, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule
-from loopax._src.frontend.traced.tensors import Element, Index, Tensor
+from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
 from loopax._src.frontend.values import Array
 
 
@@ -29,7 +29,7 @@ def _corner(cx: Context, x: Tensor, starts: Sequence[Tensor], sizes: Sequence[in
     return [_clamped(cx, i.at(()), n - size)[0] for i, n, size in zip(starts, x.shape, sizes, strict=True)]
 
 
-def _dynamic_slice(cx: Context, e: Equation, x: Tensor, *starts: Tensor) -> Callable[[Index], Element]:
+def _dynamic_slice(cx: Context, e: Equation, x: Tensor, *starts: Tensor) -> At:
     corner = _corner(cx, x, starts, e.shape)
     return lambda index: x.at(_moved(cx, corner, index))
 
@@ -74,7 +74,7 @@ def _locate(
     return found, inside
 
 
-def _gather(cx: Context, e: Equation, x: Tensor, starts: Tensor) -> Callable[[Index], Element]:
+def _gather(cx: Context, e: Equation, x: Tensor, starts: Tensor) -> At:
     def at(index: Index) -> Element:
         source, inside = _locate(cx, x, starts, index, e["slice_sizes"], e["dimension_numbers"])
         if e["mode"] != Mode.FILL_OR_DROP:

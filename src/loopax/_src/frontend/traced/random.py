@@ -14,9 +14,7 @@ from loopax._src.frontend import pairs
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import elementwise, interpreter, shapes, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
-from loopax._src.frontend.traced.tensors import Element, Index, Tensor
-
-At = Callable[[Index], Element]
+from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

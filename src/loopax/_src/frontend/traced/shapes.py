@@ -9,10 +9,8 @@ from loopax._src import ir
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import elementwise, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule
-from loopax._src.frontend.traced.tensors import Element, Index, Tensor
+from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
 from loopax._src.frontend.views import Shape
-
-At = Callable[[Index], Element]
 
 
 def flat_index(cx: Context, index: Index, shape: Shape) -> ir.Value:

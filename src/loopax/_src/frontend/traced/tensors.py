@@ -28,13 +28,14 @@ Element = Any
 """An IR value, or a tuple of two for a complex number or a key."""
 
 Index = Sequence[ir.Value]
+At = Callable[[Index], Element]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:
     shape: Shape
     dtype: Any
-    at: Callable[[Index], Element]
+    at: At
     array: Array | None = None  # the memory that holds it, if any does
     reads: frozenset[ir.Value] = frozenset()  # the buffers that `at` loads from
     depth: int = 0  # how many equations `at` runs through
@@ -112,7 +113,7 @@ def fold(
         if not rest:
             cx.step()
             return step(index, *totals)
-        if math.prod(shape) <= limits.SMALL or math.prod(rest) <= 4 or rest[0] == 1:
+        if arrays.is_unrolled(shape, len(index)):
             for i in range(rest[0]):
                 totals = nest([*index, position(cx, i)], totals)
             return totals
