@@ -19,6 +19,8 @@ from loopax._src.codegen.frame import Frame, local_bytes
 from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
 
+_CACHED_BYTES = 2**18
+
 
 class Local(NamedTuple):
     pointer: ll.Value
@@ -216,6 +218,16 @@ class Memory:
         else:
             vectors.store(b, llvm.offset(b, local.pointer, scalar.memory_type(dtype), offset), raw)
 
+    def _readable(self, param: ir.Value, offsets: ll.Value, mask: Mask) -> ll.Value:
+        """Brings the offsets of inactive lanes inside the array."""
+        b, item = self.b, self.items[param]
+        is_table = item.lane_stride is None and item.layout.is_dense and param.buffer.nbytes <= _CACHED_BYTES
+        if mask is None or not is_table:
+            return where(b, mask, offsets, 0)
+        # A clamp does not wait for the mask. In a larger array, its stray reads would miss the cache.
+        defined = llvm.instruction(b, offsets.type, "freeze", offsets)
+        return llvm.intrinsic(b, "umin", defined, constant(offsets.type, param.buffer.size - 1))
+
     def load(self, buffer: ir.Value, index: ll.Value, spread: Spread, mask: Mask) -> ll.Value:
         if buffer in self.locals:
             return self.load_local(self.locals[buffer], index, mask)
@@ -229,7 +241,7 @@ class Memory:
             lambda pointer, is_inside: vectors.masked_load(
                 b, pointer, ll.VectorType(element, self.lanes), mask, is_inside
             ),
-            lambda base, offsets: vectors.gather(b, base, element, where(b, mask, offsets, 0)),
+            lambda base, offsets: vectors.gather(b, base, element, self._readable(buffer, offsets, mask)),
         )
         return scalar.from_memory(b, raw, buffer.dtype)
 
