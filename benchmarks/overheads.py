@@ -48,21 +48,31 @@ def _first_call(name, peer, with_gradient, results):
     return time.perf_counter() - start
 
 
+def _first_jit():
+    start = time.perf_counter()
+    jax.jit(lambda x: x + 1)(np.float32(0)).block_until_ready()
+    return time.perf_counter() - start
+
+
+def _least(f, *args):
+    return min(measure.in_fresh_process(f, *args) for _ in range(measure.ROUNDS))
+
+
 def first_call(choose, peers):
     numba = next((peer for peer in peers if peer in ("Numba", "numba.cuda")), None)
     rows = []
     for w in choose(FIRST):
         shapes = jax.tree.leaves(jax.eval_shape(w.function, *w.arguments()))
         results = [np.zeros(x.shape, x.dtype) for x in shapes]
-        value = measure.in_fresh_process(_first_call, w.name, None, False, results)
-        both = measure.in_fresh_process(_first_call, w.name, None, True, results) if w.wrt else None
-        peer = numba and measure.in_fresh_process(_first_call, w.name, numba, False, results)
+        value = _least(_first_call, w.name, None, False, results)
+        both = _least(_first_call, w.name, None, True, results) if w.wrt else None
+        peer = numba and _least(_first_call, w.name, numba, False, results)
         shares = [ratio(x and peer and x / peer) for x in (value, both)]
         rows.append([w.title, ms(value), ms(both), ms(peer), *shares])
     table(
         "First call",
-        "One call in a fresh process, after the imports. loopax's includes the start of JAX's back end.\n"
-        "Times are in ms, each from one run.",
+        f"One call in a fresh process, after the imports: the least of {measure.ROUNDS} processes, in ms. "
+        f"loopax's includes\nJAX's own start. A first `jit` of `x + 1` takes {ms(_least(_first_jit))} ms.",
         ["Workload", "Value", "With gradient", "Numba's value", "Value / Numba", "With gradient / Numba"],
         rows,
     )
