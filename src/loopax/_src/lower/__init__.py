@@ -1,6 +1,7 @@
 """IR to IR: what makes a traced program simple, and what fits it to a launch."""
 
-from loopax._src.lower.pipeline import Target, flag_layout, prepare, schedule
+from loopax._src.lower.failures import flag_layout
+from loopax._src.lower.pipeline import Target, prepare, schedule
 from loopax._src.lower.registers import promote
 
 __all__ = ["Target", "flag_layout", "prepare", "promote", "schedule"]

@@ -32,7 +32,7 @@ def map_owned(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Pro
             first = layout.rank - len(layout.shape)
             found[position] = ir.Layout(shape, (*layout.dims[:-grid], *range(first, first + grid)))
             rewriter.env[param] = ir.Value(ir.Buffer(param.dtype, math.prod(shape), param.buffer.kind))
-    return rewriter.run(program) if rewriter.env else program, found
+    return ir.prune(rewriter.run(program)) if rewriter.env else program, found
 
 
 def _spans_grid(layout: ir.Layout, extents: tuple[int, ...]) -> bool:

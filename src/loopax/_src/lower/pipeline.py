@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import abi, dtypes, limits, settings
+from loopax._src.base import abi, limits, settings
 from loopax._src.base.errors import KernelError
+from loopax._src.lower import failures, tape
 from loopax._src.lower import lanes as lane_choice
-from loopax._src.lower import tape
 from loopax._src.lower.flatten import flatten
 from loopax._src.lower.fuse import fuse
 from loopax._src.lower.interior import with_interior
@@ -71,12 +71,10 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
-    program = _run(
-        program, promote, functools.partial(flatten, floats=True), ir.prune, reuse_across_iterations
-    )
+    program = _run(program, promote, functools.partial(flatten, floats=True), ir.prune)
     given = layouts  # which say what a failure spoils
     program, layouts = map_owned(program, layouts)
-    program = _run(program, ir.prune, skip_zeroing)
+    program = _run(program, reuse_across_iterations, skip_zeroing)
     axis = lane_choice.choose_axis(layouts, known, 32 if target.gpu else target.vector_bits // 16)
     mapped = [
         any(layout.dims[k] is not None for layout in layouts)
@@ -84,7 +82,7 @@ def schedule(
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
     place = functools.partial(_place, program, layouts, fixed, axis, wide, target)
-    if axis is None or target.gpu or (on_error == "nan" and _sums_early(program, given, axis)):
+    if axis is None or target.gpu or (on_error == "nan" and failures.sums_early(program, given, axis)):
         plan = place(1)
     elif forced := settings.current().lanes:
         plan = place(forced)
@@ -94,25 +92,11 @@ def schedule(
         plan = dataclasses.replace(plan, program=_run(plan.program, version_loops))
     if (target.gpu or on_error == "nan") and any(op.kind == "check" for op in program.body.walk()):
         outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
-        plan = _with_flags(plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)])
+        plan = failures.with_flags(
+            plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
+        )
     plan = _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
     return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _spread)
-
-
-def _sums_early(program: ir.Program, layouts: Sequence[ir.Layout], axis: int) -> bool:
-    """Whether lanes add to outputs of their own before the last check. Then their group cannot restart."""
-    own = {
-        param for param, layout in zip(program.params, layouts, strict=True) if layout.dims[axis] is not None
-    }
-    summing = False
-    for top in program.body.ops:
-        ops = list(ir.Block((), (top,), ()).walk())
-        summing = summing or any(
-            op.kind in ir.WRITES and op.args[0] in own and op.kind != "store" for op in ops
-        )
-        if summing and any(op.kind == "check" for op in ops):
-            return True
-    return False
 
 
 def _spreads(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
@@ -156,24 +140,6 @@ def _place(
         program, by_param, sizes, axis, lanes, mask_bits, wide, {}, placement.modes, partials, (), None, 0
     )
     return _spread(plan)
-
-
-def flag_layout(layout: ir.Layout) -> ir.Layout:
-    """One flag for each slice of an output that a failed item spoils."""
-    order = sorted(dim for dim in layout.dims if dim is not None)
-    return ir.Layout((), tuple(None if dim is None else order.index(dim) for dim in layout.dims))
-
-
-def _with_flags(plan: ir.Schedule, spoilt: Sequence[ir.Layout]) -> ir.Schedule:
-    flags = {ir.Value(ir.Buffer(dtypes.INT32, 1, "out")): x for x in dict.fromkeys(map(flag_layout, spoilt))}
-    return dataclasses.replace(
-        plan,
-        program=dataclasses.replace(plan.program, params=(*plan.program.params, *flags)),
-        layouts=plan.layouts | flags,
-        modes=plan.modes
-        | {flag: abi.SUMMED if layout.is_shared else abi.ZEROED for flag, layout in flags.items()},
-        flags=tuple(flags),
-    )
 
 
 def _with_tape(plan: ir.Schedule, bounded: bool, tape_bytes: int | None) -> ir.Schedule:

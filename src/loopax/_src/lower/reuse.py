@@ -7,6 +7,7 @@ or `while left[node] >= 0: node = left[node]`, the body then starts by repeating
 from collections.abc import Sequence
 
 from loopax._src import ir
+from loopax._src.base.dtypes import BOOL
 
 _LEAST_CYCLES = 4  # a carry takes a register, so less is computed again
 _LOAD_CYCLES = 4
@@ -55,7 +56,7 @@ class _Reuse(ir.Rewriter):
                 value, own = self.b.op(op.kind, *args, attr=op.attr), ir.ELEMENTWISE[op.kind].cost
             if value is not None:
                 first[result], cycles[result] = value, own + sum(cycles.get(arg, 0) for arg in op.args)
-                if cycles[result] >= _LEAST_CYCLES and result.dtype != ir.TRUE.dtype:
+                if cycles[result] >= _LEAST_CYCLES and result.dtype != BOOL:
                     chosen[op], cycles[result] = value, 0
         return chosen
 

@@ -1,0 +1,42 @@
+"""Outputs that count failed items, for a launch that goes on without them: on a GPU, or to give NaN."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from loopax._src import ir
+from loopax._src.base import abi, dtypes
+
+
+def sums_early(program: ir.Program, layouts: Sequence[ir.Layout], axis: int) -> bool:
+    """Whether lanes add to outputs of their own before the last check. Then their group cannot restart."""
+    own = {
+        param for param, layout in zip(program.params, layouts, strict=True) if layout.dims[axis] is not None
+    }
+    summing = False
+    for top in program.body.ops:
+        ops = list(ir.Block((), (top,), ()).walk())
+        summing = summing or any(
+            op.kind in ir.WRITES and op.args[0] in own and op.kind != "store" for op in ops
+        )
+        if summing and any(op.kind == "check" for op in ops):
+            return True
+    return False
+
+
+def flag_layout(layout: ir.Layout) -> ir.Layout:
+    """One flag for each slice of an output that a failed item spoils."""
+    order = sorted(dim for dim in layout.dims if dim is not None)
+    return ir.Layout((), tuple(None if dim is None else order.index(dim) for dim in layout.dims))
+
+
+def with_flags(plan: ir.Schedule, spoilt: Sequence[ir.Layout]) -> ir.Schedule:
+    """`spoilt` are the layouts of the outputs that a failure spoils in part."""
+    flags = {ir.Value(ir.Buffer(dtypes.INT32, 1, "out")): x for x in dict.fromkeys(map(flag_layout, spoilt))}
+    return dataclasses.replace(
+        plan,
+        program=dataclasses.replace(plan.program, params=(*plan.program.params, *flags)),
+        layouts=plan.layouts | flags,
+        modes=plan.modes
+        | {flag: abi.SUMMED if layout.is_shared else abi.ZEROED for flag, layout in flags.items()},
+        flags=tuple(flags),
+    )
