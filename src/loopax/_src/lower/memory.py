@@ -9,6 +9,7 @@ from loopax._src.base import abi, dtypes, limits
 from loopax._src.lower.patterns import copied_from, weighted
 
 _MOST_STAGED_BYTES = 2**21  # of one parameter, for a whole group of lanes
+_LONG_ITEM = 300  # ops, beside which a few gathers cost nothing, and they compile faster than a copy
 
 
 def _final_copies(
@@ -43,7 +44,9 @@ class Placement(ir.Rewriter):
         self._copies_in: dict[ir.Op, ir.Value] = {}
         kinds: defaultdict[ir.Value, set[str]] = defaultdict(set)
         traffic: defaultdict[ir.Value, float] = defaultdict(float)
+        work = 0.0
         for op, weight in weighted(program.body):
+            work += weight
             if op.args and op.args[0].is_buffer:
                 kinds[op.args[0]].add(op.kind)
                 traffic[op.args[0]] += weight
@@ -68,7 +71,8 @@ class Placement(ir.Rewriter):
             buffer, layout = param.buffer, layouts[param]
             filled = finals.get(param)
             if buffer.kind == "in":
-                if is_staged(param):
+                is_minor = buffer.size < 4 and traffic[param] <= 2 * buffer.size and work > _LONG_ITEM
+                if is_staged(param) and not is_minor:
                     self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size)
                     self.b.emit("copy", (self._stand_ins[param], param))
             elif layout.is_shared:
