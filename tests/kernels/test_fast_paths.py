@@ -146,3 +146,15 @@ def test_a_walk_reads_each_link_once(backend):
     links = np.array([-1, *(rng.integers(0, k) for k in range(1, 30))])
     agrees(walk, np.arange(-5, 30), links, in_axes=(0, None))
     assert loopax.inspect(walk, np.array(3), links)[0].ir.count("= load(") == 3  # the node, and two links
+
+
+def test_a_16_bit_gradient_by_an_owned_array_is_summed_in_32_bits():
+    @loopax.kernel
+    def k(i, x, w):
+        total = np.float32(0)
+        for v in w:
+            total += np.float32(x[i]) * v
+        return total
+
+    gradient = jax.grad(lambda x: loopax.grid(k, 5)(x, np.ones(4096, np.float32)).sum())
+    same(gradient(np.ones(5, np.float16)), np.full(5, 4096.0))

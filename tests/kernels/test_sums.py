@@ -159,3 +159,17 @@ def test_an_accumulator_has_no_copy_for_each_item(f):
     same(total(x), summed_in_python(k, 20, x))
     for platform in ("cpu", "cuda"):
         assert loopax.inspect(total, x, platform=platform)[0].scratch_bytes < BINS
+
+
+def test_a_failure_leaves_the_sums_of_its_neighbours_alone(backend):
+    @loopax.kernel(on_error="nan")
+    def filled(i, x):
+        row = np.zeros(40)
+        for k in range(40):
+            row[k] = x * k
+        assert x > 0
+        return row
+
+    x = np.ones(64, np.float32)
+    x[1] = -1
+    same(jax.vmap(loopax.grid(filled, 3, sum=True))(x), np.where(x > 0, 3.0, np.nan)[:, None] * np.arange(40))

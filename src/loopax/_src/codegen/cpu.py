@@ -1,8 +1,7 @@
 """A schedule as an LLVM module with the entry points of `base.abi`. A unit of work is one group of lanes."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir as ll
@@ -18,6 +17,8 @@ from loopax._src.codegen.vectors import Mask
 
 _CYCLES_PER_NANOSECOND = 4  # as the cost model counts them: it ignores that ops overlap
 _LONGEST_LINE = 120
+
+_Run = Callable[[ll.Value], None]
 
 
 class CpuCode(NamedTuple):
@@ -110,36 +111,40 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
         def at(unit: ll.Value) -> list[ll.Value]:
             return [b.mul(unit, I64(schedule.lanes)) if k == axis else x for k, x in enumerate(position)]
 
-        with _units(
-            frame, first, last, lambda unit: group.run_interior(frame, at(unit), partials, abort)
-        ) as unit:
-            group.run_group(frame, at(unit), partials, abort, lambda: Stack(frame, worker, out_of_memory))
+        _each_unit(
+            frame,
+            first,
+            last,
+            lambda unit: group.run_group(
+                frame, at(unit), partials, abort, lambda: Stack(frame, worker, out_of_memory)
+            ),
+            lambda unit: group.run_interior(frame, at(unit), partials, abort),
+        )
         group.finish_partials(frame, position, partials)
     b.ret(I32(0))
     return frame
 
 
-@contextlib.contextmanager
-def _units(
-    frame: Frame, first: ll.Value, last: ll.Value, run_interior: Callable[[ll.Value], None]
-) -> Iterator[ll.Value]:
-    """A loop over the groups of one row. Those of the interior go to `run_interior`, in their turn."""
+def _each_unit(frame: Frame, first: ll.Value, last: ll.Value, general: _Run, inside: _Run) -> None:
+    """Runs the groups of one row in order: the interior with `inside`, and the rest with `general`."""
     b, schedule, interior = frame.b, frame.schedule, frame.schedule.interior
+
+    def run(body: _Run, start: ll.Value, stop: ll.Value) -> None:
+        with llvm.counting(b, start, stop) as unit:
+            body(unit)
+
     if interior is None or schedule.axis is None:
-        with llvm.counting(b, first, last) as unit:
-            yield unit
-        return
+        return run(general, first, last)
     room = llvm.intrinsic(b, "usub.sat", frame.sizes[schedule.axis], I64(interior.after))
     stop = llvm.intrinsic(b, "umin", b.udiv(room, I64(schedule.lanes)), last)
     start = llvm.intrinsic(b, "umax", I64(interior.before // schedule.lanes), first)
     start = llvm.intrinsic(b, "umin", start, last)
     stop = llvm.intrinsic(b, "umax", start, stop)
-    with llvm.counting(b, I32(0), I32(2)) as side:  # so that the edges' code is there only once
-        is_before = b.icmp_unsigned("==", side, I32(0))
-        with llvm.counting(b, b.select(is_before, first, stop), b.select(is_before, start, last)) as unit:
-            yield unit
-        with llvm.counting(b, b.select(is_before, start, stop), stop) as unit:
-            run_interior(unit)
+    # To emit each body once, one turn runs the first edge and the interior, and another the last edge.
+    with llvm.counting(b, I32(0), I32(2)) as turn:
+        is_first = b.icmp_unsigned("==", turn, I32(0))
+        run(general, b.select(is_first, first, stop), b.select(is_first, start, last))
+        run(inside, b.select(is_first, start, stop), stop)
 
 
 def _origin(kernel: str, op: ir.Op) -> str:

@@ -140,12 +140,12 @@ class Memory:
         spread: Spread,
         mask: Mask,
         single: Callable[[ll.Value], ll.Value | None],
-        contiguous: Callable[[ll.Value, ll.Value | None], ll.Value | None],
+        contiguous: Callable[[ll.Value, ll.Value], ll.Value | None],
         scattered: Callable[[ll.Value, ll.Value], ll.Value | None],
     ) -> ll.Value:
         """Runs the one of three accesses that suits where the lanes' elements lie.
 
-        `contiguous` is also told whether the whole vector is inside the array, or None if it always is.
+        `contiguous` is also told whether the whole vector is inside the array.
         """
         b, item, element = self.b, self.items[param], scalar.memory_type(param.dtype)
 
@@ -164,7 +164,7 @@ class Memory:
             if not item.layout.is_innermost(self.schedule.axis):
                 return scatter()
             return contiguous(
-                pointer, None if self.is_full else b.icmp_unsigned(">=", self.items_left(), I64(self.lanes))
+                pointer, I1(1) if self.is_full else b.icmp_unsigned(">=", self.items_left(), I64(self.lanes))
             )
         if spread == Spread.VARYING or item.lane_stride is not None or not item.layout.is_dense:
             return scatter()
@@ -253,7 +253,7 @@ class Memory:
             self._write_local(self.locals[buffer], index, x, mask, adds)
             return
         b, dtype, x = self.b, buffer.dtype, llvm.splat(self.b, x, self.lanes)
-        element, add = scalar.memory_type(dtype), adder(b, dtype)
+        element, add, raw = scalar.memory_type(dtype), adder(b, dtype), scalar.to_memory(b, x, dtype)
 
         def updated(read: Callable[[], ll.Value], raw: ll.Value) -> ll.Value:
             if not adds:
@@ -269,7 +269,7 @@ class Memory:
         def single(pointer: ll.Value) -> None:  # with several lanes, this can only be a sum
             one(pointer, raw if self.lanes == 1 else vectors.total(b, where(b, mask, x, 0), add))
 
-        def contiguous(pointer: ll.Value, is_inside: ll.Value | None) -> None:
+        def contiguous(pointer: ll.Value, is_inside: ll.Value) -> None:
             read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
             vectors.masked_store(b, pointer, updated(read, raw), mask)
 
@@ -284,10 +284,9 @@ class Memory:
             if mask is None:
                 every()
             else:
-                is_dense = (vectors.most_lanes if adds else vectors.all_lanes)(b, mask)
-                llvm.choose(b, is_dense, every, lambda: each(mask, offsets, raw))
+                is_worth_it = (vectors.most_lanes if adds else vectors.all_lanes)(b, mask)
+                llvm.choose(b, is_worth_it, every, lambda: each(mask, offsets, raw))
 
-        raw = scalar.to_memory(b, x, dtype)
         self._reach(buffer, index, spread, mask, single, contiguous, scattered)
 
     def copy(self, target: ir.Value, source: ir.Value) -> None:

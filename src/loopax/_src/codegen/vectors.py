@@ -65,13 +65,13 @@ def _lowest_bit(b: ll.IRBuilder, bits: ll.Value) -> ll.Value:
 
 
 def masked_load(
-    b: ll.IRBuilder, pointer: ll.Value, type_: ll.VectorType, mask: Mask, is_readable: ll.Value | None
+    b: ll.IRBuilder, pointer: ll.Value, type_: ll.VectorType, mask: Mask, is_readable: ll.Value
 ) -> ll.Value:
-    """Inactive lanes read too if all of the vector `is_readable`, which None says that it always is.
+    """Inactive lanes read too if all of the vector `is_readable`.
 
     A masked load is slow on AMD when it misses the cache, and AVX2 has none for elements under 32 bits.
     """
-    if mask is None or is_readable is None:
+    if mask is None:
         return load(b, pointer, type_)
     name = f"llvm.masked.load.{llvm.suffix(type_)}.p0"
 

@@ -121,7 +121,7 @@ def _is_mask(key: Any) -> bool:
 def _fitted(cx: Context, mask: AnyArray, a: Array | Window) -> AnyArray:
     """`mask`, which must have the shape of the leading axes of `a`."""
     axes = list(zip(mask.shape, a.shape, strict=False))
-    if len(axes) < len(mask.shape) or any(lengths.is_static((n, m)) and n != m for n, m in axes):
+    if len(axes) < len(mask.shape) or any(lengths.are_known((n, m)) and n != m for n, m in axes):
         raise KernelError(
             f"As a mask, {describe(mask)} does not match {describe(a)}.", "Give the arrays matching shapes."
         )
@@ -134,7 +134,7 @@ def _fitted(cx: Context, mask: AnyArray, a: Array | Window) -> AnyArray:
 def _integer(cx: Context, i: Any, extent: int) -> ir.Value:
     if _is_mask(i):
         raise KernelError(
-            "A mask must be the only index, and only a number can be written through it.",
+            "A mask must be the only index, and the only write through it is `a[mask] = real number`.",
             "Read a[:, 0][mask] for a[mask, 0]. To write, use a[:] = np.where(mask, new, a), or a loop.",
         )
     if not isinstance(i, Num | int) or not dtypes.is_int(dtype := kind_of(cx, i).dtype):
@@ -208,7 +208,7 @@ def _gather(cx: Context, a: Array | Window, indices: AnyArray) -> AnyArray:
     def row(index: arrays.Index) -> Any:
         return read(cx, a, arrays.get(cx, indices, index))
 
-    if not lengths.is_static(shape):
+    if not lengths.are_known(shape):
         return ragged.formula(
             cx, a.dtype, shape, lambda index: arrays.get(cx, row(index[:rank]), index[rank:]), (a, indices)
         )

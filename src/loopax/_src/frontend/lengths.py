@@ -14,7 +14,7 @@ from loopax._src.frontend.values import Extent, Extents, Length, Num
 from loopax._src.frontend.views import Shape
 
 
-def is_static(shape: Extents) -> TypeGuard[Shape]:
+def are_known(shape: Extents) -> TypeGuard[Shape]:
     return all(isinstance(n, int) for n in shape)
 
 
@@ -33,7 +33,7 @@ def value(cx: Context, n: Extent) -> ir.Value:
 
 def size(cx: Context, shape: Sequence[Extent]) -> Any:
     """The number of elements, as the kernel's own code sees it."""
-    if is_static(shape := tuple(shape)):
+    if are_known(shape := tuple(shape)):
         return math.prod(shape)
     dtype = cx.int if dtypes.holds(cx.int, 0, math.prod(room(shape))) else dtypes.INT64
     factors = (cx.b.convert(value(cx, n), dtype) for n in shape)

@@ -233,7 +233,7 @@ def _shape(
     for n, m in zip(x.shape, y.shape, strict=True):
         if n == m and (isinstance(n, int) or n.value not in inner):
             yield n
-        elif lengths.is_static((n, m)):
+        elif lengths.are_known((n, m)):
             raise _Conflict(x, y)
         else:
             yield _Length(cx.index, max(lengths.most(n), lengths.most(m)))

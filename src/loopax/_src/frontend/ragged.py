@@ -53,7 +53,7 @@ def formula(
             cx.b.location = location
             return arrays.scalar(dtype, arrays.parts_of(cx, at(index), dtype))
 
-    if lengths.is_static(shape):
+    if lengths.are_known(shape):
         return tabulate(cx, dtype, shape, at)
     return Formula(shape, dtype, element, tuple(a for x in sources for a in reads(x)))
 

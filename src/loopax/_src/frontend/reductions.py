@@ -108,7 +108,7 @@ def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None) -> Any:
 def matmul(cx: Context, x: Any, y: Any) -> Any:
     x, y = arrays.as_any_array(cx, x), arrays.as_any_array(cx, y)
     inner = x.shape[-1:] + y.shape[-2:][:1]
-    if len(inner) < 2 or (lengths.is_static(inner) and inner[0] != inner[1]):
+    if len(inner) < 2 or (lengths.are_known(inner) and inner[0] != inner[1]):
         raise KernelError(f"Cannot multiply {describe(x)} by {describe(y)}.", "Make their inner sizes agree.")
     failure = ir.Failure("ValueError", ("the inner sizes of a product differ: ", " and ", ""))
     lengths.require_equal(cx, inner[0], inner[1], failure)

@@ -10,14 +10,18 @@ from loopax._src.base import abi, dtypes
 def sums_early(program: ir.Program, layouts: Sequence[ir.Layout], axis: int) -> bool:
     """Whether lanes add to outputs of their own before the last check. Then their group cannot restart."""
     own = {
-        param for param, layout in zip(program.params, layouts, strict=True) if layout.dims[axis] is not None
+        p: layout for p, layout in zip(program.params, layouts, strict=True) if layout.dims[axis] is not None
     }
+
+    def adds(op: ir.Op) -> bool:  # a store does too, if the output is summed along another axis
+        return (
+            op.kind in ir.WRITES and op.args[0] in own and (op.kind != "store" or own[op.args[0]].is_shared)
+        )
+
     summing = False
     for top in program.body.ops:
         ops = list(ir.Block((), (top,), ()).walk())
-        summing = summing or any(
-            op.kind in ir.WRITES and op.args[0] in own and op.kind != "store" for op in ops
-        )
+        summing = summing or any(map(adds, ops))
         if summing and any(op.kind == "check" for op in ops):
             return True
     return False

@@ -18,8 +18,10 @@ _LEAST_GAIN = 0.2
 _REACH = 8  # of the widest stencil that folds
 
 
-def with_interior(plan: ir.Schedule, items: int, spread: Callable[[ir.Schedule], ir.Schedule]) -> ir.Schedule:
-    """A row has `items` items. `spread` fills in the spreads and the cost of a schedule."""
+def with_interior(
+    plan: ir.Schedule, items: int, analyse: Callable[[ir.Schedule], ir.Schedule]
+) -> ir.Schedule:
+    """A row has `items` items. `analyse` fills in the spreads and the cost of a schedule."""
     program, index = plan.program, plan.lane_index
     before, after = (0, 0) if index is None else (-(-_REACH // plan.lanes) * plan.lanes, _REACH)
     stop = (items - after) // plan.lanes * plan.lanes
@@ -34,7 +36,7 @@ def with_interior(plan: ir.Schedule, items: int, spread: Callable[[ir.Schedule],
     ):
         return plan
     given = {} if index is None else {index: (before, stop - 1)}
-    inner = spread(dataclasses.replace(plan, program=ir.prune(remove_checks(program, given))))
+    inner = analyse(dataclasses.replace(plan, program=ir.prune(remove_checks(program, given))))
     restarts = plan.flags and any(op.kind == "check" for op in inner.program.body.walk())
     if restarts or overhead + plan.cycles - inner.cycles < _LEAST_GAIN * plan.cycles:
         return plan

@@ -9,12 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from loopax._src import ir
+from loopax._src.base import dtypes
 from loopax._src.lower.patterns import static_count
 
 
 def map_owned(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, list[ir.Layout]]:
     """The arrays keep their shapes: leading dimensions of an item just become axes of the launch."""
-    accesses, counts = defaultdict(list), {}
+    accesses = defaultdict(list)
+    counts: dict[ir.Value | None, int] = {}
     for op in program.body.walk():
         if op.kind == "loop" and (count := static_count(op)):
             counts[op.regions[0].params[0]] = count
@@ -26,6 +28,8 @@ def map_owned(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Pro
         ops, grid = accesses[param], len(program.indices)
         if not ops or not _spans_grid(layout, program.extents) or param.buffer.size >= 2**31:
             continue
+        if param.buffer.kind == "out" and dtypes.sum_type(param.dtype) != param.dtype:
+            continue  # as a sum over items, it is added up in a wider dtype
         shape = layout.shape[grid:]
         strides = {i: math.prod(layout.shape[k + 1 :]) for k, i in enumerate(program.indices)}
         if all(_is_own(op, strides, counts, math.prod(shape)) for op in ops):
@@ -46,7 +50,7 @@ def _spans_grid(layout: ir.Layout, extents: tuple[int, ...]) -> bool:
     )
 
 
-def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value, int], size: int) -> bool:
+def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value | None, int], size: int) -> bool:
     """Whether `op` reaches one of the `size` elements that start at the item's own position."""
     if op.kind not in ("load", "accumulate"):
         return False
@@ -55,7 +59,7 @@ def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value, int]
         return False
     low = high = terms.pop(None, 0)
     for x, factor in terms.items():
-        if x is None or x not in counts:
+        if x not in counts:
             return False
         low, high = low + min(factor, 0) * (counts[x] - 1), high + max(factor, 0) * (counts[x] - 1)
     return low >= 0 and high < size

@@ -72,7 +72,7 @@ def schedule(
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
     program = _run(program, promote, functools.partial(flatten, floats=True), ir.prune)
-    given = layouts  # which say what a failure spoils
+    given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
     program = _run(program, reuse_across_iterations, skip_zeroing)
     axis = lane_choice.choose_axis(layouts, known, 32 if target.gpu else target.vector_bits // 16)
@@ -96,22 +96,22 @@ def schedule(
             plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
         )
     plan = _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
-    return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _spread)
+    return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _analysed)
 
 
-def _spreads(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
+def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
     if plan.axis is None or plan.lanes == 1:
         return {}
     mapped = [param for param, layout in plan.layouts.items() if layout.dims[plan.axis] is not None]
     return spreads(blocks, mapped, plan.lane_index)
 
 
-def _spread(plan: ir.Schedule) -> ir.Schedule:
+def _analysed(plan: ir.Schedule) -> ir.Schedule:
     """Finds what differs between lanes, flattens the short branches that do, and counts the cost."""
     if plan.lanes > 1:
-        varying = _spreads(plan, plan.program.body)
+        varying = _varying(plan, plan.program.body)
         program = _run(plan.program, functools.partial(flatten, floats=True, varying=varying))
-        plan = dataclasses.replace(plan, program=program, spreads=_spreads(plan, program.body))
+        plan = dataclasses.replace(plan, program=program, spreads=_varying(plan, program.body))
     return dataclasses.replace(plan, cycles=lane_choice.cycles(plan))
 
 
@@ -139,7 +139,7 @@ def _place(
     plan = ir.Schedule(
         program, by_param, sizes, axis, lanes, mask_bits, wide, {}, placement.modes, partials, (), None, 0
     )
-    return _spread(plan)
+    return _analysed(plan)
 
 
 def _with_tape(plan: ir.Schedule, bounded: bool, tape_bytes: int | None) -> ir.Schedule:
@@ -147,5 +147,5 @@ def _with_tape(plan: ir.Schedule, bounded: bool, tape_bytes: int | None) -> ir.S
         return dataclasses.replace(plan, tape=tape.stack(plan.program, plan.spreads, plan.lanes))
     ring = tape.ring(plan.program, tape_bytes)
     if ring and ring.replay:
-        plan = dataclasses.replace(plan, spreads=_spreads(plan, plan.program.body, ring.replay))
+        plan = dataclasses.replace(plan, spreads=_varying(plan, plan.program.body, ring.replay))
     return dataclasses.replace(plan, tape=ring)

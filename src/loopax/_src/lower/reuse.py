@@ -73,4 +73,4 @@ class _Reuse(ir.Rewriter):
             return [*self.block(body), *(self[self.repeats[op][repeated]] for repeated in extra)]
 
         count, go, *inits = self.values(op.args)
-        return self.b.loop(count, go, [*inits, *extra.values()], step)[: len(op.results)]
+        return self.b.loop(count, go, [*inits, *extra.values()], step, op.attr)[: len(op.results)]

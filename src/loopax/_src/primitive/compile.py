@@ -36,6 +36,7 @@ class _Planned:
 
 
 def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
+    # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
     decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None)
     return _Planned((dataclasses.replace(launch, sizes=()), settings.current(), decisions), plan)
 
