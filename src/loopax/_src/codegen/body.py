@@ -4,7 +4,8 @@ Note [Masks]. A uniform value is an LLVM scalar, and any other a vector. Uniform
 branches. Varying control flow narrows the mask of active lanes, and skips a region that has none, so code
 always runs for at least one item. That makes a uniform load safe with no mask. Inactive lanes compute
 garbage, which never reaches memory, a check or a result. Where every lane is known to be active, the mask
-is None. A consecutive value is held as the scalar of its first lane, which is all that an address needs.
+is None. A consecutive value is held as a scalar: its distance from the grid's index along the lanes. That
+does not change along a row, so an address is a fixed base plus the group's position.
 """
 
 import functools
@@ -35,7 +36,6 @@ class Body:
         self,
         memory: Memory,
         mask: Mask,
-        indices: Sequence[ll.Value],
         tape: Stack | Ring | None,
         fail: Fail | None,
     ) -> None:
@@ -43,7 +43,12 @@ class Body:
         self.masks = Masks(self.b, self.lanes, self.schedule.mask_bits)
         self.mask = self.entry_mask = mask and self.masks.hold(mask)
         self.tape, self.fail = tape, fail
-        self.values = dict(zip(self.schedule.program.indices, indices, strict=True))
+        indices = self.schedule.program.indices
+        places = zip(indices, memory.coordinates[self.schedule.rank - len(indices) :], strict=True)
+        self.values = {
+            i: llvm.resize(self.b, I64(0) if self._varies(i) else x, scalar.register_type(i.dtype))
+            for i, x in places
+        }
         self.uses: dict[ir.Value, int] = {}
         # Uniform indices that are at hand in 64 bits. Widening one again would lengthen a tight loop.
         self.widened: dict[ir.Value, ll.Value] = {}
@@ -62,8 +67,13 @@ class Body:
 
     def _get(self, x: ir.Value, varying: bool = False) -> ll.Value:
         if self.schedule.spread(x) == Spread.CONSECUTIVE:
-            return vectors.consecutive(self.b, self._held(x), self.lanes)
+            return self._consecutive(self._held(x))
         return llvm.splat(self.b, self._held(x), self.lanes) if varying else self._held(x)
+
+    def _consecutive(self, distance: ll.Value) -> ll.Value:
+        assert self.schedule.axis is not None
+        position = llvm.resize(self.b, self.memory.coordinates[self.schedule.axis], distance.type)
+        return vectors.consecutive(self.b, self.b.add(distance, position), self.lanes)
 
     def _like(self, xs: Sequence[ir.Value], models: Sequence[ir.Value]) -> list[ll.Value]:
         return [self._get(x, self._varies(model)) for x, model in zip(xs, models, strict=True)]
@@ -109,6 +119,10 @@ class Body:
         return None
 
     def _index(self, x: ir.Value) -> ll.Value:
+        index = self.schedule.lane_index
+        if index is not None and index.dtype == INT32 and self.schedule.spread(x) == Spread.CONSECUTIVE:
+            # Both it and the grid's index lie in [0, 2**31), so their distance has not wrapped.
+            return self._consecutive(llvm.resize(self.b, self._held(x), I64, signed=True))
         return self.widened.get(x) or self._get(x)
 
     def _alloc(self, op: ir.Op) -> None:

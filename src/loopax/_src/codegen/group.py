@@ -7,7 +7,7 @@ from llvmlite import ir as ll
 from loopax._src import ir
 from loopax._src.base import llvm
 from loopax._src.base.llvm import I32, I64
-from loopax._src.codegen import scalar, vectors
+from loopax._src.codegen import vectors
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import Local, Memory, new_local
@@ -73,9 +73,7 @@ def run_group(
         b.branch(failed)
 
     tape = _tape(frame, position, mask, growing)
-    Body(memory, mask, _indices(frame, position), tape, count_failure if schedule.flags else abort).run(
-        schedule.program.body
-    )
+    Body(memory, mask, tape, count_failure if schedule.flags else abort).run(schedule.program.body)
     if not schedule.flags:
         return
     done = b.append_basic_block()
@@ -97,7 +95,7 @@ def run_interior(
     frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], abort: Fail
 ) -> None:
     assert frame.schedule.interior is not None
-    body = Body(Memory(frame, position, partials, is_full=True), None, _indices(frame, position), None, abort)
+    body = Body(Memory(frame, position, partials, is_full=True), None, None, abort)
     body.run(frame.schedule.interior.body)
 
 
@@ -107,14 +105,6 @@ def _entry_mask(memory: Memory) -> Mask:
         return None
     left = b.trunc(llvm.intrinsic(b, "umin", memory.items_left(), I64(lanes)), I32)
     return b.icmp_signed("<", vectors.iota(I32, lanes), llvm.splat(b, left, lanes))
-
-
-def _indices(frame: Frame, position: Sequence[ll.Value]) -> list[ll.Value]:
-    b, program = frame.b, frame.schedule.program
-    places = position[len(position) - len(program.indices) :]
-    return [
-        llvm.resize(b, x, scalar.register_type(i.dtype)) for x, i in zip(places, program.indices, strict=True)
-    ]
 
 
 def _tape(
@@ -133,9 +123,7 @@ def _tape(
     rerun.function.attributes.add("noinline")
     stop, *place = rerun.extras
     lanes = place.pop() if mask else None
-    Body(Memory(rerun, place, {}), lanes, _indices(rerun, place), Ring(rerun, stop=stop), None).run(
-        tape.replay
-    )
+    Body(Memory(rerun, place, {}), lanes, Ring(rerun, stop=stop), None).run(tape.replay)
     rerun.b.ret(I32(0))
     return Ring(
         frame,
