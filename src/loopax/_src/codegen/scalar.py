@@ -200,6 +200,6 @@ _INTEGER: dict[str, Rule] = {
     "lt": lambda b, signed, x, y: compare(b, signed, "<", x, y),
     "le": lambda b, signed, x, y: compare(b, signed, "<=", x, y),
     "below": lambda b, signed, x, n: b.icmp_unsigned("<", x, n),
-    "wrap": lambda b, signed, i, n: b.select(b.icmp_signed("<", i, constant(i.type, 0)), b.add(i, n), i),
+    "wrap": lambda b, signed, i, n: llvm.intrinsic(b, "umin", i, b.add(i, n)),
     "distance": lambda b, signed, start, stop: b.sub(llvm.intrinsic(b, "smax", start, stop), start),
 }

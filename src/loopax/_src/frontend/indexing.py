@@ -110,7 +110,7 @@ def _checked(cx: Context, i: Any, extent: Extent, where: str) -> ir.Value:
     position = b.op("wrap", index, n) if dtypes.is_signed(index.dtype) else index
     text = f" is out of bounds for {where}"
     rest, values = ((f"{text}{extent}",), ()) if isinstance(extent, int) else ((text, ""), (n,))
-    b.check(b.op("below", position, n), ir.Failure("IndexError", ("index ", *rest)), index, *values)
+    b.check(b.op("below", position, n), ir.Failure("IndexError", ("index ", *rest)), position, *values)
     return position
 
 

@@ -101,7 +101,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "convert": Elementwise(1, "biuf"),
     "bitcast": Elementwise(1, "iuf", 0),
     # Index arithmetic has ops of its own, for range analysis to recognise.
-    "wrap": Elementwise(2, "i", 2, lambda i, n: i + n if i < 0 else i),
+    # `wrap` leaves an index that is out of range as it is, so the error needs no second copy of it.
+    "wrap": Elementwise(2, "i", 2, lambda i, n: i + n if -n <= i < 0 else i),
     "below": Elementwise(2, "iu", 1, lambda i, n: 0 <= i < n, BOOL),  # n is not negative
     "assume": Elementwise(3, "iu", 0, lambda x, low, high: x),  # x, known to lie in [low, high]
     "distance": Elementwise(2, "i", 2, lambda start, stop: max(stop - start, 0)),  # as an unsigned number

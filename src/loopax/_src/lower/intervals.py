@@ -104,9 +104,9 @@ def _negated(x: Range) -> Range:
 
 
 def _wrap(x: Range, n: Range) -> Range:
-    if x[1] < 0:
-        return x[0] + n[0], x[1] + n[1]
-    return x if x[0] >= 0 else (min(x[0] + n[0], 0), max(x[1], n[1] - 1))
+    below, above = (x[0], min(x[1], -n[0] - 1)), (max(x[0], 0), x[1])
+    wrapped = (max(x[0] + n[0], 0), min(x[1], -1) + n[1]) if x[0] < 0 else above
+    return hull(*(part for part in (below, wrapped, above) if part[0] <= part[1]))
 
 
 def _and(x: Range, y: Range) -> Range | None:

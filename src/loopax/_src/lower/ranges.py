@@ -22,7 +22,7 @@ _COMPARISONS = ("lt", "le", "eq", "ne", "below")
 
 def remove_checks(program: ir.Program, given: Mapping[ir.Value, Range] | None = None) -> ir.Program:
     """The result holds for the items whose indices lie in the `given` ranges, or else for all."""
-    whole = {i: (0, n - 1) for i, n in zip(program.indices, program.extents, strict=True)}
+    whole = {i: (0, max(n - 1, 0)) for i, n in zip(program.indices, program.extents, strict=True)}
     return _Ranges({**whole, **(given or {})}).run(program)
 
 
@@ -181,7 +181,7 @@ class _Ranges(ir.Rewriter):
         b, x = self.b, args[0]
         if kind in ("wrap", "abs") and ranges[0][0] >= 0:
             return x
-        if kind == "wrap" and ranges[0][1] < 0:
+        if kind == "wrap" and -ranges[1][0] <= ranges[0][0] and ranges[0][1] < 0:
             return b.op("add", *args)
         if kind in ("min", "max") and (order := intervals.less(ranges[0], ranges[1], 0)) != intervals.EITHER:
             return args[(order == intervals.TRUE) == (kind == "max")]
