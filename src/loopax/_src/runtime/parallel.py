@@ -6,7 +6,10 @@ long enough, by the estimate or by the clock. The job then moves to the heap and
 because a busy pool may start a helper long after the call has returned. Such a helper finds no chunk and
 touches nothing else. The caller waits only for helpers that have started, so it cannot deadlock.
 
-Chunks are claimed in order and a claimed chunk always runs, so the lowest failing chunk is always seen.
+The shared chunks lie in one stretch for each thread. A thread starts on the stretch that its core picks, and
+then helps with the others. So a core meets the same data in each step of a simulation, still in its cache.
+
+A failure stops only the chunks after it, so the lowest failing chunk is always seen.
 """
 
 import ctypes
@@ -26,6 +29,7 @@ NAP_US = 50
 CLOCK = time.CLOCK_MONOTONIC
 COARSE_CLOCK = 6 if sys.platform == "linux" else CLOCK  # ticks every few ms, and is far cheaper to read
 FAILED, NO_MEMORY = 1, 2
+MOST_STRETCHES = 64
 
 _Message = c_char * abi.MESSAGE_BYTES
 _FloatEnvironment = c_int64 * 8  # room for any system's fenv_t
@@ -45,7 +49,10 @@ Job = layout(
     busy_ns=c_int64,  # over all threads
     message=_Message,
     # State
-    next=c_int64,
+    next=c_int64,  # the first chunk that the caller has not run alone
+    stretches=c_int64,
+    claimed=c_int64 * MOST_STRETCHES,  # how many chunks of each
+    is_drained=c_int64,
     failed_chunk=c_int64,
     lock=c_int64,
     active=c_int64,
@@ -88,14 +95,14 @@ def deallocate(c: Code, memory: Word, stack: Word) -> None:
 
 
 def _fail(module: Module) -> None:
-    """fail(Job*, chunk, status, message): stops the job, and keeps the failure of the lowest chunk."""
+    """fail(Job*, chunk, status, message): keeps the failure of the lowest chunk."""
     c = Code(module, "fail", 4)
     job, (chunk, status, message) = c.args[0].view(Job), c.args[1:]
-    job.at("next").atomic("max", job["chunks"])
     with c.loop(lambda: job.at("lock").atomic("xchg", 1) != 0):
         c.call_int("sched_yield")
     with c.when(chunk < job["failed_chunk"]):
-        job.set(failed_chunk=chunk, status=status)
+        job.at("failed_chunk").atomic("xchg", chunk)
+        job["status"] = status
         c.call("memcpy", job.at("message"), message, abi.MESSAGE_BYTES)
     job.at("lock").atomic("xchg", 0)
     c.ret()
@@ -135,10 +142,18 @@ def _drain(module: Module) -> None:
     c = Code(module, "drain", 3)
     job, worker, stack = c.args[0].view(Job), c.args[1].view(Worker), c.args[2]
     start = c.call("now", CLOCK)
-    chunk = c.variable(job.at("next").atomic("add", 1))
-    with c.loop(lambda: chunk.load() < job["chunks"]):
-        _run_chunk(c, job, chunk.load(), worker, stack)
-        chunk.store(job.at("next").atomic("add", 1))
+    stretches, shared = job["stretches"], job["chunks"] - job["next"]
+    core = c.max(c.call_int("sched_getcpu"), 0) if sys.platform == "linux" else c.word(0)
+    with c.range(core, core + stretches) as turn:
+        stretch = turn % stretches
+        first, stop = (job["next"] + shared * k // stretches for k in (stretch, stretch + 1))
+        claimed = job.at("claimed") + stretch * 8
+        chunk = c.variable(first + claimed.atomic("add", 1))
+        with c.loop(lambda: chunk.load() < stop):
+            with c.when(chunk.load() < job.at("failed_chunk").atomic_load()):
+                _run_chunk(c, job, chunk.load(), worker, stack)
+            chunk.store(first + claimed.atomic("add", 1))
+    job.at("is_drained").atomic("xchg", 1)
     job.at("busy_ns").atomic("add", c.call("now", CLOCK) - start)
     c.ret()
 
@@ -147,7 +162,7 @@ def _help(module: Module) -> None:
     """help(Job*): what a thread of the pool runs. It rounds and flushes as the caller does."""
     c = Code(module, "help", 1)
     job = c.args[0].view(Job)
-    with c.when(job.at("next").atomic_load() < job["chunks"]):
+    with c.when(job.at("is_drained").atomic_load() == 0):
         worker, stack = _start_worker(c)
         own_environment = c.stack(ctypes.sizeof(_FloatEnvironment))
         c.call_int("fegetenv", own_environment)
@@ -164,9 +179,13 @@ def _recruit(module: Module) -> None:
     """recruit(CallFrame*, Job*, helpers, Worker*, stack): finishes the job with helpers, if it can."""
     c = Code(module, "recruit", 5)
     frame, own, (helpers, worker, stack) = c.args[0].view(xla.CallFrame), c.args[1].view(Job), c.args[2:]
+    own.set(stretches=c.min(helpers + 1, MOST_STRETCHES), is_drained=0)
+    c.call("memset", own.at("claimed"), 0, Job.claimed.size)
     job = c.call("malloc", ctypes.sizeof(Job)).view(Job)
     with c.when(job.address == 0):
-        c.ret(c.call("drain", own.address, worker, stack))
+        c.call("drain", own.address, worker, stack)
+        own["next"] = own["chunks"]
+        c.ret()
     c.call("memcpy", job.address, own.address, ctypes.sizeof(Job))
     job.set(active=0, references=helpers + 1)
     c.call_int("fegetenv", job.at("float_environment"))
@@ -198,7 +217,7 @@ def _parallel_for(module: Module) -> None:
     start = c.variable(0)
     with c.when(shareable):
         start.store(c.call("now", job["clock"]))
-    with c.loop(lambda: job["next"] < chunks):
+    with c.loop(lambda: (job["next"] < chunks) & (job["status"] == 0)):
         chunk = job["next"]
         with c.when(shareable & (c.max(job["expected_ns"], job["busy_ns"] * chunks) >= 2 * HELPER_NS)):
             left = chunks - chunk
