@@ -18,8 +18,8 @@ from loopax._src.base import compat
 from loopax._src.foreign.kernel_call import kernel_call
 from loopax._src.foreign.numba.api import numba_call
 from loopax._src.primitive.api import kernel
-from loopax._src.runtime.cpu import vector_bits
 from loopax._src.runtime.handler import cores
+from loopax._src.runtime.machine import host_features, vector_bits
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "llvmlite")
 _SIMD_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon", "sve")
@@ -62,11 +62,7 @@ def _show(label: str, text: str) -> None:
 
 def _describe_cpu() -> str:
     bits = vector_bits()
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every system
-        features = {}
-    listed = " ".join(filter(features.get, _SIMD_FEATURES)) or "features unknown"
+    listed = " ".join(filter(host_features().get, _SIMD_FEATURES)) or "features unknown"
     return f"{llvm.get_host_cpu_name()} ({listed}); {bits // 32} float32 lanes in each {bits}-bit register"
 
 

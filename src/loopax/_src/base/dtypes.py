@@ -1,5 +1,7 @@
 """The dtypes that compiled code knows."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -40,6 +42,11 @@ def bounds(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer dtype or bool."""
     bits = 1 if dtype == BOOL else 8 * dtype.itemsize
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if is_signed(dtype) else (0, (1 << bits) - 1)
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """`bounds`, or the infinities of a float."""
+    return (-math.inf, math.inf) if is_float(dtype) else bounds(dtype)
 
 
 def holds(dtype: DType, low: int, high: int) -> bool:

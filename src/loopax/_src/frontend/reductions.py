@@ -25,7 +25,7 @@ def _start(cx: Context, name: str, dtype: DType) -> tuple[str, ir.Const]:
     if name in ("any", "all") or (name in ("min", "max") and dtype == BOOL):
         return ("or", ir.FALSE) if name in ("any", "max") else ("and", ir.TRUE)
     if name in ("min", "max"):
-        low, high = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.bounds(dtype)
+        low, high = dtypes.extremes(dtype)
         return name, ir.Const(dtype, high if name == "min" else low)
     if name == "mean" or dtypes.is_float(dtype):
         dtype = max(inexact(cx, Kind(dtype)).dtype, FLOAT32, key=lambda d: d.itemsize)

@@ -21,21 +21,15 @@ Range = tuple[Any, Any]
 EITHER, FALSE, TRUE = (0, 1), (0, 0), (1, 1)
 
 
-def whole(dtype: DType) -> Range:
-    return (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.bounds(dtype)
-
-
-def beyond(x: Any, dtype: DType, direction: int) -> Any:
-    """The value of `dtype` next to `x`, upwards if `direction` is 1 and downwards if it is -1."""
-    if not dtypes.is_float(dtype):
-        return x + direction
+def beyond(x: float, dtype: DType, direction: int) -> float:
+    """The float of `dtype` next to `x`, upwards if `direction` is 1 and downwards if it is -1."""
     with np.errstate(all="ignore"):
         return float(np.nextafter(dtype.type(x), dtype.type(direction * math.inf)))
 
 
 def flushed(x: Range, dtype: DType) -> Range:
     """`x`, with zero if it has a subnormal, which compiled code may take for zero."""
-    tiny = float(np.finfo(dtype).tiny) if dtypes.is_float(dtype) else 0
+    tiny = float(np.finfo(dtype).tiny)
     return 0.0 if 0 < x[0] < tiny else x[0], 0.0 if -tiny < x[1] < 0 else x[1]
 
 

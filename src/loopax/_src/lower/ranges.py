@@ -39,7 +39,7 @@ class _Ranges(ir.Rewriter):
             return int(x.value), int(x.value)
         if isinstance(x, ir.Const) and x.value == x.value and intervals.is_tracked(x.dtype):
             return intervals.flushed((x.value, x.value), x.dtype)
-        own = self.known.get(x) or intervals.whole(x.dtype)
+        own = self.known.get(x) or dtypes.extremes(x.dtype)
         if x.dtype == INT64 and (op := x.made_by("convert")) and op.args[0].dtype == INT32:
             narrow = self.range(op.args[0])
             low, high = max(own[0], narrow[0]), min(own[1], narrow[1])

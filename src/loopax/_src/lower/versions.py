@@ -13,9 +13,8 @@ _MOST_OPS = 100  # in a longer body, the checks do not matter
 
 
 def version_loops(program: ir.Program) -> ir.Program:
-    if not any(op.kind == "loop" and _sweeps(op) for op in program.body.walk()):
-        return program
-    return _Version().run(program)
+    sweeps = {op: found for op in program.body.walk() if op.kind == "loop" and (found := _sweeps(op))}
+    return _Version(sweeps).run(program) if sweeps else program
 
 
 def _sweeps(loop: ir.Op) -> dict[ir.Op, ir.Value]:
@@ -38,8 +37,9 @@ def _sweeps(loop: ir.Op) -> dict[ir.Op, ir.Value]:
 
 
 class _Version(ir.Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, sweeps: dict[ir.Op, dict[ir.Op, ir.Value]]) -> None:
         super().__init__()
+        self.sweeps = sweeps
         self.settled: dict[ir.Op, ir.Value] = {}
         self.counter: ir.Value = ir.Undef(INT64)
 
@@ -55,7 +55,7 @@ class _Version(ir.Rewriter):
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if op in self.settled:
             return [self._within(op) if op.kind == "wrap" else ir.TRUE]
-        sweeps = _sweeps(op) if op.kind == "loop" else {}
+        sweeps = self.sweeps.get(op)
         if not sweeps:
             return super().rewrite(op)
         b, self.counter = self.b, op.regions[0].params[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 
 TOKEN: Any = object()  # in place of a result's type
 
@@ -47,15 +47,10 @@ def _primitive(name: str) -> Primitive:
     """There is one for each name, as XLA names an instruction, and its event in a profile, after it."""
     primitive = Primitive(f"loopax_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(_run, primitive))
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_result_types)
     mlir.register_lowering(primitive, _lower)
     return primitive
-
-
-def _run(primitive: Primitive, *operands: Any, **params: Any) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return jax.jit(lambda *operands: primitive.bind(*operands, **params))(*operands)
 
 
 def _result_types(*_: Any, results: Any, **params: Any) -> list[Any]:

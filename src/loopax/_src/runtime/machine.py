@@ -27,7 +27,7 @@ def keep_forever(value: T) -> T:
 
 
 @functools.cache
-def _features() -> llvm.FeatureMap:
+def host_features() -> llvm.FeatureMap:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
@@ -38,13 +38,13 @@ def _features() -> llvm.FeatureMap:
 
 def vector_bits() -> int:
     """The width of this machine's SIMD registers."""
-    features = _features()
+    features = host_features()
     return 512 if features.get("avx512f") else 256 if features.get("avx") else 128
 
 
 def _target_machine(level: int) -> llvm.TargetMachine:
-    features = _features().flatten()
-    if _features().get("avx2"):  # LLVM avoids AMD's gathers, but its own sequence is up to 1.8x slower
+    features = host_features().flatten()
+    if host_features().get("avx2"):  # LLVM avoids AMD's gathers, but its own sequence is up to 1.8x slower
         features += ",+fast-gather"
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(

@@ -3,7 +3,7 @@
 Every value is a signed 64-bit word, addresses included: the calling conventions of 64-bit machines pass
 integers and pointers alike. Layouts are `ctypes` structures, which Python code can share.
 
-It writes text, because every process waits for this code, and `llvmlite.ir` takes ten times as long.
+It writes text, because every process waits for this code, and `llvmlite.ir` takes several times as long.
 """
 
 from __future__ import annotations

@@ -1,6 +1,5 @@
 """Reductions, running totals and products. Half-precision floats accumulate in float32."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ def _identity(op: str, dtype: Any) -> Element:
         return tensors.constant(dtype, {"mul": 1, "and": -1}.get(op, 0))
     if pairs.width(dtype) == 2:
         raise Unsupported(f"`{op}` of complex numbers")
-    low, high = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.bounds(dtype)
+    low, high = dtypes.extremes(dtype)
     return ir.Const(dtype, low if op == "max" else high)
 
 
