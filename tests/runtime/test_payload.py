@@ -23,7 +23,7 @@ def run(code):
 def test_a_payload_is_deterministic_and_names_no_target():
     text = 'target triple = "x86_64-pc-linux-gnu"\n' + module(DOUBLE, "x out", [0])
     assert pack(text, optimise=True) == double(optimise=True) != double(optimise=False)
-    bitcode, optimise, _ = unpack(pack(text, optimise=True))
+    bitcode, optimise, *_ = unpack(pack(text, optimise=True))
     assert optimise
     assert "target " not in str(llvm.parse_bitcode(bitcode))
 

@@ -46,7 +46,8 @@ def _words(name: str, fields: str) -> Layout:
 
 
 # One place in a compiled program that calls a payload. Its shapes never change.
-Site = _words("Site", "plan run modes cores measured_ns")
+# `releases` points to a counter: see Note [Freeing machine code].
+Site = _words("Site", "plan run modes in_order cores measured_ns releases")
 Buffer = _words("Buffer", "data dims")
 Plan = _words("Plan", "units cost scratch_bytes")
 # `offset` is the place of a summed result within each copy.
@@ -128,7 +129,7 @@ def _each_block(module: Module) -> None:
                 c.call(task, blocks.address, 0, 0)
             with c.when(count > 1):
                 job = c.local(Job, task=task, context=blocks.address, chunks=count, scratch_bytes=0)
-                job.set(threads=call["threads"], clock=parallel.CLOCK)
+                job.set(threads=call["threads"], in_order=0, clock=parallel.CLOCK)
                 job.set(expected_ns=result["bytes"] * passes // (8 * BYTES_PER_NS))
                 c.call("parallel_for", call["frame"], job.address)
     c.ret()
@@ -274,7 +275,7 @@ def _execute(module: Module) -> None:
     with c.when(call["copies"] == 0):
         out_of_memory()
 
-    job.set(chunks=chunks, threads=threads, scratch_bytes=plan["scratch_bytes"])
+    job.set(chunks=chunks, threads=threads, in_order=site["in_order"], scratch_bytes=plan["scratch_bytes"])
     status = c.call("parallel_for", frame.address, job.address)
     with c.when((status == 0) & (chunks > 1)):
         busy_ns = c.select(tiny, c.min(job["busy_ns"], TINY_NS), job["busy_ns"])

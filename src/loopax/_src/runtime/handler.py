@@ -1,6 +1,6 @@
 """The Python half of the one XLA FFI handler: it registers the handler, and compiles payloads.
 
-XLA calls a handler as soon as it is registered, and never forgets it. So the import compiles only two small
+XLA calls a handler as soon as it is registered, and never forgets it. So the import compiles only its small
 entries, and a process has one `Handler` however often this package is imported.
 """
 
@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 
-from loopax._src.base import abi, sections
-from loopax._src.runtime import execute, machine, payload, sites, xla
+from loopax._src.base import sections
+from loopax._src.runtime import machine, payload, sites, xla
+from loopax._src.runtime.loaded import Libraries
 from loopax._src.runtime.plugin import Plugin
 
 TARGET = "loopax_cpu_v1"
-FOREIGN_PREFIX = "loopax_foreign_"
 
 _libc = ctypes.CDLL(None)
 _malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc))
@@ -59,13 +59,12 @@ def _as_handler(stage: Callable[[Any], int]) -> int:
 
 class Handler:
     def __init__(self) -> None:
-        # Functions of this process that payloads may call. Their names start with FOREIGN_PREFIX.
+        # Functions of this process that payloads may call. Their names start with `loaded.FOREIGN_PREFIX`.
         self.foreign: dict[str, int] = {}
         self.plugin: Plugin | None = None
-        self._compiled: dict[bytes, list[int]] = {}  # by checksum, as the next is
-        self._nodes: dict[bytes, Any] = {}
+        self._libraries = Libraries(self.foreign)
+        self._nodes: dict[bytes, Any] = {}  # by checksum
         self._lock = threading.Lock()
-        self._type_info = xla.TypeInfo(ctypes.sizeof(xla.TypeInfo), 0, _address(_libc.free))
         load_section = _as_handler(self._load_section)
         self._shared = sites.Shared(
             instantiate=_as_handler(self._instantiate),
@@ -73,8 +72,9 @@ class Handler:
             execute_section=load_section,
         )
         self._type_id = ctypes.addressof(self._shared) + sites.Shared.type_id.offset
-        entries = machine.compile_support(str(sites.entry_module(ctypes.addressof(self._shared))))
-        self._program_entry, self.section_entry = machine.load(entries, sites.ENTRIES)
+        entries = str(sites.entry_module(ctypes.addressof(self._shared)))
+        self._program_entry, self.section_entry, delete_site = machine.load_support(entries, sites.ENTRIES)
+        self._type_info = xla.TypeInfo(ctypes.sizeof(xla.TypeInfo), 0, delete_site)
 
     def register(self) -> None:
         """JAX holds these registrations back until its back ends start."""
@@ -90,29 +90,20 @@ class Handler:
         self.plugin = Plugin(c_api)
         self.plugin.lend(TARGET, self.section_entry)
 
-    def _site(self, stored: bytes) -> Any:
-        contents = payload.unpack(stored)
-        with self._lock:
-            if not self._shared.execute_program:
-                native = machine.compile_support(str(sites.module(ctypes.addressof(self._shared))))
-                program, section, insert = machine.load(native, sites.FUNCTIONS)
-                self._insert = _Function(insert)
-                self._shared.execute_section, self._shared.execute_program = section, program
-            if contents.digest not in self._compiled:
-                self._compiled[contents.digest] = self._compile(contents)
-            return execute.Site(*self._compiled[contents.digest], cores=cores())
-
-    def _compile(self, contents: payload.Contents) -> list[int]:
-        object_file, undefined = machine.compile_kernel(contents.bitcode, contents.optimise)
-        foreign = [name for name in undefined if name.startswith(FOREIGN_PREFIX)]
-        if not all(name in self.foreign for name in foreign):
-            raise payload.PayloadError("it is a numba_call of another process: compile the program here")
-        names = [abi.PLAN_NAME, abi.RUN_NAME, abi.RESULTS_NAME]
-        return machine.load(object_file, names, {name: self.foreign[name] for name in foreign})
+    def _new_site(self, contents: payload.Contents) -> Any:
+        """The caller holds the lock."""
+        if not self._shared.execute_program:
+            native = str(sites.module(ctypes.addressof(self._shared)))
+            program, section, insert = machine.load_support(native, sites.FUNCTIONS)
+            self._insert = _Function(insert)
+            self._shared.execute_section, self._shared.execute_program = section, program
+        return self._libraries.new_site(contents, cores())
 
     def _instantiate(self, frame: Any) -> int:
-        site = self._site(_payload_of(frame))
-        state = _malloc(ctypes.sizeof(site))  # XLA frees it with the executable.
+        contents = payload.unpack(_payload_of(frame))
+        with self._lock:
+            site = self._new_site(contents)
+        state = _malloc(ctypes.sizeof(site))  # XLA deletes it with the executable.
         if not state:
             raise MemoryError
         ctypes.memmove(state, ctypes.addressof(site), ctypes.sizeof(site))
@@ -121,12 +112,16 @@ class Handler:
         )
 
     def preload(self, stored: bytes) -> None:
-        """Compiles a payload that a CPU section of a GPU program will call."""
-        site, digest = self._site(stored), payload.unpack(stored).digest
+        """Compiles a payload that a CPU section of a GPU program will call.
+
+        The plugin does not say when it destroys a program, so this site is never deleted.
+        """
+        contents = payload.unpack(stored)
         with self._lock:
-            if digest not in self._nodes:
-                self._nodes[digest] = sites.Node(digest=tuple(digest), site=site)
-                self._insert(ctypes.addressof(self._nodes[digest]))
+            if contents.digest not in self._nodes:
+                node = sites.Node(digest=tuple(contents.digest), site=self._new_site(contents))
+                self._nodes[contents.digest] = node
+                self._insert(ctypes.addressof(node))
 
     def _load_section(self, frame: Any) -> int:
         """The first call of a payload in a section that another process lowered."""

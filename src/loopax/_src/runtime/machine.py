@@ -83,12 +83,6 @@ def kernel_assembly(bitcode: bytes, optimise: bool) -> str:
         return target.emit_assembly(module)
 
 
-def compile_support(llvm_ir: str) -> bytes:
-    """An object file of the runtime's own code, which every process waits for: it is not optimised."""
-    with _target_machine(0) as target, _parsed(llvm_ir, target) as module:
-        return target.emit_object(module)
-
-
 @functools.cache
 def _linker() -> llvm.LLJIT:
     # LLVM calls libgcc for what the CPU lacks, such as some conversions. jaxlib loads it, but privately.
@@ -98,12 +92,21 @@ def _linker() -> llvm.LLJIT:
     return keep_forever(llvm.create_lljit_compiler(_target_machine(0), use_jit_link=True))
 
 
-def load(object_file: bytes, names: Sequence[str], imports: Mapping[str, int] | None = None) -> list[int]:
-    """Loads an object file for the life of the process, and gives the addresses of `names`."""
+def link(object_file: bytes, names: Sequence[str], imports: Mapping[str, int]) -> llvm.ResourceTracker:
+    """Loads an object file until the result is closed or collected. It maps `names` to addresses."""
     builder = llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
-    for name, address in (imports or {}).items():
+    for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in names:
         builder.export_symbol(name)
-    library = keep_forever(builder.link(_linker(), f"loopax{next(_library_numbers)}"))
+    return builder.link(_linker(), f"loopax{next(_library_numbers)}")
+
+
+def load_support(llvm_ir: str, names: Sequence[str]) -> list[int]:
+    """Loads the runtime's own code for the life of the process, and gives the addresses of `names`.
+
+    Every process waits for this code, so it is not optimised.
+    """
+    with _target_machine(0) as target, _parsed(llvm_ir, target) as module:
+        library = keep_forever(link(target.emit_object(module), names, {}))
     return [library[name] for name in names]

@@ -8,6 +8,8 @@ touches nothing else. The caller waits only for helpers that have started, so it
 
 The shared chunks lie in one stretch for each thread. A thread starts on the stretch that its core picks, and
 then helps with the others. So a core meets the same data in each step of a simulation, still in its cache.
+If a chunk may wait for an earlier one, that could leave every thread waiting for a chunk that none has
+started. Such a job is `in_order`, and has a single stretch.
 
 A failure stops only the chunks after it, so the lowest failing chunk is always seen.
 """
@@ -42,6 +44,7 @@ Job = layout(
     chunks=c_int64,
     scratch_bytes=c_int64,
     threads=c_int64,
+    in_order=c_int64,
     expected_ns=c_int64,
     clock=c_int64,  # what the caller reads while it is alone
     # Results
@@ -179,7 +182,7 @@ def _recruit(module: Module) -> None:
     """recruit(CallFrame*, Job*, helpers, Worker*, stack): finishes the job with helpers, if it can."""
     c = Code(module, "recruit", 5)
     frame, own, (helpers, worker, stack) = c.args[0].view(xla.CallFrame), c.args[1].view(Job), c.args[2:]
-    own.set(stretches=c.min(helpers + 1, MOST_STRETCHES), is_drained=0)
+    own.set(stretches=c.select(own["in_order"] != 0, 1, c.min(helpers + 1, MOST_STRETCHES)), is_drained=0)
     c.call("memset", own.at("claimed"), 0, Job.claimed.size)
     job = c.call("malloc", ctypes.sizeof(Job)).view(Job)
     with c.when(job.address == 0):

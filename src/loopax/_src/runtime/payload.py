@@ -11,7 +11,7 @@ MAGIC = b"loopax"
 VERSION = 1
 DIGEST_OFFSET, DIGEST_BYTES = 8, 32
 _HEADER = struct.Struct(f"<6sH{DIGEST_BYTES}s")  # magic, version, SHA-256 of the rest
-_OPTIMISE = 1  # a bit of the flags byte
+_OPTIMISE, _ANY_ORDER = 1, 2  # bits of the flags byte
 
 
 class PayloadError(ValueError):
@@ -21,19 +21,22 @@ class PayloadError(ValueError):
 class Contents(NamedTuple):
     bitcode: bytes
     optimise: bool
+    in_order: bool
     digest: bytes
 
 
-def pack(llvm_ir: str, *, optimise: bool) -> bytes:
+def pack(llvm_ir: str, *, optimise: bool, in_order: bool = False) -> bytes:
     """Stores a module that follows the entry ABI. Equal arguments give equal bytes.
 
     `optimise` asks for LLVM's full pipeline, which code that is vectorised already does not need.
+    `in_order` lets a unit wait for an earlier one: see Note [Sharing a job].
     """
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         module.verify()
         module.triple = module.data_layout = ""
         bitcode = module.as_bitcode()
-    body = bytes([_OPTIMISE if optimise else 0]) + zlib.compress(bitcode)
+    flags = (_OPTIMISE if optimise else 0) | (0 if in_order else _ANY_ORDER)
+    body = bytes([flags]) + zlib.compress(bitcode)
     return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
 
@@ -49,4 +52,5 @@ def unpack(payload: bytes) -> Contents:
     body = payload[_HEADER.size :]
     if version == 0 or hashlib.sha256(body).digest() != digest:
         raise PayloadError("the stored code is damaged: its checksum does not match")
-    return Contents(zlib.decompress(body[1:]), bool(body[0] & _OPTIMISE), digest)
+    flags = body[0]
+    return Contents(zlib.decompress(body[1:]), bool(flags & _OPTIMISE), not flags & _ANY_ORDER, digest)

@@ -23,12 +23,12 @@ Shared = layout(
 )
 Node = layout("Node", next=c_int64, digest=c_uint8 * payload.DIGEST_BYTES, site=execute.Site)
 
-ENTRIES = ("program_entry", "section_entry")
+ENTRIES = ("program_entry", "section_entry", "delete_site")
 FUNCTIONS = ("execute_program", "execute_section", "insert")
 
 
 def entry_module(shared_address: int) -> Module:
-    """The handlers that XLA is given. They answer what registration asks, and forward the rest."""
+    """The functions that XLA is given. The handlers answer what registration asks, and forward the rest."""
     module = Module()
     for name in ENTRIES:
         c = Code(module, name, 1)
@@ -44,7 +44,17 @@ def entry_module(shared_address: int) -> Module:
         else:
             stage = shared["execute_section"]
         c.ret(c.call(stage, frame.address))
+    _delete_site(module)
     return module
+
+
+def _delete_site(module: Module) -> None:
+    """delete_site(Site*): XLA calls it when it destroys the executable."""
+    c = Code(module, "delete_site", 1)
+    site = c.args[0].view(execute.Site)
+    site["releases"].atomic("add", 1)
+    c.call("free", site.address)
+    c.ret()
 
 
 def module(shared_address: int) -> Module:

@@ -24,7 +24,8 @@ from loopax._src.base.llvm import call as call_external
 from loopax._src.foreign.numba import guards
 from loopax._src.foreign.numba.functions import Function, Slot
 from loopax._src.foreign.numba.values import Buffer, Frame, array_type, check_returned
-from loopax._src.runtime.handler import FOREIGN_PREFIX, HANDLER
+from loopax._src.runtime.handler import HANDLER
+from loopax._src.runtime.loaded import FOREIGN_PREFIX
 from loopax._src.runtime.machine import keep_forever
 from loopax._src.runtime.payload import pack
 

@@ -64,6 +64,11 @@ class _Entry:
     def _grid(self, buffers: Value) -> list[Value]:
         return [self._dimension(buffers, self.GRID, axis) for axis in (1, 2, 3)]
 
+    def _earliest_failure(self, buffers: Value) -> Value:
+        """A word after the globals: the complement of the first block of the earliest run that has failed."""
+        globals_ = buffers.at(self.FIRST + len(self.buffers), abi.BUFFER_BYTES).load(POINTER)
+        return globals_.at(round_up(self.translation.globals.size, 8))
+
     def plan(self) -> None:
         code = Code(self.unit, [POINTER, POINTER])
         buffers, plan = code.arguments
@@ -87,6 +92,9 @@ class _Entry:
         else:
             code.call("llvm.reset.fpenv", None)
         status = code.call("blocks", U32, *code.arguments)
+        buffers, begin, *_ = code.arguments
+        with code.when(status.ne(0)):
+            code.emit(U64, f"atomicrmw umax {self._earliest_failure(buffers)}, {~begin} monotonic")
         code.call("fesetenv", S32, environment)
         code.leave(f"ret {status}")
         code.define(abi.RUN_NAME, U32, "noinline optnone")
@@ -155,6 +163,12 @@ class _Entry:
                 code.leave("ret i32 1")
             return status
 
+        def give_up_after_failure() -> None:
+            """This block may be waiting for one that will never finish. The call raises that one's error."""
+            failure = code.emit(U64, f"load atomic i64, {self._earliest_failure(buffers)} monotonic, align 8")
+            with code.when(failure > ~begin.to(U64)):
+                code.leave("ret i32 0")
+
         with code.count(begin, end) as block:
             for axis, index in enumerate(
                 (block % grid[0], block / grid[0] % grid[1], block / grid[0] / grid[1])
@@ -166,7 +180,7 @@ class _Entry:
             if self.takes_turns:
                 with code.count(0, self.launch.threads) as thread:
                     saved(thread).store(0)
-                scheduler.Turns(machine, step).run()
+                scheduler.Turns(machine, step).run(give_up_after_failure)
             else:
                 scheduler.run_in_order(machine, step)
         code.leave("ret i32 0")
@@ -189,12 +203,12 @@ def build(
     entry.blocks()
     modes = ", ".join([f"i8 {abi.WRITTEN}"] * (results + 1))
     text = f"{entry.unit}\n@{abi.RESULTS_NAME} = constant [{results + 1} x i8] [{modes}]"
-    return payload.pack(text, optimise=launch.inline), entry.translation
+    return payload.pack(text, optimise=launch.inline, in_order=True), entry.translation
 
 
-def _initial(segment: Segment) -> Any:
+def _initial(segment: Segment, size: int) -> Any:
     data = np.frombuffer(segment.initial, np.uint8)
-    return data if len(data) == segment.size else jnp.pad(data, (0, segment.size - len(data)))
+    return data if len(data) == size else jnp.pad(data, (0, size - len(data)))
 
 
 def run(
@@ -217,8 +231,9 @@ def run(
         for i, (label, x) in enumerate(zip(labels, [*map(jax.typeof, operands), *results], strict=True))
     )
     code, translation = build(ptx, name, launch, buffers, len(results))
-    globals_ = _initial(translation.globals)
-    extra = jnp.zeros((0, *grid), np.uint8), _initial(translation.constants), globals_
+    constants = _initial(translation.constants, translation.constants.size)
+    globals_ = _initial(translation.globals, round_up(translation.globals.size, 8) + 8)
+    extra = jnp.zeros((0, *grid), np.uint8), constants, globals_
     shifted = {_Entry.FIRST + operand: result for operand, result in aliases.items()}
     *outputs, _ = cpu.launch(
         code,

@@ -34,7 +34,7 @@ class Turns:
         # For each barrier: the warps that have arrived, those it waits for (0 for all), and its sum.
         self.arrived, self.expected, self.sums = (self.code.allocate(8 * BARRIERS) for _ in range(3))
 
-    def run(self) -> None:
+    def run(self, each_round: Callable[[], None]) -> None:
         code, machine = self.code, self.machine
         with code.count(0, 32 * self.warps) as thread:
             machine.team(m.WAIT, thread).store(
@@ -44,6 +44,7 @@ class Turns:
             self._reset(barrier)
         self.live_warps.store(self.warps)
         with code.loop() as done:
+            each_round()
             self.progress.store(0)
             with code.count(0, self.warps) as warp:
                 self._turn(warp * 32)
