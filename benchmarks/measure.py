@@ -1,10 +1,12 @@
 """Checks that contenders agree, and measures their time and memory."""
 
+import contextlib
 import importlib
 import importlib.util
 import math
 import multiprocessing
 import os
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -14,8 +16,8 @@ import numpy as np
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 ROUNDS = 3
 TURN_SECONDS = 0.1
-# Idle worker threads, Numba's above all, spin for some milliseconds and would slow the next contender.
-PAUSE_SECONDS = 0.03
+PAUSE_SECONDS = 0.01
+LONGEST_PAUSES = 50
 
 BLOCKED = "Numba-SIMD"
 # Each module has functions named after workloads, and `bind(f, args, results)`, which gives `(call, fetch)`.
@@ -27,6 +29,10 @@ PEERS = {
     "JAX": "peer_jax",
     "Warp": "peer_warp",
 }
+# For a whole function, a module has `formulations(text)` in place of the named functions.
+WHOLE_PEERS = {"NumPy": "whole_numpy", "Numba": "whole_numba", "JAX": "whole_jax"}
+
+failures = []
 
 
 def on_cpu():
@@ -35,15 +41,19 @@ def on_cpu():
 
 def installed_peers():
     numba = ["Numba", BLOCKED] if on_cpu() else ["numba.cuda"]
-    packages = dict.fromkeys(numba, "numba") | {"JAX": "jax", "Warp": "warp"}
+    packages = dict.fromkeys(numba, "numba") | {"JAX": "jax", "Warp": "warp", "NumPy": "numpy"}
     return [peer for peer, package in packages.items() if importlib.util.find_spec(package)]
 
 
-def peer_module(peer):
-    return importlib.import_module(PEERS[peer])
+def peer_module(peer, whole=False):
+    return importlib.import_module((WHOLE_PEERS if whole else PEERS)[peer])
 
 
 def formulations(peer, workload):
+    if peer not in (WHOLE_PEERS if workload.text else PEERS):
+        return []
+    if workload.text:
+        return peer_module(peer, whole=True).formulations(workload.text)
     found = getattr(peer_module(peer), workload.peer_name or workload.name, [])
     return found if isinstance(found, list) else [found]
 
@@ -58,30 +68,51 @@ def check(label, results, expected, outliers=0):
             raise AssertionError(f"{label} differs from loopax in {wrong:.3%} of its results.")
 
 
-def checked_calls(workload, args, peers, **options):
+@contextlib.contextmanager
+def reported(label):
+    """A failure inside is printed and counted, and the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(label)
+        print(f"\nFailed: {label}: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+
+
+def checked_calls(workload, args, peers, guard=contextlib.nullcontext, **options):
     """For loopax and each peer that has this workload, a call for each formulation. Their values agree."""
     call, fetch = peer_module("JAX").bind(workload.function, args, None, **options)
     calls, expected = {"loopax": [call]}, fetch()
     for peer in peers:
         for f in formulations(peer, workload):
-            results = [np.full(x.shape, -1, x.dtype) for x in expected]
-            call, fetch = peer_module(peer).bind(f, args, results, **options)
-            check(f"{workload.name} in {peer}", fetch(), expected, workload.outliers)
-            calls.setdefault(peer, []).append(call)
+            with guard(label := f"{workload.name} in {peer}"):
+                results = [np.full(x.shape, -1, x.dtype) for x in expected]
+                call, fetch = peer_module(peer, bool(workload.text)).bind(f, args, results, **options)
+                check(label, fetch(), expected, workload.outliers)
+                calls.setdefault(peer, []).append(call)
     return calls
 
 
 def contenders(workload, args, peers, **options):
-    """The fastest call of each."""
+    """The fastest call of each. A peer that fails is reported and left out."""
 
     def fastest(calls):
         return min(calls, key=_turn) if len(calls) > 1 else calls[0]
 
-    return {name: fastest(calls) for name, calls in checked_calls(workload, args, peers, **options).items()}
+    checked = checked_calls(workload, args, peers, reported, **options)
+    return {name: fastest(calls) for name, calls in checked.items()}
+
+
+def _wait_for_idle_threads():
+    """OpenBLAS's and Numba's workers spin after a call, and would take a core from the next contender."""
+    for _ in range(LONGEST_PAUSES):
+        before = time.process_time()
+        time.sleep(PAUSE_SECONDS)
+        if time.process_time() - before < PAUSE_SECONDS / 20:
+            return
 
 
 def _turn(call):
-    time.sleep(PAUSE_SECONDS)
+    _wait_for_idle_threads()
     best, deadline = math.inf, time.perf_counter() + TURN_SECONDS
     while best == math.inf or time.perf_counter() < deadline:
         start = time.perf_counter()

@@ -49,17 +49,17 @@ def heading(peers):
     if not measure.on_cpu():
         hardware = f"{jax.devices()[0].device_kind}, beside {hardware}"
     packages = {"Numba": "numba", measure.BLOCKED: "numba", "numba.cuda": "numba", "Warp": "warp-lang"}
-    names = ["jax", "llvmlite", *sorted({packages[peer] for peer in peers if peer in packages})]
+    names = ["jax", "llvmlite", "numpy", *sorted({packages[peer] for peer in peers if peer in packages})]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     print(
         f"{hardware}, {platform.system()}.\n"
         f"Python {platform.python_version()}, loopax {loopax.__version__}, {versions}.\n\n"
         "Contenders run in one process, once their values are checked against each other. They take\n"
         f"{measure.ROUNDS} turns of {measure.TURN_SECONDS} s each, and the least time of a call is given.\n"
-        "Plain JAX is the fastest of up to three formulations. Numba and Warp run loopax's loop over one\n"
-        f"item; {measure.BLOCKED} is Numba rearranged by hand so that it vectorises across items. They use\n"
-        "IEEE arithmetic with fused multiply-adds, as loopax does, and fill results that are already\n"
-        "allocated. On a CPU, Warp uses one core.",
+        "Plain JAX is the fastest of up to three formulations. On batches, Numba and Warp run loopax's loop\n"
+        f"over one item; {measure.BLOCKED} is Numba rearranged by hand so that it vectorises across items.\n"
+        "They use IEEE arithmetic with fused multiply-adds, as loopax does, and fill results that are\n"
+        "already allocated. On a CPU, Warp uses one core.",
         flush=True,
     )
 

@@ -1,13 +1,15 @@
-"""Times loopax beside Numba, plain JAX and Warp on JAX's default device, and prints Markdown tables.
+"""Times loopax beside NumPy, Numba, JAX and Warp on JAX's default device, and prints Markdown tables.
 
 python benchmarks/run.py                      # everything, in a few minutes
 python benchmarks/run.py speed --chart speed.svg
 python benchmarks/run.py styles floors -w diffuse histogram --peers Numba
+python benchmarks/run.py arrays loops -w gram heat --peers NumPy Numba
 """
 
 import argparse
 import functools
 import os
+import sys
 
 import gradients
 import jax
@@ -16,6 +18,8 @@ import numpy as np
 import overheads
 import peaks
 import report
+import whole
+from programs import WHOLE
 from report import ms, number, ratio, table
 from workloads import ALL, FIRST, JAX_CALLS, STYLES, find
 
@@ -101,6 +105,8 @@ SECTIONS = {
     "scaling": gradients.scaling,
     "jax-calls": jax_calls,
     "styles": functools.partial(comparison, "Six more styles", STYLES),
+    "arrays": whole.arrays,
+    "loops": whole.loops,
     "threads": overheads.threads,
     "first-call": overheads.first_call,
     "call-cost": overheads.call_cost,
@@ -111,7 +117,7 @@ SECTIONS = {
 def main(argv=None):
     # Numba and Warp need some of a GPU's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    names = list(dict.fromkeys(w.name for w in ALL))
+    names = list(dict.fromkeys(w.name for w in ALL + WHOLE))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
     parser.add_argument(
@@ -124,7 +130,10 @@ def main(argv=None):
         help=f"any of: {' '.join(names)}",
     )
     parser.add_argument(
-        "--peers", nargs="*", choices=measure.PEERS, help="by default, all that are installed"
+        "--peers",
+        nargs="*",
+        choices=measure.PEERS | measure.WHOLE_PEERS,
+        help="by default, all that are installed",
     )
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the section `speed`; needs matplotlib")
     options = parser.parse_args(argv)
@@ -142,6 +151,8 @@ def main(argv=None):
         SECTIONS[section](choose, peers)
     if options.chart:
         report.chart({w.title: times(w, peers) for w in choose(FIRST)}, options.chart)
+    if measure.failures:
+        sys.exit(f"\nThese failed: {', '.join(measure.failures)}.")
 
 
 if __name__ == "__main__":

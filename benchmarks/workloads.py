@@ -40,6 +40,7 @@ class Workload:
     dtype: str = "float32"
     outliers: float = 0  # the share of results that rounding may send down another branch
     peer_name: str = ""  # the peers' function, if it has another name
+    text: Callable | None = None  # of a whole function: what loopax and its peers all start from
 
     def arguments(self, size=None):
         arrays = self.inputs(np.random.default_rng(0), size or self.size)

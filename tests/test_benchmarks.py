@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "benchmarks"))
 
 import measure  # noqa: E402
+import programs  # noqa: E402
+import whole  # noqa: E402
 import workloads  # noqa: E402
 
 SIZE = 19  # more than one group of lanes, and not a whole number of them
@@ -75,6 +77,46 @@ def test_compiled_numba_agrees(workload):
 def test_warp_agrees(workload):
     pytest.importorskip("warp")
     agree(workload, "Warp")
+
+
+def distinct(group):
+    """One workload for each text, since the tests set the size."""
+    return list({w.text or w.name: w for w in group}.values())
+
+
+@each(distinct(programs.ARRAYS + programs.KALMAN + programs.SORTS))
+def test_array_programs_agree(workload):
+    with workload.precision():
+        calls = measure.checked_calls(workload, workload.arguments(6), ["NumPy", "JAX"])
+    assert list(calls) == ["loopax", "NumPy", "JAX"]
+
+
+@each(distinct(programs.WHOLE))
+def test_whole_functions_agree_with_numba_as_python(workload, monkeypatch):
+    plain = measure.formulations("Numba", workload)[0].py_func
+    monkeypatch.setattr(measure.peer_module("Numba", whole=True), "formulations", lambda text: [plain])
+    agree(workload, "Numba", size=6)
+
+
+@pytest.mark.slow
+@each(distinct(programs.WHOLE))
+def test_whole_functions_agree_with_compiled_numba(workload):
+    agree(workload, "Numba")
+
+
+@each(distinct(programs.BATCHED))
+def test_kept_loops_agree_with_batches(workload):
+    with workload.precision():
+        assert list(whole.kept_and_batched(workload, workload.arguments(SIZE))) == ["loopax", "Batched"]
+
+
+def test_a_failing_peer_is_reported_and_left_out(monkeypatch, capsys):
+    workload = programs.SORTS[0]
+    monkeypatch.setattr(measure, "failures", [])
+    monkeypatch.setattr(measure.peer_module("NumPy", whole=True), "formulations", lambda text: [np.negative])
+    assert list(measure.contenders(workload, workload.arguments(6), ["NumPy", "JAX"])) == ["loopax", "JAX"]
+    assert measure.failures == ["sort in NumPy"]
+    assert "differs from loopax" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("wrong", [np.float32([1, 2.1]), np.float32([1, np.nan]), np.float64([1, 2])])
