@@ -84,6 +84,18 @@ def _pow_exponent(t: Term, z: Term, x: Term, y: Term) -> Term:
     return t * (z * x("eq", 0).where(1, x, x)("log"))
 
 
+def _atan2(t: Term, side: Term, y: Term, x: Term) -> Term:
+    """It divides twice by the radius, whose square could overflow or vanish."""
+    radius = y("hypot", x)
+    return t * (side / radius / radius)
+
+
+def _tanh(t: Term, z: Term, x: Term) -> Term:
+    """The usual 1 - z * z has no correct digit once z rounds to 1."""
+    small = (x("abs") * -2)("exp")
+    return t * (small * 4 / ((small + 1) * (small + 1)))
+
+
 def _zeta(x: Term, s: Term | float) -> Term:
     return x.op("zeta", s, x)
 
@@ -111,20 +123,21 @@ PARTIALS: dict[str, Sequence[Partial | None]] = {
     "exp2": [lambda t, z, x: t * (z * math.log(2))],
     "expm1": [lambda t, z, x: t * x("exp")],
     "log": [lambda t, z, x: t / x],
-    "log2": [lambda t, z, x: t / (x * math.log(2))],
-    "log10": [lambda t, z, x: t / (x * math.log(10))],
+    "log2": [lambda t, z, x: t * (1 / math.log(2) / x)],
+    "log10": [lambda t, z, x: t * (1 / math.log(10) / x)],
     "log1p": [lambda t, z, x: t / (x + 1)],
     "pow": [_pow_base, _pow_exponent],
+    "as_power": [None, lambda t, z, _, x, n: t * (z * (1 / x * n)), None],
     "sin": [lambda t, z, x: t * x("cos")],
     "cos": [lambda t, z, x: t * -x("sin")],
     "tan": [lambda t, z, x: t * (z * z + 1)],
     "asin": [lambda t, z, x: t / ((1 - x) * (x + 1))("sqrt")],
     "acos": [lambda t, z, x: t / -((1 - x) * (x + 1))("sqrt")],
     "atan": [lambda t, z, x: t / (x * x + 1)],
-    "atan2": [lambda t, z, y, x: t * (x / (x * x + y * y)), lambda t, z, y, x: t * (-y / (x * x + y * y))],
+    "atan2": [lambda t, z, y, x: _atan2(t, x, y, x), lambda t, z, y, x: _atan2(t, -y, y, x)],
     "sinh": [lambda t, z, x: t * x("cosh")],
     "cosh": [lambda t, z, x: t * x("sinh")],
-    "tanh": [lambda t, z, x: t * ((1 - z) * (z + 1))],
+    "tanh": [_tanh],
     "asinh": [lambda t, z, x: t / x("hypot", 1)],
     "acosh": [lambda t, z, x: t / ((x - 1)("sqrt") * (x + 1)("sqrt"))],
     "atanh": [lambda t, z, x: t / ((1 - x) * (x + 1))],
@@ -150,7 +163,7 @@ def tangent(
     if op.kind == "select":
         return b.op("select", args[0], *(t or ir.Const(z.dtype, 0) for t in tangents[1:]))
     if op.kind == "div" and args[0] == ir.Const(z.dtype, 1):  # which needs no further division
-        return tangents[1] and (Term(b, tangents[1]) * -(Term(b, z) * Term(b, z))).value
+        return tangents[1] and (Term(b, tangents[1]) * Term(b, z) * -Term(b, z)).value
     total = None
     for partial, t in zip(PARTIALS[op.kind], tangents, strict=True):
         if partial is not None and t is not None:

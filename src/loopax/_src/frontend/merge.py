@@ -203,7 +203,7 @@ def _equal(x: Any, y: Any) -> bool:
     if isinstance(x, Unset) and isinstance(y, Unset):
         return True
     if isinstance(x, Num) and isinstance(y, Num):
-        return (x.value, x.weak) == (y.value, y.weak)
+        return (x.value, x.weak, x.python) == (y.value, y.weak, y.python)
     return x is y or (type(x) is type(y) and isinstance(x, int | float | str) and repr(x) == repr(y))
 
 
@@ -275,7 +275,7 @@ def _build(leaf: _Same | Kind | _View, fresh: Callable[[ir.Type], ir.Value]) -> 
     if isinstance(leaf, _Same):
         return leaf.value
     if isinstance(leaf, Kind):
-        return Num(fresh(leaf.dtype), leaf.weak, leaf.span)
+        return Num(fresh(leaf.dtype), leaf.weak, leaf.span, leaf.python)
     ref, offset, *strides = (fresh(part.type) if isinstance(part, _Slot) else part for part in leaf.parts)
     shape = tuple(Length(fresh(n.type), n.most) if isinstance(n, _Length) else n for n in leaf.shape)
     return views.window(

@@ -19,11 +19,21 @@ class Kind(NamedTuple):
     dtype: DType
     weak: bool = False
     span: tuple[int, int] | None = None
+    python: bool = False
+
+    @property
+    def is_pythons(self) -> bool:
+        """Whether plain Python would have a number of its own here, and not one of NumPy's."""
+        return self.weak or self.python
+
+    def number(self, value: ir.Value) -> Num:
+        """The result of arithmetic in this kind."""
+        return Num(value, self.weak, python=self.python)
 
 
 def kind_of(cx: Context, x: Any) -> Kind:
     if isinstance(x, Num):
-        return Kind(x.dtype, x.weak, x.span)
+        return Kind(x.dtype, x.weak, x.span, x.python)
     if isinstance(x, AnyArray) and not has_pairs(x):
         return Kind(x.dtype)
     if isinstance(x, bool):
@@ -61,6 +71,11 @@ def promote(cx: Context, *kinds: Kind) -> Kind:
 
 
 def _promote(cx: Context, x: Kind, y: Kind) -> Kind:
+    kind = _join(cx, x, y)
+    return kind._replace(python=not kind.weak and x.is_pythons and y.is_pythons)
+
+
+def _join(cx: Context, x: Kind, y: Kind) -> Kind:
     x, y = sorted((x, y), key=lambda k: (_RANK[dtypes.KINDS[k.dtype]], not k.weak, k.dtype.itemsize))
     if _RANK[dtypes.KINDS[x.dtype]] < _RANK[dtypes.KINDS[y.dtype]]:
         return y

@@ -6,7 +6,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import BOOL, INT64, UINT64
+from loopax._src.base.dtypes import BOOL, FLOAT32, INT64, UINT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import Kind, cast, exact_int, inexact, kind_of, promote, unify
@@ -45,7 +45,7 @@ def unary(cx: Context, name: str, x: Any) -> Any:
         return x
     kind = _arithmetic_kind(cx, x)
     value = cast(cx, x, kind.dtype)
-    return Num(value if name == "pos" else cx.b.op(name, value), kind.weak)
+    return kind.number(value if name == "pos" else cx.b.op(name, value))
 
 
 def truth(cx: Context, x: Any) -> ir.Value:
@@ -54,9 +54,8 @@ def truth(cx: Context, x: Any) -> ir.Value:
 
 def choose(cx: Context, c: ir.Value, x: Any, y: Any) -> Num:
     kind = unify(cx, kind_of(cx, x), kind_of(cx, y))
-    return Num(
-        cx.b.op("select", c, *(cast(cx, z, kind.dtype, wrap=True) for z in (x, y))), kind.weak, kind.span
-    )
+    value = cx.b.op("select", c, *(cast(cx, z, kind.dtype, wrap=True) for z in (x, y)))
+    return Num(value, kind.weak, kind.span, kind.python)
 
 
 def extreme(cx: Context, name: str, x: Any, y: Any) -> Any:
@@ -67,24 +66,15 @@ def extreme(cx: Context, name: str, x: Any, y: Any) -> Any:
     kind = unify(cx, *kinds)
     if dtypes.is_int(kind.dtype) and exact_int(*kinds) is not None:
         return Num(cx.b.op(name, cast(cx, x, kind.dtype), cast(cx, y, kind.dtype)), kind.weak)
-    return choose(cx, binary(cx, "lt" if name == "min" else "gt", y, x).value, y, x)
-
-
-def round_to(cx: Context, x: Any, decimals: Any) -> Any:
-    """Rounds as NumPy does: it scales, takes the nearest even integer and scales back."""
-    digits, kind = static_int(decimals), kind_of(cx, x)
-    if digits is None or (digits < 0 and not dtypes.is_float(kind.dtype)):
-        raise KernelError("This rounding is not supported.", "Scale the number, round it, and scale it back.")
-    if not dtypes.is_float(kind.dtype):
-        return x
-    forth, back = ("mul", "div") if digits >= 0 else ("div", "mul")
-    scale = 10.0 ** abs(digits)
-    return apply(cx, back, kind, apply(cx, "rint", kind, apply(cx, forth, kind, x, scale)), scale)
+    chosen = choose(cx, binary(cx, "lt" if name == "min" else "gt", y, x).value, y, x)
+    if dtypes.is_int(kind.dtype) and name == "min":  # of a uint64 and a signed integer, so it fits the latter
+        return Num(cx.b.convert(chosen.value, INT64), kind.weak)
+    return chosen
 
 
 def apply(cx: Context, op: str, kind: Kind, *xs: Any) -> Num:
     """An IR op on numbers that are first converted to `kind`."""
-    return Num(cx.b.op(op, *(cast(cx, x, kind.dtype) for x in xs)), kind.weak)
+    return kind.number(cx.b.op(op, *(cast(cx, x, kind.dtype) for x in xs)))
 
 
 def common(cx: Context, *xs: Any) -> Kind:
@@ -149,7 +139,7 @@ def _floored(op: str) -> Callable[[Context, Any, Any], Num]:
         kind = _arithmetic_kind(cx, x, y)
         if dtypes.is_float(kind.dtype):
             quotient, remainder = _float_divmod(cx.b, cast(cx, x, kind.dtype), cast(cx, y, kind.dtype))
-            return Num(quotient if op == "floordiv" else remainder, kind.weak)
+            return kind.number(quotient if op == "floordiv" else remainder)
         cx.b.check(truth(cx, y), ir.Failure("ZeroDivisionError", ("integer division or modulo by zero",)))
         return _exactly(cx, op, x, y)
 
@@ -175,15 +165,28 @@ def _power(cx: Context, x: Any, y: Any) -> Num:
     base = cast(cx, x, kind.dtype)
     if dtypes.is_int(kind.dtype):
         value = _product(b, base, n) if n is not None and n >= 0 else _integer_power(cx, base, y)
-    elif n is not None and 0 <= n <= _LONGEST_PRODUCT:
-        value = _product(b, base, n)
-    elif n is not None and -_LONGEST_PRODUCT <= n < 0:
-        value = b.op("div", 1.0, _product(b, base, -n))
+    elif n is not None:
+        value = whole_power(b, base, n)
     elif isinstance(y, float) and y == 0.5:
         value = b.op("sqrt", base)
     else:
         value = b.op("pow", base, cast(cx, y, kind.dtype))
-    return Num(value, kind.weak)
+    return kind.number(value)
+
+
+def whole_power(b: ir.Builder, x: ir.Value, n: int) -> ir.Value:
+    """The float `x` to the power `n`."""
+    if x.dtype.itemsize < 4:
+        return b.convert(whole_power(b, b.convert(x, FLOAT32), n), x.dtype)
+    if abs(n) > _LONGEST_PRODUCT:
+        return b.op("pow", x, float(n))
+    if n >= 0:
+        return _product(b, x, n)
+    if n == -1:
+        return b.op("div", 1.0, x)
+    # The reciprocals of the largest floats are subnormal, and would be flushed but for the factor of 4.
+    divisor = b.op("mul", b.op("mul", _product(b, x, -n // 2), 4), _product(b, x, -n - -n // 2))
+    return b.op("as_power", b.op("div", 4.0, divisor), x, n)
 
 
 def _product(b: ir.Builder, x: ir.Value, n: int) -> ir.Value:
@@ -214,7 +217,7 @@ def _comparison(op: str, swap: bool = False) -> Callable[[Context, Any, Any], Nu
     def rule(cx: Context, x: Any, y: Any) -> Num:
         x, y = (y, x) if swap else (x, y)
         kinds = kind_of(cx, x), kind_of(cx, y)
-        weak = kinds[0].weak and kinds[1].weak
+        weak = all(kind.is_pythons for kind in kinds)
         floating = any(dtypes.is_float(kind.dtype) for kind in kinds)
         dtype = promote(cx, *kinds).dtype if floating else exact_int(*kinds)
         if dtype is not None:

@@ -31,12 +31,14 @@ class Dynamic:
 class Num(Dynamic):
     """A scalar. A weak one stands for a Python number, and gives way to the dtype of its partner.
 
-    `span` bounds a weak integer that can only be one of some literals.
+    `span` bounds a weak integer that can only be one of some literals. `python` marks a float from `math`. It
+    keeps the precision of its argument, so it is not weak, but its comparisons give Python's bools.
     """
 
     value: ir.Value
     weak: bool = False
     span: tuple[int, int] | None = None
+    python: bool = False
 
     @property
     def dtype(self) -> DType:

@@ -107,6 +107,9 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "assume": Elementwise(3, "iu", 0, lambda x, low, high: x),  # x, known to lie in [low, high]
     "distance": Elementwise(2, "i", 2, lambda start, stop: max(stop - start, 0)),  # as an unsigned number
     "stop_gradient": Elementwise(1, "f", 0, lambda x: x),
+    # as_power(z, x, n) is z, which is known to equal x ** n for a constant n < 0. It has the derivative of
+    # the power. That of the steps which made z would pass through z * z, and overflow long before z does.
+    "as_power": Elementwise(3, "f", 0, lambda z, x, n: z),
     **_routines(1, 1, "floor ceil trunc rint"),
     # signed_like is a copysign that can change only the sign of a zero, so its derivative is 1.
     **_routines(2, 1, "copysign signed_like"),

@@ -111,6 +111,7 @@ METHODS: dict[str, Rule] = {
     **creation.METHODS,
     **routed.METHODS,
     **{name: FUNCTIONS[getattr(np, name)] for name in (*reductions.NAMES, "dot", "clip", "round")},
+    "item": builtins.item,
     "conj": _conjugate,
     "conjugate": _conjugate,
     "nonzero": lambda cx, a: refused.counted("nonzero"),

@@ -17,9 +17,20 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import flow, iteration, lengths, operators, ragged, reductions, scalars
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
+from loopax._src.frontend.library import creation, rounding
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import AnyArray, Dynamic, Num, Unreachable, describe, is_static, static_int
+from loopax._src.frontend.values import (
+    AnyArray,
+    Complex,
+    Dynamic,
+    Num,
+    Unreachable,
+    describe,
+    has_pairs,
+    is_static,
+    static_int,
+)
 
 
 def static_call(function: Callable[..., Any]) -> Rule:
@@ -64,13 +75,21 @@ def _bool(cx: Context, x: Any = False) -> Any:
     return value.value if isinstance(value, ir.Const) else Num(value, weak=True)
 
 
+def item(cx: Context, a: Any) -> Any:
+    """The one element of `a`, as a Python number."""
+    x = creation.METHODS["reshape"](cx, a, ())
+    if isinstance(x, Complex):
+        return Complex(_float(cx, x.first), _float(cx, x.second))
+    return {"b": _bool, "f": _float}.get(dtypes.KINDS[kind_of(cx, x).dtype], to_int)(cx, x)
+
+
 def _round(cx: Context, number: Any, ndigits: Any = None) -> Any:
     if is_static((number, ndigits)) and (not isinstance(number, float) or math.isfinite(number)):
         return run_static(round, number, ndigits)
     kind = kind_of(cx, number)
     if ndigits is None:
         return to_int(cx, scalars.apply(cx, "rint", kind, number) if dtypes.is_float(kind.dtype) else number)
-    return scalars.round_to(cx, number, ndigits)
+    return rounding.round_to(cx, number, ndigits, exact=kind.is_pythons)
 
 
 def _pow(cx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
@@ -98,13 +117,18 @@ def _fold(cx: Context, iterable: Any, start: Any, step: Callable[[Env, Any], Sta
     return state[NEXT][VALUE]
 
 
+def reduce(cx: Context, function: Callable[[Any, Any], Any], iterable: Any, start: Any) -> Any:
+    return _fold(cx, iterable, start, lambda env, x: {NEXT: {VALUE: function(env[VALUE], x)}})
+
+
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
     start = ragged.stored(cx, start)
     if isinstance(iterable, AnyArray) and len(iterable.shape) > 1:
-        return operators.binary(cx, "add", start, reductions.reduce(cx, "sum", iterable, 0))
-    return _fold(
-        cx, iterable, start, lambda env, x: {NEXT: {VALUE: operators.binary(cx, "add", env[VALUE], x)}}
-    )
+        total = reductions.reduce(cx, "sum", iterable, 0)
+        if not has_pairs(start):  # np.sum widens small integers, but `+` does not
+            total = creation.convert(cx, total, scalars.common(cx, start, iterable).dtype)
+        return operators.binary(cx, "add", start, total)
+    return reduce(cx, functools.partial(operators.binary, cx, "add"), iterable, start)
 
 
 def _search(wanted: bool, cx: Context, iterable: Any) -> Any:
@@ -127,12 +151,8 @@ def _extreme(name: str, cx: Context, first: Any, *rest: Any) -> Any:
     if nonempty == ir.FALSE:
         raise KernelError(f"`{name}` of an empty sequence.", "Test its length first.")
     cx.b.check(nonempty, ir.Failure("ValueError", (f"{name}() of an empty sequence",)))
-    return _fold(
-        cx,
-        iteration.skip_first(cx, items),
-        items.item(0),
-        lambda env, x: {NEXT: {VALUE: scalars.extreme(cx, name, env[VALUE], x)}},
-    )
+    choose = functools.partial(scalars.extreme, cx, name)
+    return reduce(cx, choose, iteration.skip_first(cx, items), items.item(0))
 
 
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:

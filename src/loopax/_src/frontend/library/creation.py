@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +13,7 @@ from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import arrays, pairs, ragged, reductions, scalars, ufuncs, views
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.promotion import cast, inexact, kind_of
 from loopax._src.frontend.values import Array, Num, Window, is_static, static_int
 from loopax._src.frontend.views import Shape
 
@@ -126,12 +125,15 @@ def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any
     start, stop, step = (x if isinstance(x, float) else _shape(cx, x, -(2**63))[0] for x in bounds)
     count = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
     dtype = as_dtype(cx, dtype, scalars.common(cx, start, stop, step).dtype)
+    if dtypes.is_int(dtype):  # NumPy converts the first two elements, and goes on by their difference
+        start, step = int(start), int(start + step) - int(start)
     return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, step))
 
 
 def _linspace(cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Array:
     (count,) = _shape(cx, num)
-    step = scalars.binary(cx, "truediv", scalars.binary(cx, "sub", stop, start), max(count - endpoint, 1))
+    length = scalars.apply(cx, "sub", inexact(cx, scalars.common(cx, start, stop)), stop, start)
+    step = scalars.binary(cx, "truediv", length, max(count - endpoint, 1))
     result = _tabulate(cx, (count,), kind_of(cx, step).dtype, lambda i: _affine(cx, i, start, step))
     if endpoint and count > 1:
         arrays.put(cx, result, [count - 1], stop)
@@ -180,10 +182,6 @@ def _dot(cx: Context, a: Any, b: Any) -> Any:
     return reductions.matmul(cx, a, b)
 
 
-def _item(cx: Context, a: Any) -> Any:
-    return jax.tree.map(lambda x: Num(x.value, weak=True), _reshape(cx, a, ()))
-
-
 def _view(cx: Context, x: Any, dtype: Any) -> Num:
     dtype = as_dtype(cx, dtype)
     if not isinstance(x, Num) or x.dtype.itemsize != dtype.itemsize or dtypes.BOOL in (x.dtype, dtype):
@@ -216,7 +214,6 @@ METHODS: dict[str, Rule] = {
     "astype": convert,
     "flatten": lambda cx, a: _reshape(cx, arrays.from_nested(cx, a), -1),
     "fill": _fill,
-    "item": _item,
     "view": _view,
 }
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from loopax._src import ir
@@ -13,7 +15,7 @@ from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import arrays, iteration, scalars, ufuncs
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.library import builtins, refused
+from loopax._src.frontend.library import builtins, refused, rounding
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, unify
 from loopax._src.frontend.values import Num, is_static
@@ -59,14 +61,10 @@ def _float_kind(cx: Context, *xs: Any) -> Kind:
     return inexact(cx, scalars.common(cx, *xs))
 
 
-def _float_op(op: str, in_math: bool = False) -> Rule:
-    def kind(cx: Context, *xs: Any) -> Kind:
-        integral = not dtypes.is_float(scalars.common(cx, *xs).dtype)
-        return Kind(cx.float, True) if in_math and integral else _float_kind(cx, *xs)
-
+def _float_op(op: str) -> Rule:
     if ir.ELEMENTWISE[op].arity == 1:
-        return lambda cx, x: scalars.apply(cx, op, kind(cx, x), x)
-    return lambda cx, x, y: scalars.apply(cx, op, kind(cx, x, y), x, y)
+        return lambda cx, x: scalars.apply(cx, op, _float_kind(cx, x), x)
+    return lambda cx, x, y: scalars.apply(cx, op, _float_kind(cx, x, y), x, y)
 
 
 def _operator(name: str) -> Rule:
@@ -88,14 +86,14 @@ def _whole(op: str) -> Rule:
     return rule
 
 
-def _test(name: str, weak: bool) -> Rule:
+def _test(name: str) -> Rule:
     def rule(cx: Context, x: Any) -> Num:
         b, value = cx.b, cast(cx, x, _float_kind(cx, x).dtype)
         if name == "isnan":
-            return Num(b.op("ne", value, value), weak)
+            return Num(b.op("ne", value, value))
         if name == "signbit":
-            return Num(b.op("lt", b.op("copysign", 1.0, value), 0), weak)
-        return Num(b.op("eq" if name == "isinf" else "lt", b.op("abs", value), math.inf), weak)
+            return Num(b.op("lt", b.op("copysign", 1.0, value), 0))
+        return Num(b.op("eq" if name == "isinf" else "lt", b.op("abs", value), math.inf))
 
     return rule
 
@@ -105,38 +103,71 @@ def _scaled(factor: float) -> Rule:
 
 
 def _log(cx: Context, x: Any, base: Any = None) -> Num:
-    log = _float_op("log", True)
+    log = _float_op("log")
     if base is None:
         return log(cx, x)
     return scalars.binary(cx, "truediv", log(cx, x), math.log(base) if is_static(base) else log(cx, base))
 
 
 def _hypot(cx: Context, x: Any, *rest: Any) -> Num:
-    return functools.reduce(functools.partial(_float_op("hypot", True), cx), rest or [0.0], x)
+    return functools.reduce(functools.partial(_float_op("hypot"), cx), rest or [0.0], x)
 
 
-def _gcd(cx: Context, x: Any, y: Any) -> Num:
+def _dist(cx: Context, p: Any, q: Any) -> Any:
+    differences = iteration.zip_(cx, p, q, strict=True)
+
+    def add(length: Any, pair: tuple[Any, Any]) -> Num:
+        return _hypot(cx, length, scalars.binary(cx, "sub", *(as_python_float(cx, x) for x in pair)))
+
+    return builtins.reduce(cx, add, differences, 0.0)
+
+
+def _magnitudes(cx: Context, x: Any, y: Any) -> tuple[Kind, ir.Value, ir.Value]:
+    """The kind of a gcd or an lcm, and its arguments' absolute values, which only unsigned dtypes hold."""
     b, kind = cx.b, unify(cx, kind_of(cx, x), kind_of(cx, y))
     if not dtypes.is_int(kind.dtype):
         raise KernelError("`gcd` and `lcm` take integers.", "Convert the arguments with int(...).")
-    first, second = (cast(cx, z, kind.dtype) for z in (x, y))
 
+    def size(z: Any) -> ir.Value:
+        signed = dtypes.is_signed(kind_of(cx, z).dtype)
+        value = b.op("abs", cast(cx, z, dtypes.int_type(kind.dtype.itemsize, signed), wrap=True))
+        return b.convert(value, dtypes.int_type(kind.dtype.itemsize, signed=False))
+
+    return kind, size(x), size(y)
+
+
+def _euclid(b: ir.Builder, first: ir.Value, second: ir.Value) -> ir.Value:
     def step(_: ir.Value, pair: list[ir.Value]) -> list[ir.Value]:
         rest = b.op("rem", *pair)
         return [b.op("ne", rest, 0), pair[1], rest]
 
-    return Num(b.op("abs", b.loop(ir.FOREVER, b.op("ne", second, 0), [first, second], step)[0]), kind.weak)
+    return b.loop(ir.FOREVER, b.op("ne", second, 0), [first, second], step)[0]
+
+
+def _gcd(cx: Context, x: Any, y: Any) -> Num:
+    kind, first, second = _magnitudes(cx, x, y)
+    return kind.number(cx.b.convert(_euclid(cx.b, first, second), kind.dtype))
 
 
 def _lcm(cx: Context, x: Any, y: Any) -> Num:
-    divisor = scalars.extreme(cx, "max", _gcd(cx, x, y), 1)
-    return scalars.unary(cx, "abs", scalars.binary(cx, "mul", scalars.binary(cx, "floordiv", x, divisor), y))
+    b, (kind, first, second) = cx.b, _magnitudes(cx, x, y)
+    divisor = b.op("max", _euclid(b, first, second), 1)
+    return kind.number(b.convert(b.op("mul", b.op("div", first, divisor), second), kind.dtype))
+
+
+def _of_python_ints(rule: Rule, identity: int) -> Rule:
+    def over_all(cx: Context, *xs: Any) -> Any:
+        given = [x if dtypes.is_float(kind_of(cx, x).dtype) else builtins.to_int(cx, x) for x in xs]
+        return functools.reduce(functools.partial(rule, cx), given if given[1:] else [*given, identity])
+
+    return over_all
 
 
 def _isqrt(cx: Context, n: Any) -> Num:
     b, kind = cx.b, kind_of(cx, n)
-    if not dtypes.is_int(kind.dtype):
+    if dtypes.is_float(kind.dtype):
         raise KernelError("`isqrt` takes an integer.", "Convert the argument with int(...).")
+    kind = kind_of(cx, n := builtins.to_int(cx, n))
     given = cast(cx, n, kind.dtype)
     b.check(b.op("le", 0, given), ir.Failure("ValueError", ("isqrt() argument must be nonnegative",)))
     value = b.convert(given, dtypes.UINT64 if kind.dtype.itemsize == 8 else dtypes.UINT32)
@@ -157,9 +188,16 @@ def _isclose(cx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any =
     )
 
 
+def _either(cx: Context, x: Any, y: Any) -> Kind:
+    """The kind in which NumPy chooses between two numbers: a float, if no integer holds both."""
+    kinds = kind_of(cx, x), kind_of(cx, y)
+    promoted = scalars.common(cx, x, y)
+    return promoted if dtypes.is_float(promoted.dtype) else unify(cx, *kinds)
+
+
 def _extremum(op: str) -> Rule:
     def rule(cx: Context, x: Any, y: Any) -> Num:
-        kind = unify(cx, kind_of(cx, x), kind_of(cx, y))
+        kind = _either(cx, x, y)
         return scalars.apply(cx, {"min": "and", "max": "or"}[op] if kind.dtype == BOOL else op, kind, x, y)
 
     return rule
@@ -169,7 +207,7 @@ def _skipping_nan(op: str) -> Rule:
     def rule(cx: Context, x: Any, y: Any) -> Num:
         result = _extremum(op)(cx, x, y)
         for one, other in ((x, y), (y, x)):
-            result = scalars.choose(cx, _test("isnan", False)(cx, one).value, other, result)
+            result = scalars.choose(cx, _test("isnan")(cx, one).value, other, result)
         return result
 
     return rule
@@ -183,6 +221,8 @@ def _clip(cx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
 def _where(cx: Context, condition: Any, x: Any = None, y: Any = None) -> Num:
     if x is None and y is None:
         refused.counted("where")
+    if dtypes.is_float((kind := _either(cx, x, y)).dtype):
+        x = kind.number(cast(cx, x, kind.dtype))
     return scalars.choose(cx, scalars.truth(cx, condition), x, y)
 
 
@@ -207,44 +247,88 @@ def _logical(op: str) -> Rule:
 
 
 def _modf(cx: Context, x: Any) -> tuple[Num, Num]:
-    whole = _float_op("trunc", True)(cx, x)
-    fraction = scalars.choose(
-        cx, _test("isinf", False)(cx, x).value, 0.0, scalars.binary(cx, "sub", x, whole)
-    )
+    whole = _float_op("trunc")(cx, x)
+    fraction = scalars.choose(cx, _test("isinf")(cx, x).value, 0.0, scalars.binary(cx, "sub", x, whole))
     return scalars.apply(cx, "signed_like", kind_of(cx, whole), fraction, x), whole
 
 
+def _log_of_sum(exp: str, log_of_base: float) -> Rule:
+    """JAX's derivative subtracts the result from an argument, which cancels when they are large."""
+
+    def rule(cx: Context, x: Any, y: Any) -> Num:
+        op, kind = cx.b.op, _float_kind(cx, x, y)
+        x, y = (cast(cx, z, kind.dtype) for z in (x, y))
+        high, low = (op("select", op("lt", x, y), *pair) for pair in ((y, x), (x, y)))
+        same_infinity = op("and", op("eq", x, y), op("eq", op("abs", x), math.inf))
+        gap = op("select", same_infinity, 0, op("sub", low, high))
+        return kind.number(op("add", high, op("div", op("log1p", op(exp, gap)), log_of_base)))
+
+    return rule
+
+
 def _ldexp(cx: Context, x: Any, n: Any) -> Num:
-    kind = _float_kind(cx, x)
-    half = scalars.binary(cx, "floordiv", n, 2)  # 2**n alone could overflow where the result does not
-    for part in (half, scalars.binary(cx, "sub", n, half)):
-        x = scalars.apply(cx, "mul", kind, x, scalars.apply(cx, "exp2", kind, part))
-    return x
+    """2**n could overflow where the result does not. Three finite factors reach across the whole range."""
+    b, kind = cx.b, _float_kind(cx, x)
+    value, rest = cast(cx, x, kind.dtype), cast(cx, n, dtypes.FLOAT32)
+    most = -jnp.finfo(kind.dtype).minexp
+    for _ in range(3):
+        part = b.op("min", b.op("max", rest, -most), most)
+        value, rest = b.op("mul", value, b.op("exp2", b.convert(part, kind.dtype))), b.op("sub", rest, part)
+    return kind.number(value)
 
 
-_MATH: dict[str, Rule] = {
-    **{name: _float_op(op, True) for op, (name, _) in _FLOAT_FUNCTIONS.items() if name},
-    **{
-        op: (lambda cx, x, op=op: builtins.to_int(cx, _whole(op)(cx, x))) for op in ("floor", "ceil", "trunc")
-    },
-    **{name: _test(name, True) for name in ("isnan", "isinf", "isfinite")},
+def as_python_float(cx: Context, x: Any) -> Any:
+    """An argument of `math`. float32 and float64 keep their precision. The rest become the default float."""
+    if not isinstance(x, Num):
+        return x
+    if x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return Num(x.value, x.weak, python=not x.weak)
+    return Num(cast(cx, x, cx.float), weak=True)
+
+
+def of_python_floats(rule: Rule) -> Rule:
+    """`rule` as a function of `math` or `cmath`, which take and give Python's numbers."""
+
+    @functools.wraps(rule)
+    def converting(cx: Context, *args: Any, **keywords: Any) -> Any:
+        def as_result(x: Any) -> Any:
+            if not isinstance(x, Num) or dtypes.is_float(x.dtype):
+                return as_python_float(cx, x)
+            return builtins.item(cx, x)
+
+        given = jax.tree.map(functools.partial(as_python_float, cx), args)
+        return jax.tree.map(as_result, rule(cx, *given, **keywords))
+
+    return converting
+
+
+_OF_FLOATS: dict[str, Rule] = {
+    **{name: _float_op(op) for op, (name, _) in _FLOAT_FUNCTIONS.items() if name},
+    **{name: _test(name) for name in ("isnan", "isinf", "isfinite")},
     "log": _log,
     "hypot": _hypot,
     "degrees": _scaled(180 / math.pi),
     "radians": _scaled(math.pi / 180),
-    "gcd": _gcd,
-    "lcm": _lcm,
-    "isqrt": _isqrt,
     "isclose": _isclose,
     "modf": _modf,
-    "ldexp": _ldexp,
+}
+
+_MATH: dict[str, Rule] = {
+    **{name: of_python_floats(rule) for name, rule in _OF_FLOATS.items()},
+    **{
+        op: (lambda cx, x, op=op: builtins.to_int(cx, _whole(op)(cx, x))) for op in ("floor", "ceil", "trunc")
+    },
+    "gcd": _of_python_ints(_gcd, 0),
+    "lcm": _of_python_ints(_lcm, 1),
+    "isqrt": _isqrt,
+    "ldexp": lambda cx, x, i: _ldexp(cx, as_python_float(cx, x), i),
 }
 
 UFUNCS: dict[str, Rule] = {
     **{name: _float_op(op) for op, (_, name) in _FLOAT_FUNCTIONS.items() if name},
     **{name: _operator(operator) for name, operator in _OPERATORS.items()},
     **{op: _whole(op) for op in ("floor", "ceil", "trunc")},
-    **{name: _test(name, False) for name in ("isnan", "isinf", "isfinite", "signbit")},
+    **{name: _test(name) for name in ("isnan", "isinf", "isfinite", "signbit")},
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},
     **dict.fromkeys(("abs", "absolute"), lambda cx, x: scalars.unary(cx, "abs", x)),
     **dict.fromkeys(("degrees", "rad2deg"), _scaled(180 / math.pi)),
@@ -263,9 +347,10 @@ UFUNCS: dict[str, Rule] = {
     "gcd": _gcd,
     "lcm": _lcm,
     "ldexp": _ldexp,
+    "logaddexp": _log_of_sum("exp", 1.0),
+    "logaddexp2": _log_of_sum("exp2", math.log(2)),
     "clip": _clip,
-    "round": lambda cx, a, decimals=0: scalars.round_to(cx, a, decimals),
-    "around": lambda cx, a, decimals=0: scalars.round_to(cx, a, decimals),
+    **dict.fromkeys(("round", "around"), lambda cx, a, decimals=0: rounding.round_to(cx, a, decimals)),
     "where": _where,
 }
 
@@ -288,13 +373,19 @@ def _constant_first(function: Callable[..., Any], rule: Rule) -> Rule:
     return folding
 
 
+def _as_numpys(x: Any) -> Any:
+    """What a ufunc gives is NumPy's, even for Python's numbers. But it stays weak, so as to widen nothing."""
+    return Num(x.value, x.weak and x.dtype != BOOL, x.span) if isinstance(x, Num) else x
+
+
 def _mapped(rule: Rule) -> Rule:
     @functools.wraps(rule)
     def over_arrays(cx: Context, *args: Any, **keywords: Any) -> Any:
         given = [arrays.from_sequence(cx, x) for x in (*args, *keywords.values())]
 
         def element(*xs: Any) -> Any:
-            return rule(cx, *xs[: len(args)], **dict(zip(keywords, xs[len(args) :], strict=True)))
+            result = rule(cx, *xs[: len(args)], **dict(zip(keywords, xs[len(args) :], strict=True)))
+            return _as_numpys(result)
 
         return ufuncs.apply(cx, element, *given)
 
@@ -311,4 +402,5 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **{getattr(math, name): _constant_first(getattr(math, name), rule) for name, rule in _MATH.items()},
     **{getattr(np, name): _constant_first(getattr(np, name), _mapped(rule)) for name, rule in UFUNCS.items()},
     math.prod: _product,
+    math.dist: _dist,
 }

@@ -3,30 +3,33 @@
 import cmath
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from loopax._src import ir
+from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import arrays, operators, pairs, scalars, traced, ufuncs, views
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.library import builtins
+from loopax._src.frontend.library import builtins, numeric
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.promotion import inexact
-from loopax._src.frontend.values import Access, Complex, is_static, static_int
+from loopax._src.frontend.promotion import cast, inexact, kind_of
+from loopax._src.frontend.values import Access, AnyArray, Complex, Num, is_static, static_int
 
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
     1: """angle argsort average conj conjugate count_nonzero diff frexp median modf nanmax nanmean
         nanmin nansum pad ptp repeat roll sinc sort std tile trace tril triu var iscomplex isreal
         linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
-    2: """allclose append array_equal convolve correlate cross float_power heaviside inner isclose kron
-        logaddexp logaddexp2 nextafter outer polyval searchsorted tensordot vdot linalg.solve""",
+    2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
+        searchsorted tensordot vdot linalg.solve""",
     3: "interp",
 }
+_ARRAY_KEYWORDS = ("prepend", "append", "values", "v", "x")
 _JOINS = "column_stack concatenate hstack stack vstack"
 _VIEWS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip fliplr flipud matrix_transpose
     moveaxis squeeze swapaxes"""
@@ -37,19 +40,37 @@ def _find(module: Any, path: str) -> Any:
     return getattr(module.linalg, path.removeprefix("linalg.")) if "." in path else getattr(module, path)
 
 
+def _as_arrays(cx: Context, xs: Sequence[Any]) -> list[Any]:
+    """Outside ufuncs, NumPy makes an array of a Python int too, so a narrow partner does not cut it short."""
+    xs = [arrays.from_sequence(cx, x) for x in xs]
+    strong = [x.dtype for x in xs if isinstance(x, AnyArray) or (isinstance(x, Num) and not x.weak)]
+    if not any(dtypes.KINDS.get(d) in ("i", "u") and d.itemsize < cx.int.itemsize for d in strong):
+        return xs
+
+    def made_strong(x: Any) -> Any:
+        is_int = isinstance(x, int | Num) and dtypes.is_int(kind_of(cx, x).dtype)
+        return Num(cast(cx, x, kind_of(cx, x).dtype)) if is_int else x
+
+    return [made_strong(x) for x in xs]
+
+
 def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
     """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
 
     def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
-        given = [*(arrays.from_sequence(cx, x) for x in args[:count]), *args[count:]]
-        return traced.call_as_numpy(cx, name, function, given, keywords)
+        words = [word for word in keywords if word in _ARRAY_KEYWORDS]
+        given = [*args[:count], *map(keywords.get, words)]
+        is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
+        given = [arrays.from_sequence(cx, x) for x in given] if is_ufunc else _as_arrays(cx, given)
+        keywords |= {word: given.pop() for word in reversed(words)}
+        return traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
 
     return rule
 
 
 def _join(name: str) -> Rule:
     def rule(cx: Context, pieces: Any, *args: Any, **keywords: Any) -> Any:
-        pieces = [arrays.from_sequence(cx, x) for x in pieces] if isinstance(pieces, tuple | list) else pieces
+        pieces = _as_arrays(cx, pieces) if isinstance(pieces, tuple | list) else pieces
         return traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
 
     return rule
@@ -94,6 +115,31 @@ def _running(function: Callable[..., Any]) -> Callable[..., Any]:
     return widening
 
 
+def _convolve(a: Any, v: Any, mode: str = "full", *, late: bool = False) -> Any:
+    """JAX's would take integers for floats. Where "same" has two middles, `late` takes the second."""
+    dtype = jnp.result_type(a, v)
+    long, short = sorted((jnp.atleast_1d(x).astype(dtype) for x in (a, v)), key=len, reverse=True)
+    if dtype == dtypes.BOOL:
+        return _convolve(long.astype(int), short.astype(int), mode, late=late) > 0
+    extra = len(short) - 1
+    before = (extra + 1 - late) // 2
+    padding = {"full": (extra, extra), "same": (before, extra - before), "valid": (0, 0)}[mode]
+    return jax.lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), [padding])[0, 0]
+
+
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    return _convolve(a, jnp.conj(v)[::-1], mode, late=len(v) > len(a))
+
+
+def _polyval(p: Any, x: Any) -> Any:
+    """JAX's would take integers for floats."""
+    dtype = jnp.result_type(p, x)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.polyval(p, x)
+    start = jnp.zeros(jnp.broadcast_shapes(p.shape[1:], jnp.shape(x)), dtype)
+    return jax.lax.scan(lambda y, coefficient: (y * x + coefficient, None), start, p)[0]
+
+
 def _cholesky(a: Any) -> Any:
     """NumPy reads only the lower triangle, where JAX averages the two."""
     return jnp.linalg.cholesky(jnp.tril(a) + jnp.tril(a, -1).conj().mT)
@@ -132,7 +178,7 @@ def _complex(cx: Context, real: Any = 0.0, imag: Any = 0.0) -> Any:
         return operators.binary(cx, "add", real, operators.binary(cx, "mul", Complex(0.0, 1.0), imag))
     if is_static((real, imag)):
         return run_static(complex, real, imag)
-    kind = inexact(cx, scalars.common(cx, real, imag))
+    kind = inexact(cx, scalars.common(cx, *(numeric.as_python_float(cx, x) for x in (real, imag))))
     dtype = pairs.complex_dtype(kind.dtype)
     return arrays.scalar(dtype, arrays.parts_of(cx, Complex(real, imag), dtype), kind.weak)
 
@@ -140,27 +186,33 @@ def _complex(cx: Context, real: Any = 0.0, imag: Any = 0.0) -> Any:
 def _remainder(x: Any, y: Any) -> Any:
     """IEEE's: the quotient is rounded to the nearest even integer. Each subtraction is exact."""
     size = jnp.abs(y)
-    rest = jnp.abs(jnp.fmod(x, 2 * size))
+    sign = jnp.copysign(1, jax.lax.stop_gradient(x))
+    rest = jnp.fmod(sign * x, 2 * size)  # not abs, whose slope at -0.0 is 1
     once = jnp.where(2 * rest > size, rest - size, rest)
-    return jnp.copysign(1, x) * jnp.where((2 * rest > size) & (2 * once >= size), once - size, once)
+    return sign * jnp.where((2 * rest > size) & (2 * once >= size), once - size, once)
 
 
 _OTHERS: dict[Any, tuple[Callable[..., Any], int]] = {
     np.cumsum: (_running(jnp.cumsum), 1),
     np.cumprod: (_running(jnp.cumprod), 1),
+    np.convolve: (_convolve, 2),
+    np.correlate: (_correlate, 2),
+    np.polyval: (_polyval, 2),
     np.linalg.cholesky: (_cholesky, 1),
     np.einsum: (_einsum, 0),
     np.nan_to_num: (_nan_to_num, 1),
     np.reciprocal: (_reciprocal, 1),
-    math.frexp: (jnp.frexp, 0),
-    math.nextafter: (jnp.nextafter, 0),
-    math.remainder: (_remainder, 0),
-    math.dist: (lambda p, q: jnp.linalg.norm(p - q), 2),
-    **{getattr(cmath, name): (_of_complex(getattr(jnp, name)), 0) for name in _CMATH.split()},
-    cmath.log: (_complex_log, 0),
-    cmath.phase: (jnp.angle, 0),
-    cmath.polar: (lambda z: (jnp.abs(z), jnp.angle(z)), 0),
-    cmath.rect: (lambda r, phi: r * jnp.exp(1j * phi), 0),
+}
+
+_OF_PYTHON_NUMBERS: dict[Any, Callable[..., Any]] = {
+    math.frexp: jnp.frexp,
+    math.nextafter: jnp.nextafter,
+    math.remainder: _remainder,
+    **{getattr(cmath, name): _of_complex(getattr(jnp, name)) for name in _CMATH.split()},
+    cmath.log: _complex_log,
+    cmath.phase: jnp.angle,
+    cmath.polar: lambda z: (jnp.abs(z), jnp.angle(z)),
+    cmath.rect: lambda r, phi: r * jnp.exp(1j * phi),
 }
 
 FUNCTIONS: dict[Hashable, Rule] = {
@@ -172,6 +224,10 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **{getattr(np, name): _join(name) for name in _JOINS.split()},
     **{getattr(np, name): _view(getattr(np, name)) for name in _VIEWS.split()},
     **{function: twin(function.__name__, *row) for function, row in _OTHERS.items()},
+    **{
+        function: numeric.of_python_floats(twin(function.__name__, ours, 0))
+        for function, ours in _OF_PYTHON_NUMBERS.items()
+    },
     np.diag: _diag,
     np.divmod: builtins.FUNCTIONS[divmod],
     complex: _complex,

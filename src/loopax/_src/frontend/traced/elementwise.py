@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from loopax._src import ir
 from loopax._src.base import dtypes, jaxprs
 from loopax._src.base.dtypes import BOOL
-from loopax._src.frontend import pairs
+from loopax._src.frontend import pairs, scalars
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import complex_math, interpreter, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
@@ -169,13 +169,18 @@ def convert(cx: Context, x: Element, dtype: Any) -> Element:
 
 
 def _integer_pow(cx: Context, e: Equation, x: Element) -> Element:
+    if not isinstance(x, tuple) and dtypes.is_float(x.dtype):
+        return scalars.whole_power(cx.b, x, e["y"])
+    if e["y"] < 0:  # inverted last, its derivative would pass through the square of the result
+        x = apply(cx, "div", tensors.constant(e.dtype, 1), x)
+
     def power(n: int) -> Element:
         if n < 2:
             return x if n else tensors.constant(e.dtype, 1)
         square = apply(cx, "square", power(n // 2))
         return apply(cx, "mul", square, x) if n % 2 else square
 
-    return power(e["y"]) if e["y"] >= 0 else apply(cx, "div", power(0), power(-e["y"]))
+    return power(abs(e["y"]))
 
 
 def _one_minus_square(cx: Context, e: Equation, x: Element) -> Element:
