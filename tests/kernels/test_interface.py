@@ -1,20 +1,17 @@
-"""Signatures, caching, `py_func`, `inspect`, and where source may come from."""
+"""Signatures, caching, `py_func` and `inspect`."""
 
 import collections
 import functools
 import inspect
-import linecache
 import math
-import os
 import pickle
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.gpu_free import run_python
-from support.oracles import agrees, load, same
+from support.oracles import agrees, same
 
 import loopax
 
@@ -150,65 +147,6 @@ not indented""") -> float:  # fmt: skip
 
 def test_kernels_in_a_class():
     assert (Model.step(2.0), Model().method(2)) == (19, 6)
-
-
-def test_lambdas_on_one_line():
-    double, make = loopax.kernel(lambda x: 2 * x), lambda n: loopax.kernel(lambda x: n + x)
-    first, second = map(loopax.kernel, (lambda x: x - 1, lambda x: x - 2))
-    assert (double(5), make(1)(5), first(5), second(5)) == (10, 6, 4, 3)
-
-
-PLAIN = """import loopax
-if True:
-    @loopax.kernel
-    def f(é):
-        if é:
-            é *= 3
-        return é
-"""
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        PLAIN.replace("    ", "\t").encode(),
-        PLAIN.replace("\n", "\r\n").encode(),
-        PLAIN.rstrip().encode("utf-8-sig"),
-        ("# coding: latin-1\n" + PLAIN).encode("latin-1"),
-        PLAIN.replace("é", "ﬁ").replace("if True", "\x0c\n# \u2028\nif True").encode(),
-    ],
-    ids=["tabs", "crlf", "bom", "latin-1", "normalised"],
-)
-def test_source_files(tmp_path, source):
-    assert load(tmp_path / "user.py", source).f(2) == 6
-
-
-def test_a_notebook_cell(monkeypatch):
-    name, namespace = "<ipython-input-3-abcdef>", {}
-    monkeypatch.setitem(linecache.cache, name, (len(PLAIN), None, PLAIN.splitlines(keepends=True), name))
-    exec(compile(PLAIN, name, "exec"), namespace)
-    assert namespace["f"](2) == 6
-
-
-def test_no_source():
-    namespace = {}
-    exec(compile(PLAIN, "<stdin>", "exec"), namespace)
-    with pytest.raises(loopax.KernelError, match=r"source of `f` is not available"):
-        namespace["f"](2)
-
-
-def test_a_file_edited_after_import(tmp_path):
-    path = tmp_path / "user.py"
-    source = "@loopax.kernel\ndef early(x):\n    return x * 3\ndef late(x, y):\n    return x * 3 - y\n"
-    module = load(path, source)
-    text = path.read_text()
-    for later, (old, new) in enumerate([("3", "5"), ("x * 3 - y", "y * 3 - x")], 2):
-        path.write_text(text.replace(old, new))
-        os.utime(path, (time.time() + later,) * 2)
-        assert module.early(1) == 3
-        fresh = type(module.late)(module.late.__code__, vars(module))
-        with pytest.raises(loopax.KernelError, match="changed"):
-            loopax.kernel(fresh)(1, 2)
 
 
 def test_a_decorated_function_means_its_wrapper():

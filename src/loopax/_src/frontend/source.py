@@ -1,12 +1,13 @@
 """Finds the syntax tree of a Python function."""
 
 from __future__ import annotations
-import __future__
 
 import ast
-import dis
 import functools
+import importlib.machinery
+import importlib.util
 import inspect
+import io
 import linecache
 import os
 import re
@@ -14,10 +15,12 @@ import time
 import tokenize
 import types
 import weakref
-from collections.abc import Callable, Iterator
+import zipimport
+from collections.abc import Callable
 from typing import Any
 
 from loopax._src.base.errors import KernelError, Location
+from loopax._src.frontend import bytecode
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -35,14 +38,22 @@ class Source:
 
     def __init__(self, code: types.CodeType, module_globals: dict[str, Any]) -> None:
         self.code = code
-        linecache.checkcache(code.co_filename)
-        self.lines = linecache.getlines(code.co_filename, module_globals)
+        file = code.co_filename
+        loader = module_globals.get("__loader__") if module_globals.get("__file__") == file else None
+        if isinstance(loader, zipimport.zipimporter):  # whose own `get_source` takes every file for UTF-8
+            self.lines = io.StringIO(importlib.util.decode_source(loader.get_data(file))).readlines()
+        else:
+            linecache.checkcache(file)
+            self.lines = linecache.getlines(file, module_globals)
         if not self.lines:
             try:
                 self.lines = inspect.findsource(code)[0]  # it knows where interactive shells keep their input
             except (OSError, TypeError):
                 self.lines = []
-        self._edited = os.path.isfile(code.co_filename) and os.path.getmtime(code.co_filename) > _IMPORTED_AT
+        # A shell or an import hook, such as pytest's, may rewrite code. Its text is trusted until an edit.
+        self._must_match = type(loader) is importlib.machinery.SourceFileLoader or (
+            os.path.isfile(file) and os.path.getmtime(file) > _IMPORTED_AT
+        )
 
     def locate(self, node: Any, function: str, caller: Location | None) -> Location:
         end = node.end_col_offset if node.end_lineno == node.lineno else None
@@ -65,10 +76,9 @@ class Source:
             )
         try:
             node = self._lambda() if code.co_name == "<lambda>" else self._def()
-            # Only a file that changed after loopax was imported can differ from what Python loaded.
-            if node and self._edited and not _compiles_to(node, code):
+            if self._must_match and not bytecode.comes_from(code, "".join(self.lines)):
                 node = None
-        except (SyntaxError, IndexError, tokenize.TokenError):
+        except (SyntaxError, ValueError, tokenize.TokenError):
             node = None
         if node is None:
             raise KernelError(
@@ -76,64 +86,59 @@ class Source:
                 "Reload its module.",
                 where,
             )
+        _mangle(node, code.co_qualname)
         return node
 
     def _def(self) -> ast.FunctionDef | None:
-        first = self.code.co_firstlineno
-        block = "".join(inspect.getblock(self.lines[first - 1 :]))
-        # Under an `if`, an indented block parses as it stands, so columns and strings stay as they are.
-        indented = block[:1] in " \t"
-        node = ast.parse("if 1:\n" + block if indented else block.lstrip("\ufeff")).body[0]
-        node = node.body[0] if isinstance(node, ast.If) else node
-        ast.increment_lineno(node, first - 1 - indented)
-        return node if isinstance(node, ast.FunctionDef) and node.name == self.code.co_name else None
+        """The code's first line is that of its first decorator, and the decorators are left out."""
+        for first in range(self.code.co_firstlineno - 1, len(self.lines)):
+            if start := re.match(r"(?:\s*\f)?(\s*)def\b", self.lines[first]):
+                block = "".join(inspect.getblock(self.lines[first:]))
+                # Under an `if`, an indented block parses as it stands, with its columns and strings intact.
+                node = ast.parse("if 1:\n" + block if start[1] else block).body[0]
+                node = node.body[0] if isinstance(node, ast.If) else node
+                if isinstance(node, ast.FunctionDef) and node.name == self.code.co_name:
+                    return ast.increment_lineno(node, first - bool(start[1]))
+        return None
 
     def _lambda(self) -> ast.Lambda | None:
         """Several lambdas may share a line, so this takes the smallest whose body spans all the bytecode."""
+        code, tree = self.code, ast.parse("".join(self.lines))
+        nodes = [n for n in ast.walk(tree) if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno]
         spans = [
             ((line, start), (last, end))
-            for line, last, start, end in self.code.co_positions()
-            if line is not None and (line, start) != (last, end)
+            for line, last, start, end in code.co_positions()
+            if start is not None and (line, start) != (last, end)
         ]
-        found = None
-        for node in ast.walk(ast.parse("".join(self.lines).lstrip("\ufeff"))):  # outer ones come first
-            if isinstance(node, ast.Lambda) and node.lineno == self.code.co_firstlineno:
-                body = node.body
-                low, high = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-                inside = [low <= start and end <= high for start, end in spans]
-                if isinstance(body, ast.Constant) and not spans:  # Python 3.12 gives its code no position
-                    same_arity = len(node.args.args) == self.code.co_argcount
-                    inside = [same_arity and repr(body.value) == repr(self.code.co_consts[-1])]
-                if any(inside) and (found is None or sum(inside) >= found[0]):
-                    found = (sum(inside), node)
-        return found[1] if found else None
+
+        def covered(node: ast.Lambda) -> int:
+            body = node.body
+            low, high = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+            return sum(low <= start and end <= high for start, end in spans)
+
+        if not spans and nodes[1:]:  # a body that folds to a constant may have no position
+            nodes = [node for node in nodes if bytecode.is_lambda(code, node)]
+        return max(reversed(nodes), key=covered, default=None)  # inner ones come last
 
 
-def _compiles_to(node: Definition, code: types.CodeType) -> bool:
-    """Whether `node` has the names, numbers and operators of `code`. Other details vary with its context."""
+_NAME_FIELDS = {
+    ast.Name: "id",
+    ast.Attribute: "attr",
+    ast.arg: "arg",
+    ast.FunctionDef: "name",
+    ast.alias: "asname",
+}
 
-    def marks(code: types.CodeType) -> Iterator[Any]:
-        for instruction in dis.get_instructions(code):
-            name, value = instruction.opname, instruction.argval
-            if name.startswith(("LOAD_CLOSURE", "MAKE_CELL")):
-                continue
-            if name.endswith("_OP") or (name.endswith(("_CONST", "_INT")) and isinstance(value, int | float)):
-                yield value
-            elif re.search("FAST|GLOBAL|DEREF|ATTR|METHOD", name):
-                yield from value if isinstance(value, tuple) else (value,)
 
-    # pytest rewrites asserts, and a class renames private names.
-    if any(name.startswith("@") or "__" in name[1:-2] for name in (*code.co_names, *code.co_varnames)):
-        return True
-    tree = ast.Expression(node) if isinstance(node, ast.Lambda) else ast.Module([node], [])
-    flags = code.co_flags & __future__.annotations.compiler_flag
-    if any(isinstance(inner, ast.Nonlocal) for inner in ast.walk(node)):  # which compiles only in its place
-        return True
-    compiled = compile(tree, "", "eval" if isinstance(node, ast.Lambda) else "exec", flags, dont_inherit=True)
-    inner = [c for c in compiled.co_consts if isinstance(c, types.CodeType) and c.co_name == code.co_name]
-    found, wanted = list(marks(inner[-1] if inner else code)), list(marks(code))
-    nests = any(isinstance(constant, types.CodeType) for constant in code.co_consts)  # which adds cells
-    return set(found) <= set(wanted) if nests else found == wanted
+def _mangle(definition: Definition, qualified_name: str) -> None:
+    """Renames `__x` to `_A__x` within a class `A`, as Python's compiler does."""
+    scopes = re.sub(r"[^.]+\.<locals>\.", "", qualified_name).split(".")[:-1]
+    owner = next((scope for scope in reversed(scopes) if scope.isidentifier()), "").lstrip("_")
+    for node in ast.walk(definition) if owner else ():
+        field = _NAME_FIELDS.get(type(node), "")
+        name = getattr(node, field, None) or ""
+        if name.startswith("__") and not name.endswith("__"):
+            setattr(node, field, f"_{owner}{name}")
 
 
 _sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
