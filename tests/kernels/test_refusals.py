@@ -103,7 +103,7 @@ def doubling_calls(depth):
         nested("if n > 0:", 80),
         "return [n + i for i in range(10**9)]",
         "a = np.zeros(2**28)\nb = np.zeros(2**28)\na[n] = b[n + 1] = 1\nreturn a[n - 1] + b[n]",
-        "return " + " + ".join(["n"] * 900),
+        "return x" + ".T" * 900,
     ],
     ids=["inlined size", "nesting", "unrolling", "local memory", "expression"],
 )

@@ -70,14 +70,13 @@ def _inline(
     f.env = {name: statements.keepable(value) for name, value in bound.arguments.items()}
     cx.calls.append(identity)
     try:
-        with cx.within(f.caller):
-            if isinstance(definition, ast.Lambda):
-                f.local_names = set(f.env)
-                value, cx.last_return = expressions.evaluate(f, definition.body), None
-                return value
-            f.local_names = {*f.env, *assigned_names(*definition.body)}
-            state = statements.block(f, definition.body, f.env)
-            state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
+        if isinstance(definition, ast.Lambda):
+            f.local_names = set(f.env)
+            value, cx.last_return = expressions.evaluate(f, definition.body), None
+            return value
+        f.local_names = {*f.env, *assigned_names(*definition.body)}
+        state = statements.block(f, definition.body, f.env)
+        state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
     finally:
         cx.calls.pop()
     if not state:

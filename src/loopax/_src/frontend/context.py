@@ -11,6 +11,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError, Location
 from loopax._src.frontend import pairs, views
+from loopax._src.frontend.guesses import Guesses
 from loopax._src.frontend.values import Access, Complex, Key, Num
 
 T = TypeVar("T")
@@ -27,8 +28,7 @@ class Context:
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
         self.calls: list[Hashable] = []  # the functions being inlined, outermost first
-        self.path: list[Hashable] = []  # tells apart the copies that inlining and unrolling make of a loop
-        self.loop_guesses: dict[Hashable, Any] = {}
+        self.guesses = Guesses()  # of the innermost loop that is being traced
         self.copy_statements: dict[ir.Value, str] = {}  # what would make each read-only buffer writable
         self.last_failure: tuple[str, Location | None] = ("", None)
         self.last_return: Location | None = None  # in the function that returned last
@@ -54,12 +54,15 @@ class Context:
             )
 
     @contextmanager
-    def within(self, place: Hashable) -> Iterator[None]:
-        self.path.append(place)
+    def loop_pass(self, guesses: Guesses) -> Iterator[ir.Scope]:
+        """Opens the scope for one trace of a loop's body."""
+        outer, self.guesses = self.guesses, guesses
+        guesses.start_pass()
         try:
-            yield
+            with self.b.inside() as scope:
+                yield scope
         finally:
-            self.path.pop()
+            self.guesses = outer
 
     def lift(self, x: Any) -> Any:
         """Makes an array from outside into an operand, and a NumPy scalar into a constant."""

@@ -20,7 +20,9 @@ from loopax._src.frontend import (
     views,
 )
 from loopax._src.frontend.context import run_static
+from loopax._src.frontend.flow import NEXT, VALUE
 from loopax._src.frontend.frame import Closure, Frame
+from loopax._src.frontend.merge import DEAD
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
     Access,
@@ -29,6 +31,7 @@ from loopax._src.frontend.values import (
     Formula,
     Num,
     Opaque,
+    Unreachable,
     Unset,
     Window,
     describe,
@@ -52,6 +55,7 @@ BINARY = {
 }
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_DEEPEST_FORMULA = 16  # operators; reading an element takes Python's stack for each
 _INSTEAD = {
     ast.NamedExpr: "Assign the name in a statement of its own.",
     ast.Set: "Use a tuple.",
@@ -70,12 +74,13 @@ def operand(f: Frame, node: ast.expr, later: Sequence[ast.expr] = ()) -> Any:
 
     Within an expression, only a call can write to an array. See Note [Ragged arrays].
     """
+    return _walk(f, node, True, lambda x: _will_hold(x, later))
 
-    def will_hold(x: Formula) -> bool:
-        calls_follow = any(isinstance(inner, ast.Call) for part in later for inner in ast.walk(part))
-        return not calls_follow or all(a.access in (Access.INPUT, Access.FROZEN) for a in x.reads)
 
-    return _walk(f, node, True, will_hold)
+def _will_hold(x: Formula, later: Sequence[ast.expr]) -> bool:
+    if all(a.access in (Access.INPUT, Access.FROZEN) for a in x.reads):
+        return True
+    return not any(isinstance(inner, ast.Call) for part in later for inner in ast.walk(part))
 
 
 def _operands(f: Frame, *nodes: ast.expr) -> list[Any]:
@@ -129,13 +134,16 @@ def _bool(value: ir.Value) -> Num | bool:
     return value.value if isinstance(value, ir.Const) else Num(value, weak=True)
 
 
+def _deciding(x: Any, conjunction: bool) -> Any:
+    """`x`, where it ends a chain. A bool then has a known value, which range analysis can use."""
+    is_bool = isinstance(x, Num) and x.dtype == BOOL
+    return Num(ir.Const(BOOL, not conjunction), x.weak) if is_bool else x
+
+
 def _short_circuit(f: Frame, first: Any, rest: Callable[[], Any], conjunction: bool) -> Any:
     if isinstance(first, Unset):
         return first
-    # A bool that ends the chain has a known value, which range analysis can use.
-    is_bool = isinstance(first, Num) and first.dtype == BOOL
-    last = Num(ir.Const(BOOL, not conjunction), first.weak) if is_bool else first
-    arms = [rest, lambda: last]
+    arms = [rest, lambda: _deciding(first, conjunction)]
     return flow.choose(f.cx, operators.truth(f.cx, first), *(arms if conjunction else arms[::-1]))
 
 
@@ -152,14 +160,23 @@ def _compare(f: Frame, node: ast.Compare) -> Any:
     if len(node.ops) == 1 and type(node.ops[0]) in _ORDER:
         return _relation(f, node.ops[0], *_operands(f, node.left, *node.comparators))
 
-    def chain(left: Any, position: int) -> Any:
-        right = evaluate(f, node.comparators[position])
-        result = _relation(f, node.ops[position], left, right)
-        if position + 1 == len(node.ops):
-            return result
-        return _short_circuit(f, result, lambda: chain(right, position + 1), True)
+    def link(op: ast.cmpop, operand: ast.expr, env: flow.Env) -> flow.State:
+        right = evaluate(f, operand)
+        left = DEAD if operand is node.comparators[-1] else right
+        return {NEXT: {VALUE: _relation(f, op, env["left"], right), "left": left}}
 
-    return chain(evaluate(f, node.left), 0)
+    # The links of a chain follow one another and do not nest, so it may have any length.
+    first, *rest = (functools.partial(link, *pair) for pair in zip(node.ops, node.comparators, strict=True))
+    env = first({"left": evaluate(f, node.left)})[NEXT]
+    for step in rest:
+        if isinstance(env[VALUE], Unset):
+            break
+        ended = {NEXT: {VALUE: _deciding(env[VALUE], True), "left": DEAD}}
+        state = flow.branch(f.cx, operators.truth(f.cx, env[VALUE]), env, step, lambda _, s=ended: s)
+        if not state:
+            raise Unreachable
+        env = state[NEXT]
+    return env[VALUE]
 
 
 def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
@@ -173,10 +190,46 @@ def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
     return operators.binary(f.cx, _ORDER[type(op)], x, y)
 
 
+def _arithmetic_operands(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp):
+        return [node.left, node.right]
+    return [node.operand] if isinstance(node, ast.UnaryOp) and type(node.op) in _UNARY else []
+
+
+def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp) -> Any:
+    """A tree of operators, on a stack of its own: a printed formula can be deeper than Python's stack."""
+    order: list[Any] = []  # the nodes, last first
+    pending: list[ast.expr] = [root]
+    while pending:
+        order.append(pending.pop())
+        pending += _arithmetic_operands(order[-1])
+    leaves = [node for node in order if not _arithmetic_operands(node)]
+    values: list[Any] = []
+    depths: dict[ast.expr, int] = {}  # of the formulas
+    for node in reversed(order):
+        if not _arithmetic_operands(node):
+            values.append(operand(f, leaves.pop(), leaves))
+            continue
+        with f.at(node):
+            if isinstance(node, ast.BinOp):
+                right = values.pop()
+                value = operators.binary(f.cx, BINARY[type(node.op)], values.pop(), right)
+            else:
+                value = operators.unary(f.cx, _UNARY[type(node.op)], values.pop())
+            if node is not root:
+                f.cx.step()
+                if isinstance(value, Formula):
+                    depth = 1 + max(depths.get(part, 0) for part in _arithmetic_operands(node))
+                    if depth < _DEEPEST_FORMULA and _will_hold(value, leaves):
+                        depths[node] = depth
+                    else:
+                        value = ragged.stored(f.cx, value)
+            values.append(f.cx.lift(value))
+    return values.pop()
+
+
 def _unary(f: Frame, node: ast.UnaryOp) -> Any:
-    if isinstance(node.op, ast.Not):
-        return _bool(condition(f, node))
-    return operators.unary(f.cx, _UNARY[type(node.op)], operand(f, node.operand))
+    return _bool(condition(f, node)) if isinstance(node.op, ast.Not) else _arithmetic(f, node)
 
 
 def _items(f: Frame, nodes: Sequence[ast.expr]) -> Iterator[Any]:
@@ -290,7 +343,8 @@ def _slice(f: Frame, node: ast.Slice) -> slice:
 
 
 def _if_exp(f: Frame, node: ast.IfExp) -> Any:
-    c = condition(f, node.test)
+    while (c := condition(f, node.test)) == ir.FALSE and isinstance(node.orelse, ast.IfExp):
+        node = node.orelse
     return flow.choose(f.cx, c, lambda: evaluate(f, node.body), lambda: evaluate(f, node.orelse))
 
 
@@ -306,9 +360,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.ListComp: _comprehension,
     ast.GeneratorExp: _comprehension,
     ast.JoinedStr: _string,
-    ast.BinOp: lambda f, node: operators.binary(
-        f.cx, BINARY[type(node.op)], *_operands(f, node.left, node.right)
-    ),
+    ast.BinOp: _arithmetic,
     ast.UnaryOp: _unary,
     ast.BoolOp: _bool_op,
     ast.Compare: _compare,

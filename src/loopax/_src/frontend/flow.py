@@ -7,7 +7,7 @@ spoils the types of one that goes on.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Container, Hashable, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 from loopax._src import ir
@@ -157,7 +157,6 @@ def resume(cx: Context, state: State, exit_: str) -> State:
 
 def loop(
     cx: Context,
-    key: Hashable,
     env: Env,
     assigned: Collection[str],
     count: ir.Value,
@@ -172,15 +171,15 @@ def loop(
     go = test(env) if test else ir.TRUE
     if go == ir.FALSE or (isinstance(count, ir.Const) and count.value <= 0):
         return {NEXT: env}
-    earlier = cx.loop_guesses.get(key, {})
+    guesses = cx.guesses.next_loop(b.location)
     carried = [(NEXT, name) for name in assigned if name in env]
-    header = _Meeting({slot: merge.guess(cx, env[slot[1]], earlier.get(slot)) for slot in carried})
+    header = _Meeting({slot: merge.guess(cx, env[slot[1]], guesses.templates.get(slot)) for slot in carried})
     unset = {name: _MAYBE_UNSET for name in assigned if name not in env}
     retest: list[Step] = [lambda env: {NEXT: {**env, _GO: Num(test(env))}}] if test else []
     steps = cx.steps
     for _ in range(_MOST_PASSES):
         cx.steps = steps
-        with b.inside() as scope:
+        with cx.loop_pass(guesses) as scope:
             counter = scope.param(count.dtype)
             start = header.build({NEXT: {**env, **unset}}, scope.param)
             end = resume(cx, _attempt(lambda: body(dict(start[NEXT]), counter)), CONTINUE)  # noqa: B023
@@ -196,7 +195,7 @@ def loop(
         raise KernelError(
             "The types in this loop do not settle.", "Give its variables their dtypes before it."
         )
-    cx.loop_guesses[key] = settled
+    guesses.templates = settled
 
     again = end[NEXT].pop(_GO).value if test and NEXT in end else ir.TRUE
     entered = go == ir.TRUE and isinstance(count, ir.Const)

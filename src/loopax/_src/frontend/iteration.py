@@ -103,7 +103,12 @@ def _number(cx: Context, k: Position) -> Any:
 
 
 def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
-    inner = iterate(cx, iterable)
+    inner, dtype = iterate(cx, iterable), kind_of(cx, start).dtype
+    if dtypes.is_float(dtype) or isinstance(start, AnyArray):
+        raise KernelError("`enumerate` starts from an integer.", "Convert the start with int(...).")
+    if isinstance(start, Num):  # it counts in Python's integers, whatever the dtype of the start
+        holding = next(d for d in (cx.int, INT64, dtype) if dtypes.holds(d, *dtypes.bounds(dtype)))
+        start = Num(cast(cx, start, holding), weak=True)
     return Iteration(
         inner.count,
         lambda k: (scalars.binary(cx, "add", _number(cx, k), start), inner.item(k)),

@@ -17,6 +17,7 @@ from loopax._src.frontend import (
     flow,
     indexing,
     iteration,
+    lengths,
     operators,
     ragged,
     ufuncs,
@@ -25,7 +26,17 @@ from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
 from loopax._src.frontend.frame import Frame
 from loopax._src.frontend.source import assigned_names
-from loopax._src.frontend.values import Access, Array, Num, Opaque, Unreachable, Unset, Window
+from loopax._src.frontend.values import (
+    Access,
+    Array,
+    Num,
+    Opaque,
+    Unreachable,
+    Unset,
+    Window,
+    describe,
+    extents_of,
+)
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
 _INSTEAD = {
@@ -128,12 +139,28 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
     if isinstance(old, Array | Window) and old.access in (Access.MUTABLE, Access.MIXED):
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
+            _check_product(f, old, value)
         ufuncs.update(cx, old, combine, arrays.from_sequence(cx, value))
     elif isinstance(target, ast.Subscript):
         arrays.put(cx, view, (), combine(old, value))
     else:
         result = ragged.stored(cx, combine(old, value))
         assign(f, target, arrays.freeze(result) if isinstance(old, Array | Window) else result)
+
+
+def _check_product(f: Frame, target: Array | Window, product: Any) -> None:
+    """Unlike the other updates, `@=` does not broadcast what it stores."""
+    axes = list(zip(target.shape, extents_of(product), strict=False))
+    if len(extents_of(product)) != len(target.shape) or any(
+        lengths.are_known(pair) and pair[0] != pair[1] for pair in axes
+    ):
+        raise KernelError(
+            f"The product is {describe(product)}, which `@=` cannot store in {describe(target)}.",
+            "Write `a = a @ b`.",
+        )
+    failure = ir.Failure("ValueError", ("`@=` cannot change the length of an axis from ", " to ", ""))
+    for old, new in axes:
+        lengths.require_equal(f.cx, old, new, failure)
 
 
 def _if(f: Frame, node: ast.If) -> State:
@@ -148,8 +175,8 @@ def _while(f: Frame, node: ast.While) -> State:
         f.env = env
         return expressions.condition(f, node.test)
 
-    key, names = (*f.cx.path, node), assigned_names(*node.body)
-    state = flow.loop(f.cx, key, f.env, names, ir.FOREVER, test, lambda env, _: block(f, node.body, env))
+    names = assigned_names(*node.body)
+    state = flow.loop(f.cx, f.env, names, ir.FOREVER, test, lambda env, _: block(f, node.body, env))
     return _after_loop(f, node, state)
 
 
@@ -164,14 +191,13 @@ def _for(f: Frame, node: ast.For) -> State:
         return block(f, node.body, env)
 
     def turn(k: int, env: Env) -> State:
-        with cx.within(k):
-            return flow.resume(cx, body(env, k), CONTINUE)
+        return flow.resume(cx, body(env, k), CONTINUE)
 
     if items.unrolled and isinstance(items.count, int):
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
         names = assigned_names(node.target, *node.body)
-        state = flow.loop(cx, (*cx.path, node), env, names, iteration.count_of(cx, items), None, body)
+        state = flow.loop(cx, env, names, iteration.count_of(cx, items), None, body)
     return _after_loop(f, node, state)
 
 

@@ -107,10 +107,8 @@ def _fold(cx: Context, iterable: Any, start: Any, step: Callable[[Env, Any], Sta
         turns = [lambda env, k=k: step(env, items.item(k)) for k in range(items.count)]
         state = flow.sequence(cx, {NEXT: {VALUE: start}}, turns)
     else:
-        key, count = (*cx.path, cx.b.location), iteration.count_of(cx, items)
-        state = flow.loop(
-            cx, key, {VALUE: start}, [VALUE], count, None, lambda env, k: step(env, items.item(k))
-        )
+        count = iteration.count_of(cx, items)
+        state = flow.loop(cx, {VALUE: start}, [VALUE], count, None, lambda env, k: step(env, items.item(k)))
     state = flow.resume(cx, state, BREAK)
     if not state:
         raise Unreachable

@@ -91,8 +91,7 @@ def _for_each_matrix(kernel: _Kernel, *parameters: str) -> Rule:
 
         def solve(batch: Index) -> None:
             matrices = [tensors.copy(cx, tensors.row(x, batch)) for x in xs]
-            with cx.within((e.dtype, e.shape)):
-                found = calls.call(cx, kernel, matrices, {name: e[name] for name in parameters})
+            found = calls.call(cx, kernel, matrices, {name: e[name] for name in parameters})
             for result, matrix in zip(results, found, strict=True):
                 tensors.write(cx, arrays.at(cx, result, batch), tensors.stored(cx, matrix))
 
