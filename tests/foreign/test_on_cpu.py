@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import compute_on
+from jax.extend.mlir import ir, refine_polymorphic_shapes
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.gpu_free import compile_for_gpu, needs_gpu_compiler
 
 import loopax
 from loopax import numba_call, on_cpu
-from loopax._src.base.sections import REFINEMENT_KEEPS_SECTIONS
+from loopax._src.runtime.offload import REFINEMENT_KEEPS_SECTIONS
 
 X = np.float32([1, 2, 3])
 running_sum = on_cpu(jnp.cumsum)
@@ -39,6 +42,17 @@ TRANSFORMS = {
     "grad of scan": lambda f: jax.grad(lambda x: jax.lax.scan(lambda c, w: (f(c, w), None), x, x)[0].sum()),
     "hessian": lambda f: jax.hessian(lambda x: f(x, x[0]).sum()),
     "remat": lambda f: jax.grad(lambda x: jax.checkpoint(f)(x, 2.0).sum()),
+    "jvp": lambda f: lambda x: jax.jvp(f, (x, x[0]), (x, x[1])),
+    "jacfwd": lambda f: jax.jacfwd(lambda x: f(x, 2.0)),
+    "grad of grad": lambda f: jax.grad(lambda x: jax.grad(lambda w: f(x, w * w).sum())(x[0])),
+    "grad of vmap": lambda f: jax.grad(lambda x: jax.vmap(f, (None, 0))(x, x).sum()),
+    "grad of cond": lambda f: jax.grad(lambda x: jax.lax.cond(x[0] > 0, f, lambda x, w: x, x, x[1]).sum()),
+    "remat of two": lambda f: jax.grad(jax.checkpoint(lambda x: f(jnp.sin(f(x, x[0])), 2.0).sum())),
+    "remat in scan": lambda f: jax.grad(
+        lambda x: jax.lax.scan(jax.checkpoint(lambda c, w: (f(c, w), None)), x, x)[0].sum()
+    ),
+    "linearize": lambda f: lambda x: jax.linearize(lambda x: f(x, x[0]), x)[1](x),
+    "transpose": lambda f: lambda x: jax.linear_transpose(jax.linearize(f, x, x[0])[1], x, x[0])(x),
     "keywords": lambda f: lambda x: f(w=x[1], x=x),
 }
 
@@ -47,6 +61,48 @@ TRANSFORMS = {
 def test_transformations_give_what_the_plain_function_gives(name):
     got, expected = (jax.jit(TRANSFORMS[name](f))(X) for f in (on_cpu(body), body))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5), got, expected)
+
+
+def awkward(x, n):
+    grown = jax.lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] * x), (0, x))[1]
+    return {"loop": grown, "einsum": jnp.einsum("i,j->i", x, x), "index": jnp.argmax(x), "fixed": jnp.sin(n)}
+
+
+def test_results_that_a_transformation_does_not_reach_stay_plain():
+    def then_a_callback(f, x):  # which raises if its argument has a tangent
+        results = f(x, 2)
+        return results["loop"] + jax.pure_callback(np.sin, results["fixed"], results["fixed"])
+
+    def outcomes(f):
+        out_axes = {"loop": 0, "einsum": 0, "index": 0, "fixed": None}
+        return (
+            jax.vmap(f, (0, None), out_axes)(np.outer(X, X), 2),
+            jax.jvp(lambda x: then_a_callback(f, x), (X,), (X,)),
+            jax.grad(lambda x: f(x, 2)["einsum"] @ x)(X),
+        )
+
+    jax.tree.map(np.testing.assert_allclose, outcomes(on_cpu(awkward)), outcomes(awkward))
+
+
+def test_a_section_sees_the_name_of_a_mapped_axis():
+    share = on_cpu(lambda x: x / jax.lax.psum(x, "i"))
+    np.testing.assert_allclose(jax.vmap(share, axis_name="i")(X), X / 6, rtol=1e-6)
+    position = on_cpu(lambda: jax.lax.axis_index("i"))
+    assert jax.vmap(position, axis_name="i", axis_size=3)().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("transform", [jax.value_and_grad, jax.jacfwd])
+def test_a_derivative_runs_the_function_once(transform):
+    seen = []
+
+    def noisy(x):
+        jax.debug.callback(seen.append, x)
+        return jnp.sin(x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        jax.block_until_ready(jax.jit(transform(on_cpu(noisy)))(1.0))
+    jax.effects_barrier()
+    assert seen == [1.0]
 
 
 def test_pytrees_closures_keys_and_nesting():
@@ -90,7 +146,9 @@ def test_a_custom_rule_inside_holds():
 def test_eager_calls_compile_once_and_come_back_to_the_callers_device(caplog):
     x = jax.device_put(X, jax.devices()[-1])
     on_cpu(body)(x, x)
+    jax.vjp(on_cpu(body), x, x)[1](x)
     with jax.log_compiles():
+        jax.vjp(on_cpu(body), x, x)[1](x)
         assert on_cpu(body)(x, x).sharding == x.sharding
     assert "compil" not in caplog.text.lower()
 
@@ -148,6 +206,24 @@ def test_export_keeps_the_placement():
             for_both(X)
     with pytest.raises(NotImplementedError, match="loads the export"):
         jax.export.export(jax.jit(on_cpu(lambda x: jnp.linalg.inv(jnp.diag(x)))), platforms=["cuda"])(X)
+
+
+@pytest.mark.skipif(not REFINEMENT_KEEPS_SECTIONS, reason="needs JAX 0.11.2")
+def test_symbolic_sizes_are_resolved_in_an_exported_section():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), X.dtype)
+    exported = jax.export.export(jax.jit(on_cpu(jnp.sin)), platforms=["cuda"])(rows)
+    lowered = jax.jit(exported.call).trace(np.ones((5, 3), X.dtype)).lower(lowering_platforms=("cuda",))
+    refined = refine_polymorphic_shapes(lowered.as_text().encode(), True, True, True)
+    with mlir.make_ir_context():
+        text = str(ir.Module.parse(refined))
+    assert '_xla_compute_type = "host"' in text
+    assert re.search(r"annotate_device_placement.* -> tensor<5x3xf32>", text)
+
+
+def test_a_kernel_under_jaxs_own_compute_on_is_lowered_for_the_cpu():
+    wrap = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    f = wrap(lambda x: prefix(x, 3), compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    assert "@loopax_cpu_v1" in lower_for("cuda", f).as_text()
 
 
 def programs(mesh):

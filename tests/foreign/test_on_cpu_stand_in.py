@@ -9,9 +9,9 @@ from support.stand_in import emulate, needs_stand_in, run_checks
 
 import loopax
 from loopax import numba_call, on_cpu
-from loopax._src.base.sections import REFINEMENT_KEEPS_SECTIONS
 from loopax._src.runtime import cpu, gpu
 from loopax._src.runtime.handler import HANDLER
+from loopax._src.runtime.offload import REFINEMENT_KEEPS_SECTIONS
 
 numba = pytest.importorskip("numba")
 

@@ -1,10 +1,11 @@
 """Reading jaxprs in every supported version of JAX, and JAX's own expansions of some primitives."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+
+from loopax._src.base import private
 
 # primitive: (module under jax._src, the names that its expansion has had)
 _EXPANSIONS = {
@@ -22,8 +23,7 @@ _EXPANSIONS = {
 def expansion(primitive: str) -> Callable[..., Any]:
     """The function of simpler primitives that JAX itself lowers `primitive` to."""
     module, names = _EXPANSIONS[primitive]
-    found = vars(importlib.import_module(f"jax._src.{module}"))
-    return next(found[name] for name in names.split() if name in found)
+    return private.load(f"In a kernel, {primitive}", *(f"{module}:{name}" for name in names.split()))
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

@@ -1,172 +1,223 @@
 """A part of a JAX program that is lowered for the CPU, whatever the rest is lowered for.
 
-A section is JAX's `compute_on` primitive with a compute type of our own. So JAX's rules transform it, and
-its derivative is a section too, but the lowering is ours. Unlike JAX's, it nests, leaves no trace in a CPU
-program, and lets the caller vet what XLA would otherwise abort on.
+A section is a primitive that holds a jaxpr. Each rule transforms that jaxpr as a function, with JAX's public
+transformations, and makes a section of the result. So a section's derivative runs on the CPU too.
+`runtime/offload.py` lowers it.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, xla_bridge
-from jax._src.compute_on import compute_on_p
-from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import func, hlo
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
+from jax.interpreters import ad, batching, partial_eval, xla
 
-from loopax._src.base import platforms
+from loopax._src.base import compat, jaxprs
 
-_COMPUTE_TYPE = "loopax_cpu"
 
-# Calling an export with symbolic sizes or several platforms inlines its functions. Only newer versions
-# honour `no_inline`, and older ones would leave the section on the GPU.
-REFINEMENT_KEEPS_SECTIONS = jax.__version_info__ >= (0, 11, 2)
+class _Section(Primitive):
+    multiple_results = True
 
-CustomCall = tuple[str, Any]  # its target, and its attributes or None
-Vet = Callable[[Sequence[CustomCall], bool], None]  # also takes whether the program is being exported
+    def is_high(self, *_: Any, **params: Any) -> bool:
+        """Lowering expands any high-level primitive in the jaxpr, so JAX need not do it before."""
+        return False
+
+
+section_p = _Section("loopax_on_cpu")
 
 
 def call(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`f(*args, **kwargs)` as a section. As in `jax.jit`, the trace is cached by the identity of `f`."""
-    traced = jax.jit(f).trace(*args, **kwargs)
-    jaxpr = traced.jaxpr
-    results = compute_on_p.bind(
-        *traced._consts,
-        *jax.tree.leaves((args, kwargs)),
-        jaxpr=jaxpr,
-        compute_type=_COMPUTE_TYPE,
-        out_memory_spaces=tuple(aval.memory_space for aval in jaxpr.out_avals),
-        compiler_options_json=None,
-    )
-    return jax.tree.unflatten(traced.out_tree, results)
+    jaxpr, results = jax.make_jaxpr(f, return_shape=True)(*args, **kwargs)
+    operands = jax.tree.leaves((args, kwargs))
+    body, constants = jaxprs.opened(jaxpr)
+    if any(isinstance(x, jax.core.Tracer) for x in constants):  # transformations must see them
+        jaxpr = jax.make_jaxpr(lambda c, xs: jax.core.eval_jaxpr(body, c, *xs))(constants, operands)
+        operands = [*constants, *operands]
+    return jax.tree.unflatten(jax.tree.structure(results), _section(jaxpr, *operands))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _section(jaxpr: ClosedJaxpr, *operands: Any) -> list[jax.Array]:
+    """`jit` caches what the rules make of an eager call, so that it compiles once."""
+    return section_p.bind(*operands, jaxpr=jaxpr)
 
 
 def is_section(equation: Any) -> bool:
-    return equation.primitive is compute_on_p and equation.params["compute_type"] == _COMPUTE_TYPE
+    return equation.primitive is section_p
 
 
-def register_lowerings(vet: Vet) -> None:
-    """`vet` sees the custom calls of each section of a GPU program, and may raise."""
-    default = mlir._lowerings[compute_on_p]
-
-    def lower(rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
-        if params["compute_type"] != _COMPUTE_TYPE:
-            return default.rule(ctx, *operands, **params)
-        return rule(ctx, operands, params["jaxpr"])
-
-    rules: dict[str, Any] = {
-        "cpu": _inline,
-        "cuda": functools.partial(_offload, vet),
-        "rocm": _refuse,
-        "tpu": _refuse,
-    }
-    for platform, rule in rules.items():
-        entry = dataclasses.replace(default, rule=functools.partial(lower, rule))
-        mlir._platform_specific_lowerings[platform][compute_on_p] = entry
+def _where(mask: Iterable[bool], items: Iterable[Any]) -> list[Any]:
+    return list(itertools.compress(items, mask))
 
 
-def _inline(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:
-    return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(ctx, *operands)
+def _unless(mask: Iterable[bool], items: Iterable[Any]) -> list[Any]:
+    return _where((not flag for flag in mask), items)
 
 
-def _refuse(ctx: Any, operands: Sequence[Any], jaxpr: Any) -> None:
-    platforms.refuse("A program with on_cpu or numba_call", ctx)
+def _merge(mask: Iterable[bool], where: Iterable[Any], unless: Iterable[Any]) -> list[Any]:
+    where, unless = iter(where), iter(unless)
+    return [next(where if flag else unless) for flag in mask]
 
 
-def _offload(vet: Vet, ctx: Any, operands: Sequence[Any], jaxpr: Any) -> Any:
-    """Emits the section as a function, and a call of it that XLA runs on the host."""
-    if ctx.tokens_in.effects():
-        raise NotImplementedError(
-            "In a GPU program, on_cpu cannot run an ordered callback. Move it out of the section."
-        )
-    if ctx.dim_var_values and not REFINEMENT_KEEPS_SECTIONS:
-        raise NotImplementedError(
-            "To export on_cpu for a GPU with symbolic sizes, or for several platforms, upgrade JAX to 0.11.2."
-        )
-    module = ctx.module_context
-    # With the GPU's caches, a function that both devices call would be lowered only for one.
-    for_cpu = module.replace(
-        platforms=("cpu",), backend=None, lowering_cache={}, cached_primitive_lowerings={}
-    )
-    arguments, sizes = [*ctx.dim_var_values, *operands], len(ctx.dim_var_values)
-    result_types = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
-    function = func.FuncOp(
-        "on_cpu", ir.FunctionType.get([x.type for x in arguments], result_types), ip=module.ip
-    )
-    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
-    function.attributes["no_inline"] = ir.UnitAttr.get()
-    module.symbol_table.insert(function)
-    block = function.add_entry_block()  # type: ignore[attr-defined, unused-ignore]
-    values = list(block.arguments)
-    with ir.InsertionPoint(block):
-        inner = ctx.replace(
-            module_context=for_cpu, platforms=None, dim_var_values=values[:sizes], const_lowering={}
-        )
-        results = list(_inline(inner, values[sizes:], jaxpr))
-        # With JAX 0.10, XLA aborts on a section that returns its argument.
-        func.ReturnOp(list(hlo.OptimizationBarrierOp(results).results) if results else [])
-    vet(list(_custom_calls(function, module.symbol_table, set())), module.lowering_parameters.for_export)
-    offloaded = func.CallOp(result_types, ir.FlatSymbolRefAttr.get(function.name.value), arguments)  # type: ignore[attr-defined, unused-ignore]
-    offloaded.attributes["no_inline"] = ir.UnitAttr.get()
-    _annotate(offloaded, "_xla_compute_type", "host")
-    return [_place(ctx, result, aval) for result, aval in zip(offloaded.results, ctx.avals_out, strict=True)]
+# A probe tells a function which of its values a transformation has reached. It leaves no equation.
+_probe_p = Primitive("loopax_probe")
+_probe_p.multiple_results = True
 
 
-def _place(ctx: Any, value: Any, aval: Any) -> Any:
-    """Moves a result from the host to the memory that its type names."""
-    shape = core.physical_aval(aval).shape
-    sizes = None if core.is_constant_shape(shape) else [mlir.eval_dynamic_shape_as_tensor(ctx, shape)]
-    op = mlir.custom_call(
-        "annotate_device_placement",
-        result_types=[value.type],
-        operands=[value],
-        result_shapes=sizes,
-        has_side_effect=True,
-        api_version=1,
-    )
-    _annotate(op, "_xla_buffer_placement", core.mem_space_to_kind(aval.memory_space))
-    return op.result
+def _probe_jvp(_: Any, tangents: Any, *, report: Callable[..., None]) -> tuple[list, list]:
+    report(type(tangent) is not ad.Zero for tangent in tangents)
+    return [], []
 
 
-def _annotate(op: Any, name: str, value: str) -> None:
-    op.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get({name: ir.StringAttr.get(value)})
+def _probe_batch(axis: Any, _: Any, dims: Any, *, report: Callable[..., None]) -> tuple[list, list]:
+    report(dim is not None for dim in dims)
+    return [], []
 
 
-def _custom_calls(op: Any, symbols: Any, seen: set[str]) -> Iterator[CustomCall]:
-    name, attributes = op.operation.name, op.attributes
-    if name == "stablehlo.custom_call":
-        config = attributes["mhlo.backend_config"] if "mhlo.backend_config" in attributes else None  # noqa: SIM401
-        yield attributes["call_target_name"].value, config
-    callee = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(name)
-    if callee and (symbol := attributes[callee].value) not in seen:
-        seen.add(symbol)
-        yield from _custom_calls(symbols[symbol], symbols, seen)
-    for region in op.regions:
-        for block in region:
-            for inner in block:
-                yield from _custom_calls(inner, symbols, seen)
+def _reached(values: Sequence[Any], witnesses: Sequence[Any] = ()) -> list[bool]:
+    """Which values have a tangent or a mapped axis. Under `jvp`, a witness must have a tangent."""
+    flags: list[bool] = []
+    _probe_p.bind(*values, *witnesses, report=lambda found: flags.extend(found))
+    return flags[: len(values)]
 
 
-def cpu_handlers() -> dict[str, dict[str, Any]]:
-    """The capsules of the FFI handlers that are registered for the CPU, by target and by stage."""
-    waiting = {
-        name: fn for name, fn, version, _ in xla_client._custom_callback.get("cpu", []) if version == 1
-    }
-    bundles = {name: fn if isinstance(fn, dict) else {"execute": fn} for name, fn in waiting.items()}
-    return bundles | {
-        name: fn for name, fn in xla_client.custom_call_targets("cpu").items() if isinstance(fn, dict)
-    }
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> tuple[list, list]:
+    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    moved: list[bool] = []
+
+    def with_tangents(primals: list[Any], tangents: list[Any]) -> tuple[list, list]:
+        def f(*xs: Any) -> tuple[list, list]:
+            results = jaxpr_as_fun(jaxpr)(*_merge(moving, xs, _unless(moving, primals)))
+            moved[:] = _reached(results, xs)
+            return _where(moved, results), results
+
+        _, result_tangents, results = jax.jvp(f, _where(moving, primals), tangents, has_aux=True)
+        return results, result_tangents
+
+    results, result_tangents = call(with_tangents, list(primals), _where(moving, tangents))
+    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in _unless(moved, jaxpr.out_avals))
+    return results, _merge(moved, result_tangents, zeros)
 
 
-def when_cuda_plugin_loads(callback: Callable[[Any], None]) -> None:
-    """Calls back with the capsule of the plugin's `PJRT_Api`, now or once JAX finds it."""
+def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: ClosedJaxpr) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in operands]
+    flowing = [type(cotangent) is not ad.Zero for cotangent in cotangents]
+    if not any(flowing):
+        return [None] * len(operands)
 
-    def if_cuda(c_api: Any) -> None:
-        if c_api is getattr(xla_bridge._backend_factories.get("cuda"), "c_api", None):
-            callback(c_api)
+    def transposed(constants: list[Any], cotangents: list[Any]) -> Any:
+        def f(*xs: Any) -> list[Any]:
+            return _where(flowing, jaxpr_as_fun(jaxpr)(*_merge(linear, xs, constants)))
 
-    xla_bridge.register_plugin_callbacks(if_cuda)
+        return jax.linear_transpose(f, *_where(linear, jaxpr.in_avals))(cotangents)
+
+    results = call(transposed, _unless(linear, operands), _where(flowing, cotangents))
+    return _merge(linear, results, itertools.repeat(None))
+
+
+def _batch(
+    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, jaxpr: ClosedJaxpr
+) -> tuple[list, list]:
+    mapped: list[bool] = []
+
+    def f(*xs: Any) -> tuple[list, list]:
+        results = jaxpr_as_fun(jaxpr)(*xs)
+        mapped[:] = _reached(results)
+        return _where(mapped, results), _unless(mapped, results)
+
+    batched = jax.vmap(f, tuple(dims) or None, (0, None), axis.name, axis.size, axis.spmd_name)
+    with_axis, without = call(batched, *operands)
+    return _merge(mapped, with_axis, without), [0 if flag else None for flag in mapped]
+
+
+class _Halves(NamedTuple):
+    """A jaxpr cut in two: what its known operands give, and the rest."""
+
+    known: ClosedJaxpr  # gives the known results, then the new residuals
+    rest: ClosedJaxpr  # takes the known operands that it needs, the new residuals, then the other operands
+    needed: list[bool]  # for each known operand
+    unknown_results: list[bool]
+
+
+def _split(jaxpr: ClosedJaxpr, unknown: Sequence[bool]) -> _Halves:
+    unknown_types = _where(unknown, jaxpr.in_avals)
+    found: dict[str, Any] = {}
+
+    def known_half(*known: Any) -> list[Any]:
+        value = partial_eval.PartialVal
+        operands = _merge(unknown, map(value.unknown, unknown_types), map(value.known, known))
+        f = linear_util.wrap_init(jaxpr_as_fun(jaxpr), debug_info=jaxprs.opened(jaxpr)[0].debug_info)
+        body, results, residuals = partial_eval.trace_to_jaxpr_nounits(f, operands)
+        # A residual that is an operand need not make a trip through the CPU.
+        needed = [any(x is residual for residual in residuals) for x in known]
+        new = [residual for residual in residuals if not any(residual is x for x in known)]
+        passed = [*_where(needed, known), *new]
+        places = [list(map(id, passed)).index(id(residual)) for residual in residuals]
+
+        def rest(passed: list[Any], xs: list[Any]) -> list[Any]:
+            return jax.core.eval_jaxpr(body, [passed[place] for place in places], *xs)
+
+        found.update(rest=jax.make_jaxpr(rest)(passed, unknown_types), needed=needed)
+        found.update(unknown_results=[not result.is_known() for result in results])
+        return [*(result.get_known() for result in results if result.is_known()), *new]
+
+    return _Halves(jax.make_jaxpr(known_half)(*_unless(unknown, jaxpr.in_avals)), **found)
+
+
+def _partial_eval(trace: Any, *operands: Any, jaxpr: ClosedJaxpr) -> list[Any]:
+    """Reverse mode runs the primal half of a jvp now, and keeps the linear half to transpose."""
+    unknown = [not x.is_known() for x in operands]
+    known = [x.pval.get_known() for x in _unless(unknown, operands)]
+    if not any(unknown):
+        return section_p.bind(*known, jaxpr=jaxpr)
+    halves = _split(jaxpr, unknown)
+    values, count = section_p.bind(*known, jaxpr=halves.known), halves.unknown_results.count(False)
+    later = [*_where(halves.needed, known), *values[count:], *_where(unknown, operands)]
+    staged = trace.default_process_primitive(section_p, later, {"jaxpr": halves.rest})
+    return _merge(halves.unknown_results, staged, values[:count])
+
+
+def _checkpoint(policy: Any, unknown: Sequence[bool], staged: Sequence[bool], equation: Any) -> tuple:
+    """Under `jax.checkpoint`, a section saves nothing: the backward pass runs all of it again."""
+    halves = _split(equation.params["jaxpr"], unknown)
+    outvars = _unless(halves.unknown_results, equation.outvars)
+    used = [k < len(outvars) for k in range(len(halves.known.out_avals))]
+    known, reads = _pruned(halves.known, used)
+    first = _with_jaxpr(equation, known, _where(reads, _unless(unknown, equation.invars)), outvars)
+    residuals = [var for var in _unless(staged, equation.invars) if isinstance(var, Var)]
+    return first, equation, halves.unknown_results, [True] * len(equation.outvars), residuals
+
+
+def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    jaxpr, reads = _pruned(equation.params["jaxpr"], used)
+    if not any(used) and not jaxpr.effects:
+        return [False] * len(reads), None
+    return reads, _with_jaxpr(equation, jaxpr, _where(reads, equation.invars), _where(used, equation.outvars))
+
+
+def _pruned(jaxpr: ClosedJaxpr, used: list[bool]) -> tuple[ClosedJaxpr, list[bool]]:
+    """The jaxpr of the results that are used, and which operands it reads."""
+    body, constants = jaxprs.opened(jaxpr)
+    body, reads = partial_eval.dce_jaxpr(body, used)
+    return ClosedJaxpr(body, constants), reads
+
+
+def _with_jaxpr(equation: Any, jaxpr: ClosedJaxpr, invars: list[Any], outvars: list[Any]) -> Any:
+    return equation.replace(invars=invars, outvars=outvars, params={"jaxpr": jaxpr}, effects=jaxpr.effects)
+
+
+ad.primitive_jvps[_probe_p] = _probe_jvp
+batching.fancy_primitive_batchers[_probe_p] = _probe_batch
+
+section_p.def_impl(functools.partial(xla.apply_primitive, section_p))
+section_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+ad.primitive_jvps[section_p] = _jvp
+ad.primitive_transposes[section_p] = _transpose
+batching.fancy_primitive_batchers[section_p] = _batch
+partial_eval.custom_partial_eval_rules[section_p] = _partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[section_p] = _checkpoint
+compat.register_dce(section_p, _drop_unused)

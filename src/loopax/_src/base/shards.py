@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from jax._src.lib import xla_client
 
 Axes = tuple[int | None, ...]
 """For each dimension of an array, the axis that it is, or None if every device needs all of it."""
@@ -51,20 +50,20 @@ class Shards:
             replicas[place] += 1
         return list(groups.values())
 
-    def sharding(self, axes: Axes) -> Any:
-        """The `HloSharding` of an array."""
+    def sharding(self, axes: Axes, hlo_sharding: Any, op_sharding: Any) -> Any:
+        """The `HloSharding` of an array, given that class of XLA's and its `OpSharding`."""
         tiles, devices = [self.count(axis) for axis in axes], range(len(self.places))
         replicas = len(devices) // int(np.prod(tiles))
         if replicas == len(devices):
-            return xla_client.HloSharding.replicate()
-        proto = xla_client.OpSharding()
-        proto.type = xla_client.OpSharding.Type.OTHER
+            return hlo_sharding.replicate()
+        proto = op_sharding()
+        proto.type = op_sharding.Type.OTHER
         proto.replicate_on_last_tile_dim = replicas > 1
         proto.tile_assignment_dimensions = [*tiles, replicas] if replicas > 1 else tiles
         proto.tile_assignment_devices = sorted(
             devices, key=lambda device: [self.places[device][axis] for axis in axes if axis is not None]
         )
-        return xla_client.HloSharding.from_proto(proto)
+        return hlo_sharding.from_proto(proto)
 
 
 def _parts(sharding: Any, dim: int) -> list[int]:

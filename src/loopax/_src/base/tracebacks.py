@@ -1,17 +1,18 @@
 """Tracebacks that end at the user's line. Importing this has JAX hide loopax's frames as it hides its own."""
 
 import ast
+import contextlib
 import os
 from typing import NoReturn
 
-from jax._src import traceback_util
 from jax.extend import source_info_util
 
-from loopax._src.base import compat
+from loopax._src.base import compat, private
 from loopax._src.base.errors import KernelError
 
 _PRIVATE_CODE = os.path.dirname(os.path.dirname(__file__))
-traceback_util.register_exclusion(_PRIVATE_CODE)
+with contextlib.suppress(private.MissingName):  # Tracebacks are then only longer.
+    private.load("Hiding frames", "traceback_util:register_exclusion")(_PRIVATE_CODE)
 source_info_util.register_exclusion(_PRIVATE_CODE)
 
 

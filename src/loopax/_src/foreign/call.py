@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from loopax._src.base import platforms
-from loopax._src.base.side_effect import SIDE_EFFECT
+from loopax._src.base.side_effect import side_effect
 from loopax._src.primitive import placement
 
 SEQUENTIAL = ("sequential", "sequential_unrolled")
@@ -104,7 +104,7 @@ def _abstract_eval(*operands: Any, callee: Callee, results: Results) -> tuple[li
         )
         for result in results
     ]
-    return avals, {SIDE_EFFECT} if callee.has_side_effect else set()
+    return avals, {side_effect()} if callee.has_side_effect else set()
 
 
 def _jvp(primals: Any, tangents: Any, *, callee: Callee, results: Results) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from loopax._src.base import sections
+from loopax._src.base import registries
 from loopax._src.runtime import machine, payload, sites, xla
 from loopax._src.runtime.loaded import Libraries
 from loopax._src.runtime.plugin import Plugin
@@ -84,7 +84,7 @@ class Handler:
         )
         entry = jax.ffi.pycapsule(_Function(self._program_entry))
         jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry})
-        sections.when_cuda_plugin_loads(self._join)
+        registries.when_cuda_plugin_loads(self._join)
 
     def _join(self, c_api: Any) -> None:
         self.plugin = Plugin(c_api)

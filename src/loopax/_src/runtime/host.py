@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from loopax._src.base import sections
+from loopax._src.base import registries, sections
+from loopax._src.runtime import offload
 from loopax._src.runtime.handler import HANDLER, TARGET
 from loopax._src.runtime.plugin import capsule_address
 
@@ -41,19 +42,23 @@ def on_cpu(f: Callable[P, T]) -> Callable[P, T]:
     return section
 
 
-def _prepare(calls: Sequence[sections.CustomCall], exporting: bool) -> None:
+def _prepare(calls: Sequence[offload.CustomCall], exporting: bool) -> None:
     """Gives the CUDA plugin a handler for each custom call, or raises: XLA would abort the process."""
-    plugin, handlers = HANDLER.plugin, sections.cpu_handlers()
+    plugin = HANDLER.plugin
     for target, attributes in calls:
         if target in _REWRITTEN or target.startswith(_REWRITTEN_PREFIXES):
             continue
-        if reason := _obstacle(target, handlers.get(target), exporting):
+        stages = None if target == TARGET else registries.cpu_handlers().get(target)
+        if reason := _obstacle(target, stages, exporting):
             raise NotImplementedError(
                 f"on_cpu cannot run the custom call {target!r} in a GPU program: {reason}."
             )
-        if plugin is None or exporting:
+        if exporting:
             continue
-        address = HANDLER.section_entry if target == TARGET else capsule_address(handlers[target]["execute"])
+        if plugin is None:
+            registries.plugin_registry()  # It raises if there may be a plugin that loopax could not find.
+            continue
+        address = capsule_address(stages["execute"]) if stages else HANDLER.section_entry
         if not plugin.lend(target, address):
             raise NotImplementedError(f"on_cpu cannot run {target!r}: JAX's CUDA plugin refuses its handler.")
         if target == TARGET:
@@ -74,4 +79,4 @@ def _obstacle(target: str, stages: dict[str, Any] | None, exporting: bool) -> st
     return None
 
 
-sections.register_lowerings(_prepare)
+offload.register_lowerings(_prepare)
