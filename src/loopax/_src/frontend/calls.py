@@ -8,19 +8,33 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import expressions, flow, library, statements
+from loopax._src.frontend import expressions, flow, library, numba_types, statements, traced
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
 from loopax._src.frontend.frame import Closure, Deferred, Frame
-from loopax._src.frontend.source import Definition, Inlined, assigned_names, source_of
-from loopax._src.frontend.values import Unreachable, Unset
+from loopax._src.frontend.source import Inlined, assigned_names, source_of
+from loopax._src.frontend.values import Access, Dynamic, Opaque, Unreachable, Unset
+
+_LIBRARIES = ("jax", "loopax", "numba", "numpy", "scipy", "dataclasses", "collections")
+
+
+def _is_numba(x: Any) -> bool:
+    return type(x).__module__.startswith("numba.") and hasattr(x, "py_func")
 
 
 def python_function(x: Any) -> Any:
     """The function behind a kernel or an `@njit` function, and otherwise `x`."""
-    is_numba = type(x).__module__.startswith("numba.") and hasattr(x, "py_func")
-    return x.py_func if is_numba or isinstance(x, Inlined) else x
+    return x.py_func if _is_numba(x) or isinstance(x, Inlined) else x
+
+
+def numba_declarations(x: Any) -> numba_types.Declarations | None:
+    """Those of an `@njit` function, or of a kernel that was made from one."""
+    if isinstance(x, Inlined):
+        return x._numba
+    return numba_types.declarations(x) if _is_numba(x) else None
 
 
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -31,54 +45,105 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
     if isinstance(callee, types.MethodType) and isinstance(callee.__func__, Inlined):
         return call(cx, callee.__func__, [callee.__self__, *args], keywords)
     if (function := python_function(callee)) is not callee:
-        if isinstance(function, types.MethodType):
-            args, function = [function.__self__, *args], function.__func__
-        if not isinstance(function, types.FunctionType):
-            return call(cx, function, args, keywords)
-        source = source_of(function)
-        frame = Frame(cx, source, function.__name__, function, (), cx.b.location)
-        defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
-        return _inline(frame, source.definition, function, defaults, args, keywords)
+        return _call_from_source(cx, function, numba_declarations(callee), args, keywords)
     if isinstance(callee, Closure):
-        name = getattr(callee.definition, "name", "<lambda>")
-        frame = Frame(cx, callee.frame.source, name, callee.frame, (), cx.b.location)
-        return _inline(
-            frame, callee.definition, callee, (callee.defaults, callee.keyword_defaults), args, keywords
+        name, outer = getattr(callee.definition, "name", "<lambda>"), callee.frame
+        numba = numba_types.Declarations((), {}) if cx.numba else None
+        frame = Frame(cx, outer.source, callee.definition, name, outer, (), cx.b.location, numba, callee)
+        return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
+    if cx.numba and not keywords:
+        args = numba_types.arguments(cx, callee, args)
+    result = library.call(cx, callee, args, keywords)
+    if (helper := _undecorated(callee)) and traced.updates_an_argument(cx, helper, args, keywords):
+        return _call_updating(cx, helper, args, keywords, result)
+    return result
+
+
+def _undecorated(callee: Any) -> Any:
+    """The user's Python function or method that calling `callee` runs, if there is one."""
+    if not isinstance(callee, types.FunctionType | types.MethodType | type | Dynamic):
+        callee = callee.__call__
+    function = callee.__func__ if isinstance(callee, types.MethodType) else callee
+    if not isinstance(function, types.FunctionType):
+        return None
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    return None if package in _LIBRARIES else callee
+
+
+def _call_updating(
+    cx: Context, helper: Any, args: Sequence[Any], keywords: dict[str, Any], result: Any
+) -> Any:
+    """JAX's trace, which gave `result`, dropped an update. So the helper is compiled as a kernel would be."""
+    try:
+        with cx.b.inside():  # thrown away
+            _call_from_source(cx, helper, None, args, keywords)
+    except KernelError:
+        if not jax.tree.leaves(result):
+            raise
+        cx.warn(
+            f"`{helper.__name__}` updates an argument in place, which is lost when JAX traces it.",
+            "Return the new value, or decorate it with loopax.kernel.",
         )
-    return library.call(cx, callee, args, keywords)
+        return result
+    given = jax.tree.leaves((getattr(helper, "__self__", None), args, keywords))
+    if any(
+        isinstance(x, Opaque) or getattr(x, "access", None) in (Access.MUTABLE, Access.MIXED) for x in given
+    ):
+        return _call_from_source(cx, helper, None, args, keywords)
+    return result  # on read-only arrays `+=` rebinds either way, and the trial has reported what that loses
 
 
-def _inline(
-    f: Frame,
-    definition: Definition,
-    identity: Any,
-    defaults: tuple[Sequence[Any], dict[str, Any]],
+def _call_from_source(
+    cx: Context,
+    function: Any,
+    numba: numba_types.Declarations | None,
     args: Sequence[Any],
     keywords: dict[str, Any],
 ) -> Any:
+    if isinstance(function, types.MethodType):
+        args, function = [function.__self__, *args], function.__func__
+    if not isinstance(function, types.FunctionType):
+        return call(cx, function, args, keywords)
+    source = source_of(function)
+    frame = Frame(
+        cx, source, source.definition, function.__name__, function, (), cx.b.location, numba, function
+    )
+    return _inline(frame, (function.__defaults__ or (), function.__kwdefaults__ or {}), args, keywords)
+
+
+def _inline(
+    f: Frame, defaults: tuple[Sequence[Any], dict[str, Any]], args: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
     cx = f.cx
-    if identity in cx.calls:
+    if any(frame.identity is f.identity for frame in cx.frames):
         raise KernelError(
             f"`{f.name}` calls itself, and kernels cannot recurse.",
             "Write a loop, with a local array as the stack if it needs one.",
         )
     try:
-        bound = _signature(definition.args, *defaults).bind(*args, **keywords)
+        bound = _signature(f.definition.args, *defaults).bind(*args, **keywords)
     except TypeError as error:
         raise KernelError(f"{f.name}() {error}.", "Match the arguments to its signature.") from None
     bound.apply_defaults()
     f.env = {name: statements.keepable(value) for name, value in bound.arguments.items()}
-    cx.calls.append(identity)
-    try:
-        if isinstance(definition, ast.Lambda):
-            f.local_names = set(f.env)
-            value, cx.last_return = expressions.evaluate(f, definition.body), None
-            return value
-        f.local_names = {*f.env, *assigned_names(*definition.body)}
-        state = statements.block(f, definition.body, f.env)
-        state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
-    finally:
-        cx.calls.pop()
+    with cx.calling(f, numba=f.numba is not None):
+        if f.numba is None:
+            return _run(f)
+        values, result_type = numba_types.bind(cx, f.numba, list(f.env.values()))
+        f.env = dict(zip(f.env, values, strict=True))
+        result = numba_types.convert(cx, _run(f), result_type)
+    return numba_types.boxed(cx, result) if cx.frames and not cx.numba else result
+
+
+def _run(f: Frame) -> Any:
+    cx, definition = f.cx, f.definition
+    if isinstance(definition, ast.Lambda):
+        f.local_names = set(f.env)
+        value, cx.last_return = expressions.evaluate(f, definition.body), None
+        return value
+    f.local_names = {*f.env, *assigned_names(*definition.body)}
+    state = statements.block(f, definition.body, f.env)
+    state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
     if not state:
         raise Unreachable
     value, cx.last_return = state[RETURN][VALUE], f.last_return

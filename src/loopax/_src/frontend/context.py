@@ -12,7 +12,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError, Location
 from loopax._src.frontend import pairs, views
 from loopax._src.frontend.guesses import Guesses
-from loopax._src.frontend.values import Access, Complex, Key, Num
+from loopax._src.frontend.values import Access, Array, Complex, Key, Num
 
 T = TypeVar("T")
 
@@ -22,14 +22,18 @@ class Context:
         """With `wide`, weak integers have 64 bits even if JAX's do not."""
         self.b = ir.Builder()
         self.x64: bool = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        self.int = dtypes.INT64 if self.x64 or wide else dtypes.INT32
+        self.int = self._python_int = dtypes.INT64 if self.x64 or wide else dtypes.INT32
+        self.numba = False  # the function being traced has Numba's types: see Note [Numba's integers]
         self.index = dtypes.INT64 if wide else dtypes.INT32  # it holds the size of any array
         self.float = dtypes.FLOAT64 if self.x64 else dtypes.FLOAT32
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
-        self.calls: list[Hashable] = []  # the functions being inlined, outermost first
+        self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.copy_statements: dict[ir.Value, str] = {}  # what would make each read-only buffer writable
+        self.origins: dict[ir.Value, set[Array]] = {}  # of read-only buffers where paths meet: see aliases.py
+        self.updated_copies: set[ir.Value] = set()  # what `+=` made of read-only arrays
+        self.warnings: dict[tuple[str, int], str] = {}  # by file and line
         self.last_failure: tuple[str, Location | None] = ("", None)
         self.last_return: Location | None = None  # in the function that returned last
         self.jaxprs: dict[Hashable, Any] = {}  # of the JAX functions traced so far
@@ -47,11 +51,27 @@ class Context:
                 f"This kernel is too large: over {limits.MAX_STEPS:,} operations once its calls are inlined.",
                 "Turn repeated code into a loop over range(...) or an array, or split the kernel.",
             )
-        if self.b.scope.depth + len(self.calls) > limits.MAX_DEPTH:
+        if self.b.scope.depth + len(self.frames) > limits.MAX_DEPTH:
             raise KernelError(
                 f"Loops, branches and calls are nested more than {limits.MAX_DEPTH} deep here.",
                 "Flatten the code: a long elif chain can become a table, or a series of `if ...: return`.",
             )
+
+    def warn(self, problem: str, fix: str) -> None:
+        """Keeps a warning for the end of the trace: a line may be traced many times."""
+        if (where := self.b.location) is not None:
+            self.warnings.setdefault((where.file, where.line), f"{problem} Fix: {fix}")
+
+    @contextmanager
+    def calling(self, frame: Any, numba: bool) -> Iterator[None]:
+        outer = self.numba, self.int
+        self.numba, self.int = numba, dtypes.INT64 if numba else self._python_int
+        self.frames.append(frame)
+        try:
+            yield
+        finally:
+            self.frames.pop()
+            self.numba, self.int = outer
 
     @contextmanager
     def loop_pass(self, guesses: Guesses) -> Iterator[ir.Scope]:
@@ -80,6 +100,10 @@ class Context:
         if id(x) not in self._lifted:
             self._lifted[id(x)] = (x, self._operand(x))  # holding x keeps its id taken
         return self._lifted[id(x)][1]
+
+    def lifted(self, x: Any) -> Any:
+        """The operand that `x` has become, if it has, and otherwise `x`."""
+        return self._lifted.get(id(x), (x, x))[1]
 
     def _operand(self, x: Any) -> Any:
         pairs.part_dtype(x.dtype)

@@ -14,9 +14,11 @@ from loopax._src.frontend import (
     indexing,
     iteration,
     library,
+    numba_types,
     operators,
     ragged,
     statements,
+    updates,
     views,
 )
 from loopax._src.frontend.context import run_static
@@ -26,6 +28,7 @@ from loopax._src.frontend.merge import DEAD
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
     Access,
+    AnyArray,
     Array,
     Dynamic,
     Formula,
@@ -203,29 +206,49 @@ def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp) -> Any:
     while pending:
         order.append(pending.pop())
         pending += _arithmetic_operands(order[-1])
-    leaves = [node for node in order if not _arithmetic_operands(node)]
-    values: list[Any] = []
+    cx, leaves = f.cx, [node for node in order if not _arithmetic_operands(node)]
+    values: dict[ast.expr, Any] = {}
     depths: dict[ast.expr, int] = {}  # of the formulas
+    inputs: list[Any] = []  # of the operators that give arrays, apart from one another's results
     for node in reversed(order):
-        if not _arithmetic_operands(node):
-            values.append(operand(f, leaves.pop(), leaves))
+        if not (parts := _arithmetic_operands(node)):
+            values[node] = operand(f, leaves.pop(), leaves)
             continue
+        xs = [values.pop(part) for part in parts]
         with f.at(node):
-            if isinstance(node, ast.BinOp):
-                right = values.pop()
-                value = operators.binary(f.cx, BINARY[type(node.op)], values.pop(), right)
-            else:
-                value = operators.unary(f.cx, _UNARY[type(node.op)], values.pop())
+            value = cx.lift(_operate(f, node, xs))
+            if isinstance(value, AnyArray):
+                inputs += [x for x, part in zip(xs, parts, strict=True) if part not in depths]
+                depths[node] = 1 + max(depths.get(part, 0) for part in parts)
             if node is not root:
-                f.cx.step()
-                if isinstance(value, Formula):
-                    depth = 1 + max(depths.get(part, 0) for part in _arithmetic_operands(node))
-                    if depth < _DEEPEST_FORMULA and _will_hold(value, leaves):
-                        depths[node] = depth
-                    else:
-                        value = ragged.stored(f.cx, value)
-            values.append(f.cx.lift(value))
-    return values.pop()
+                cx.step()
+                if isinstance(value, Formula) and not (
+                    depths[node] % _DEEPEST_FORMULA and _will_hold(value, leaves)
+                ):
+                    value = ragged.stored(cx, value)
+        values[node] = value
+    is_compared = len(f.active) > 1 and isinstance(f.active[-2], ast.Compare)  # which Numba fuses with it
+    return numba_types.narrow(cx, value, inputs) if cx.numba and not is_compared else value
+
+
+def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
+    cx, name = f.cx, (BINARY | _UNARY)[type(node.op)]
+    if cx.numba and numba_types.takes(cx, name, *xs):
+        return numba_types.operate(cx, name, *xs)
+    if isinstance(node, ast.UnaryOp):
+        return operators.unary(cx, name, *xs)
+    if _is_running_total(f, node):
+        updates.check_accumulator(cx, node.op, *xs)
+    return operators.binary(cx, name, *xs)
+
+
+def _is_running_total(f: Frame, node: ast.BinOp) -> bool:
+    """Whether `node` is the `s + v` of `s = s + v`."""
+    statement = next((outer for outer in reversed(f.active) if isinstance(outer, ast.stmt)), None)
+    match statement, node.left:
+        case ast.Assign(targets=[ast.Name(id=target)]), ast.Name(id=name):
+            return target == name
+    return False
 
 
 def _unary(f: Frame, node: ast.UnaryOp) -> Any:
@@ -283,7 +306,7 @@ def closure(f: Frame, node: Definition) -> Closure:
 def _comprehension(f: Frame, node: ast.ListComp | ast.GeneratorExp) -> Any:
     """A list is unrolled. A generator with one clause stays a loop, for `sum` and the like to run."""
     targets = assigned_names(*(clause.target for clause in node.generators))
-    inner = Frame(f.cx, f.source, f.name, f, targets, f.caller)
+    inner = Frame(f.cx, f.source, f.definition, f.name, f, targets, f.caller)
     first = node.generators[0]
     iterable = evaluate(f, first.iter)
 
@@ -339,7 +362,8 @@ def _string(f: Frame, node: ast.JoinedStr) -> str:
 
 
 def _slice(f: Frame, node: ast.Slice) -> slice:
-    return slice(*(evaluate(f, part) if part else None for part in (node.lower, node.upper, node.step)))
+    parts = [evaluate(f, part) if part else None for part in (node.lower, node.upper, node.step)]
+    return slice(*(numba_types.index(f.cx, x) if f.cx.numba else x for x in parts))
 
 
 def _if_exp(f: Frame, node: ast.IfExp) -> Any:

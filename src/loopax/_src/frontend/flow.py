@@ -12,7 +12,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import merge
+from loopax._src.frontend import aliases, merge
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.merge import DEAD, Template
 from loopax._src.frontend.values import Num, Unreachable, Unset
@@ -87,6 +87,12 @@ class _Meeting:
             state.setdefault(exit_, {})[name] = template.build(fresh)
         return state
 
+    def note_aliases(self, cx: Context, merged: State, *sides: State) -> State:
+        for key, template in self.templates.items():
+            if template.has_views:
+                aliases.note_meeting(cx, *(_lookup(state, *key) for state in (merged, *sides)))
+        return merged
+
 
 def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State:
     """Runs `then` or `other`, each on a copy of `env`."""
@@ -114,7 +120,7 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State
     with cx.b.inside(second):
         ys = meeting.fill(cx, two)
     results = iter(cx.b.join(c, first, xs, second, ys))
-    return meeting.build(kept, lambda _: next(results))
+    return meeting.note_aliases(cx, meeting.build(kept, lambda _: next(results)), one, two)
 
 
 def choose(cx: Context, c: ir.Value, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
@@ -177,11 +183,13 @@ def loop(
     unset = {name: _MAYBE_UNSET for name in assigned if name not in env}
     retest: list[Step] = [lambda env: {NEXT: {**env, _GO: Num(test(env))}}] if test else []
     steps = cx.steps
+    end: State = {}
     for _ in range(_MOST_PASSES):
         cx.steps = steps
         with cx.loop_pass(guesses) as scope:
             counter = scope.param(count.dtype)
             start = header.build({NEXT: {**env, **unset}}, scope.param)
+            header.note_aliases(cx, start, {NEXT: env}, end)
             end = resume(cx, _attempt(lambda: body(dict(start[NEXT]), counter)), CONTINUE)  # noqa: B023
             end = sequence(cx, end, retest)
         inner = {scope, *scope.defined}
@@ -215,6 +223,8 @@ def loop(
     state = trailer.build(
         header.build({NEXT: {**env, **unset}}, lambda _: next(results)), lambda _: next(results)
     )
+    header.note_aliases(cx, state, {NEXT: env}, end)
+    trailer.note_aliases(cx, state, end)
     if not finishes:
         del state[NEXT]
     return state

@@ -12,6 +12,7 @@ from typing import Any
 
 from loopax._src.base.errors import KernelError, Location, locate
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.numba_types import Declarations
 from loopax._src.frontend.source import Definition, Source
 from loopax._src.frontend.values import Opaque, Unset
 
@@ -20,10 +21,14 @@ from loopax._src.frontend.values import Opaque, Unset
 class Frame:
     cx: Context
     source: Source
+    definition: Definition
     name: str
     outer: Frame | types.FunctionType  # what holds the names that are not local
     local_names: Collection[str]
     caller: Location | None
+    numba: Declarations | None = None  # of an `@njit` function
+    identity: Any = None  # the function or the closure
+    active: list[ast.AST] = field(default_factory=list)  # the nodes being traced, outermost first
     env: dict[str, Any] = field(default_factory=dict)  # on the path being traced
     last_return: Location | None = None
 
@@ -33,6 +38,7 @@ class Frame:
         b = self.cx.b
         outer, here = b.location, self.source.locate(node, self.name, self.caller)
         b.location = here
+        self.active.append(node)
         try:
             yield
         except KernelError as error:
@@ -40,6 +46,7 @@ class Frame:
             raise
         finally:
             b.location = outer
+            self.active.pop()
 
     def lookup(self, name: str) -> Any:
         if name not in self.local_names:

@@ -14,7 +14,7 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
-from loopax._src.frontend import arrays, lengths, pairs, ragged, views
+from loopax._src.frontend import aliases, arrays, lengths, pairs, ragged, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, kind_of, unify
 from loopax._src.frontend.values import (
@@ -67,6 +67,10 @@ class Template:
     tree: Any
     leaves: tuple[_Same | Kind | _View, ...]
     key_orders: tuple[tuple[Any, ...], ...] = ()  # of its dicts, which JAX would sort
+
+    @property
+    def has_views(self) -> bool:
+        return any(isinstance(leaf, _View) for leaf in self.leaves)
 
     def build(self, fresh: Callable[[ir.Type], ir.Value]) -> Any:
         """The merged value, with `fresh` called for each slot in turn."""
@@ -196,7 +200,9 @@ def choice(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:
     """`x if c else y`, of values that exist already."""
     merged = template(cx, x, y, ())
     results = iter(cx.b.if_(c, *(lambda z=z: merged.fill(cx, z, lambda: ir.TRUE) for z in (x, y))))
-    return merged.build(lambda _: next(results))
+    chosen = merged.build(lambda _: next(results))
+    aliases.note_meeting(cx, chosen, x, y)
+    return chosen
 
 
 def _equal(x: Any, y: Any) -> bool:

@@ -105,6 +105,8 @@ def exact_int(*kinds: Kind) -> DType | None:
 
 def unify(cx: Context, x: Kind, y: Kind) -> Kind:
     """The type of a number that may be either of two. Unlike `promote`, it loses no integer."""
+    if cx.numba and x.weak != y.weak:  # to Numba a literal is an int64, however small
+        x, y = (k._replace(span=None) if dtypes.is_int(k.dtype) else k for k in (x, y))
     kind = _promote(cx, x, y)
     if not dtypes.is_int(kind.dtype) or all(
         dtypes.holds(kind.dtype, *(k.span or dtypes.bounds(k.dtype))) for k in (x, y)

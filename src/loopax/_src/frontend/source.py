@@ -31,6 +31,7 @@ class Inlined:
     """A callable that a kernel compiles from the source of `py_func`."""
 
     py_func: Callable[..., Any]
+    _numba: Any = None  # its declarations, if it was an `@njit` function
 
 
 class Source:

@@ -18,9 +18,11 @@ from loopax._src.frontend import (
     indexing,
     iteration,
     lengths,
+    numba_types,
     operators,
     ragged,
     ufuncs,
+    updates,
 )
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
@@ -82,6 +84,10 @@ def _execute(f: Frame, node: ast.stmt, env: Env) -> State:
 def assign(f: Frame, target: ast.expr, value: Any) -> None:
     cx = f.cx
     if isinstance(target, ast.Name):
+        if f.numba:
+            value = numba_types.convert(cx, value, f.numba.variables.get(target.id))
+            if any(isinstance(node, ast.For | ast.While | ast.If) for node in f.active):
+                value = numba_types.rebound(cx, f.env.get(target.id), value)
         f.env[target.id] = keepable(value)
     elif isinstance(target, ast.Subscript):
         with f.at(target):
@@ -141,11 +147,18 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
             _check_product(f, old, value)
         ufuncs.update(cx, old, combine, arrays.from_sequence(cx, value))
-    elif isinstance(target, ast.Subscript):
-        arrays.put(cx, view, (), combine(old, value))
+    elif isinstance(old, Array | Window) and isinstance(target, ast.Name):
+        result = arrays.freeze(ragged.stored(cx, combine(old, value)))
+        if isinstance(result, Array | Window):
+            updates.check_rebinding(f, target.id, old, result)
+        assign(f, target, result)
     else:
-        result = ragged.stored(cx, combine(old, value))
-        assign(f, target, arrays.freeze(result) if isinstance(old, Array | Window) else result)
+        result = combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value)
+        if isinstance(target, ast.Subscript):
+            arrays.put(cx, view, (), result)
+        else:
+            updates.check_accumulator(cx, node.op, old, value)
+            assign(f, target, ragged.stored(cx, result))
 
 
 def _check_product(f: Frame, target: Array | Window, product: Any) -> None:

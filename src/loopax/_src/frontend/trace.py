@@ -1,6 +1,7 @@
 """Traces one call of a kernel to a program."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +68,8 @@ def trace(
         params = (*cx.inputs, *(output.ref for output in outputs))
         program = ir.Program(name, params, indices, extents, cx.b.scope.finish(), location)
         shapes = [output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs]
+        for (file, line), message in cx.warnings.items():
+            warnings.warn_explicit(message, UserWarning, file, line)
         return Traced(program, cx.operands, tree, shapes, sums, [output.dtype for output in outputs])
 
     try:

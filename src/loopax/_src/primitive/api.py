@@ -37,10 +37,11 @@ class Kernel(frontend.Inlined, Generic[P]):
         static_argnames: tuple[str, ...],
         on_error: OnError,
         tape_bytes: int | None,
+        numba: Any = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.py_func = function
-        self._options = (static_argnames, on_error, tape_bytes)
+        self.py_func, self._numba = function, numba
+        self._options = (static_argnames, on_error, tape_bytes, numba)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._location = None
         if isinstance(code := getattr(function, "__code__", None), types.CodeType):
@@ -90,7 +91,7 @@ class Kernel(frontend.Inlined, Generic[P]):
 
     def _jit(self, extents: tuple[int, ...], summed: Any) -> Callable[..., Any]:
         """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
-        static_argnames, on_error, tape_bytes = self._options
+        static_argnames, on_error, tape_bytes, _ = self._options
 
         def run(*args: Any, **kwargs: Any) -> Any:
             traced = frontend.trace(self, self._name, self._location, args, kwargs, extents, summed)
@@ -195,7 +196,8 @@ def kernel(
     if not callable(f):
         raise TypeError(f"loopax.kernel takes a function, not {f!r}. Give its options by keyword.")
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
-    return Kernel(frontend.python_function(f), names, on_error, tape_bytes and operator.index(tape_bytes))
+    tape_bytes = tape_bytes and operator.index(tape_bytes)
+    return Kernel(frontend.python_function(f), names, on_error, tape_bytes, frontend.numba_declarations(f))
 
 
 def grid(k: Callable[..., Any], shape: int | Sequence[int], *, sum: Any = False) -> Callable[..., Any]:

@@ -53,7 +53,7 @@ def _call(
     make = export.add((callee, tuple(args), keywords))
     wide = as_numpy and any(pairs.part_dtype(arrays.dtype_of(cx, x)).itemsize == 8 for x in export.values)
     with jax.enable_x64(cx.x64 or wide):
-        types = [_type_of(cx, x) for x in export.values]
+        types = [type_of(cx, x) for x in export.values]
         key = (wide, *export.key, *types)
         if key not in cx.jaxprs:
             cx.jaxprs[key] = _trace(name, make, types)
@@ -100,7 +100,7 @@ def calling(cx: Context, name: str) -> Iterator[None]:
         cx.callee = outer
 
 
-def _type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
+def type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(arrays.dtype_of(cx, x), allow_extended_dtype=True)
     weak = all(not isinstance(z, Num | Array) or (isinstance(z, Num) and z.weak) for z in jax.tree.leaves(x))
     return jax.ShapeDtypeStruct(shape_of(x), dtype, weak_type=weak and dtype != dtypes.BOOL)

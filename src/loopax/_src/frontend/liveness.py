@@ -1,0 +1,95 @@
+"""Which names a function may still read, from its syntax alone."""
+
+import ast
+import functools
+from collections.abc import Iterator, Sequence
+
+from loopax._src.frontend.source import Definition, assigned_names
+
+Names = frozenset[str]
+
+_FACTS = ("shape", "ndim", "size", "dtype")  # reading these does not read an array's elements
+
+
+def read_later(definition: Definition, active: Sequence[ast.AST]) -> Names:
+    """The names whose present values may be read once the last of the nested nodes `active` is done."""
+    after = _live_after(definition)
+    step = next((node for node in reversed(active) if node in after), None)
+    if step is None:  # as in the default of a parameter
+        return frozenset(_reads(definition))
+    return after[step] - _bound(step) | frozenset(_reads(step, skipping=active[-1]))
+
+
+def _bound(step: ast.AST) -> Names:
+    return frozenset(() if isinstance(step, ast.AugAssign) else assigned_names(step))
+
+
+def _reads(root: ast.AST, skipping: ast.AST | None = None) -> Iterator[str]:
+    """The target of `x += y` is not among them: it matters only if `x` is read afterwards."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node is skipping or _is_fact(node):
+            continue
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            yield node.id
+        elif isinstance(node, ast.Lambda | ast.FunctionDef) and node is not root:
+            yield from _captured(node)
+        else:
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def _is_fact(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr in _FACTS and isinstance(node.value, ast.Name)
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "len"
+
+
+def _captured(inner: Definition) -> Names:
+    parameters = {node.arg for node in ast.walk(inner.args) if isinstance(node, ast.arg)}
+    own = assigned_names(*inner.body) if isinstance(inner, ast.FunctionDef) else ()
+    return frozenset(_reads(inner)).difference(parameters, own)
+
+
+@functools.lru_cache(maxsize=64)
+def _live_after(definition: Definition) -> dict[ast.AST, Names]:
+    """For each simple statement, test and iterable, the names that may be read after it."""
+    if isinstance(definition, ast.Lambda):
+        return {definition.body: frozenset()}
+    inner = [n for n in ast.walk(definition) if isinstance(n, ast.Lambda | ast.FunctionDef)][1:]
+    always = frozenset().union(*map(_captured, inner))  # an inner function may be called at any time
+    after: dict[ast.AST, Names] = {}
+
+    def step(node: ast.AST, live: Names) -> Names:
+        after[node] = live | always
+        return live - _bound(node) | frozenset(_reads(node))
+
+    def block(nodes: Sequence[ast.stmt], live: Names, on_break: Names, on_continue: Names) -> Names:
+        for node in reversed(nodes):
+            if isinstance(node, ast.If):
+                then, other = (block(arm, live, on_break, on_continue) for arm in (node.body, node.orelse))
+                live = step(node.test, then | other)
+            elif isinstance(node, ast.While | ast.For):
+                live = loop(node, live, block(node.orelse, live, on_break, on_continue))
+            elif isinstance(node, ast.Break | ast.Continue):
+                live = on_break if isinstance(node, ast.Break) else on_continue
+            else:
+                live = step(node, frozenset() if isinstance(node, ast.Return | ast.Raise) else live)
+        return live
+
+    heads: dict[ast.AST, Names] = {}
+
+    def loop(node: ast.While | ast.For, on_break: Names, on_end: Names) -> Names:
+        head = heads.get(node, on_end)
+        body = block(node.body, head, on_break, head)
+        if isinstance(node, ast.While):
+            heads[node] = step(node.test, body | on_end)
+            return heads[node]
+        heads[node] = step(node.target, body) | on_end
+        return step(node.iter, heads[node])
+
+    previous = None
+    while heads != previous:
+        previous = dict(heads)
+        block(definition.body, frozenset(), frozenset(), frozenset())
+    return after
