@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+JAX_VERSION = $$($(BIN)/python -c 'from importlib.metadata import version; print(version("jax"))')
 
 .PHONY: demo test bench lint docs
 
@@ -28,9 +30,17 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable . '$(JAX)'
+	$(INSTALL) --editable . '$(JAX)'
+	touch $@
+
+# The CUDA plugin holds XLA's GPU compiler and runtime, which some tests use without a GPU. It may come out
+# later than JAX, and must not hold JAX back.
+$(VENV)/installed-test: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[test]' '$(JAX)'
+	$(INSTALL) "jax[cuda13-local]==$(JAX_VERSION)" 2>/dev/null || \
+		echo "No CUDA plugin could be installed for jax $(JAX_VERSION), so the tests that need it will be skipped."
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]' '$(JAX)'
+	$(INSTALL) --editable '.[$*]' '$(JAX)'
 	touch $@

@@ -1,6 +1,22 @@
+import logging
+import os
+import shutil
+
 import jax
 import pytest
-from support import backends
+
+pytest_plugins = ["support.time_limit"]
+
+# Several workers and their subprocesses share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# With no driver, the CUDA plugin serves only as a compiler, and its complaint about cuDNN is noise.
+if not shutil.which("nvidia-smi"):
+    logging.getLogger("jax._src.xla_bridge").addFilter(
+        lambda record: "jax_plugins.xla_cuda" not in record.getMessage()
+    )
+
+from support import backends  # noqa: E402 (it starts JAX's back ends)
 
 
 @pytest.fixture(params=backends.NAMES)

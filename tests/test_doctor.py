@@ -45,6 +45,28 @@ def test_a_wrong_answer_fails(bare, monkeypatch, capsys):
     assert re.search(r"FAILED\n +AssertionError.*Fix: ", capsys.readouterr().out, re.DOTALL)
 
 
+def broken(*args, **kwargs):
+    raise TypeError("broken")
+
+
+@pytest.mark.parametrize(
+    ("name", "culprit", "advice"),
+    [
+        ("numba_call", "loopax._src.doctor.numba_call", f"does not suit jax {jax.__version__}"),
+        ("numba_call", "numba.njit", "--upgrade numba"),
+        ("CUDA C++", "loopax._src.doctor.kernel_call", f"does not suit jax {jax.__version__}"),
+        ("CUDA C++", "loopax._src.foreign.nvrtc.compile_cuda", "--upgrade 'loopax[cuda]'"),
+    ],
+)
+def test_the_advice_names_the_package_that_is_at_fault(name, culprit, advice, monkeypatch, capsys):
+    test = dict(doctor._self_tests()).get(name) or pytest.skip(f"needs {name}")
+    monkeypatch.setattr(culprit, broken)
+    assert not doctor._passes(jax.devices("cpu")[0], name, test)
+    output = capsys.readouterr().out
+    assert advice in output
+    assert output.count("pip install") == advice.startswith("--upgrade")
+
+
 def test_a_gpu_that_jax_cannot_see_gets_a_fix(bare, monkeypatch, capsys):
     monkeypatch.setattr(doctor.shutil, "which", lambda program: f"/usr/bin/{program}")
     doctor.main("1", [])

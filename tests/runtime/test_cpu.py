@@ -1,6 +1,5 @@
 """The handler, driven by hand-written modules."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,12 +11,13 @@ from support.payloads import double, payload, total
 
 from loopax._src.base.abi import SUMMED, WRITTEN, ZEROED
 from loopax._src.runtime import cpu
+from loopax._src.runtime.handler import cores
 
 Shape = jax.ShapeDtypeStruct
 RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 HEAVY = 10**9
 
-needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+needs_two_cores = pytest.mark.skipif(cores() < 2, reason="needs two cores")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from loopax._src.base import compat
+from loopax._src.foreign import nvrtc
 from loopax._src.foreign.kernel_call import kernel_call
 from loopax._src.foreign.numba.api import numba_call
 from loopax._src.primitive.api import kernel
@@ -91,30 +92,45 @@ def _has(module: str) -> bool:
         return False
 
 
-def _self_tests() -> Iterator[tuple[str, Callable[[], None], str]]:
-    """Each test's name, the test, and what to try if it fails."""
-    yield (
-        "kernel and gradient",
-        _test_kernel,
-        "pip install --upgrade loopax, which brings a JAX that it supports",
-    )
+def _self_tests() -> Iterator[tuple[str, Callable[[], None]]]:
+    yield "kernel and gradient", _test_kernel
     for part, test in (("numba_call", _test_numba), ("CUDA C++", _test_cuda)):
-        module, requirement = _OPTIONAL[part]
-        if _has(module):
-            yield part, test, f"pip install --upgrade {requirement}"
+        if _has(_OPTIONAL[part][0]):
+            yield part, test
 
 
-def _passes(device: Any, name: str, test: Callable[[], None], fix: str) -> bool:
+def _passes(device: Any, name: str, test: Callable[[], None]) -> bool:
     # The name goes out first, so that it is on the screen if a driver hangs or aborts.
     print(f"{device!s:<20}{name}: ", end="", flush=True)
-    try:
-        with jax.default_device(device):
-            test()
-    except Exception as error:
+    if error := _failure(device, test):
+        fix = _fix(device, name)
         print("FAILED\n" + textwrap.indent(f"{type(error).__name__}: {error}\nFix: {fix}", "    "))
         return False
     print("ok")
     return True
+
+
+def _failure(device: Any, test: Callable[[], object]) -> Exception | None:
+    try:
+        with jax.default_device(device):
+            test()
+    except Exception as error:
+        return error
+    return None
+
+
+def _fix(device: Any, name: str) -> str:
+    """Blames another package only if it fails on its own too."""
+    if _failure(device, lambda: (jax.numpy.ones(2) + 1).block_until_ready()):
+        return "JAX itself fails on this device. Reinstall JAX, and for a GPU check the driver"
+    if name == "numba_call" and _failure(device, lambda: _numba_add()(1.0, 2.0)):
+        return "Numba fails on its own too: pip install --upgrade numba"
+    if name == "CUDA C++" and _failure(device, lambda: nvrtc.compile_cuda(_DOUBLE, "twice")):
+        return f"NVIDIA's compiler fails on its own too: pip install --upgrade {_OPTIONAL[name][1]}"
+    return (
+        f"loopax is at fault, or does not suit jax {jax.__version__}. Upgrade loopax or try an earlier JAX, "
+        "and report this output"
+    )
 
 
 def _series(x: float) -> float:
@@ -132,10 +148,14 @@ def _test_kernel() -> None:
     np.testing.assert_allclose(slope, 1 / (1 - x), rtol=1e-4)
 
 
-def _test_numba() -> None:
+def _numba_add() -> Any:
     import numba
 
-    total = numba_call(numba.njit(lambda a, b: a + b), jax.ShapeDtypeStruct((), np.float32), 1.0, 2.0)
+    return numba.njit(lambda a, b: a + b)
+
+
+def _test_numba() -> None:
+    total = numba_call(_numba_add(), jax.ShapeDtypeStruct((), np.float32), 1.0, 2.0)
     np.testing.assert_equal(float(total), 3)
 
 
