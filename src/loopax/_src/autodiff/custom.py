@@ -10,18 +10,13 @@ Prepare = Callable[[ir.Program], ir.Program]
 """Brings the program of a rule into the form that differentiation expects."""
 
 
-def inputs(op: ir.Op) -> Sequence[ir.Value]:
-    return op.args[: op.attr.inputs]
+def float_outputs(op: ir.Custom) -> list[ir.Value]:
+    return [buffer for buffer in op.outputs if dtypes.is_float(buffer.dtype)]
 
 
-def outputs(op: ir.Op) -> list[ir.Value]:
-    """Those that have a derivative."""
-    return [buffer for buffer in op.args[op.attr.inputs :] if dtypes.is_float(buffer.dtype)]
-
-
-def only_reverse(op: ir.Op) -> KernelError:
+def only_reverse(op: ir.Custom) -> KernelError:
     return KernelError(
-        f"The custom_vjp rule in `{op.attr.name}` is not plainly linear, so it gives only first derivatives, "
+        f"The custom_vjp rule in `{op.rule.name}` is not plainly linear, so it gives only first derivatives, "
         "in reverse mode.",
         "Use jax.grad or jax.vjp once, or give the function a jax.custom_jvp rule.",
         op.location,
@@ -30,15 +25,14 @@ def only_reverse(op: ir.Op) -> KernelError:
 
 def drop_rules(program: ir.Program) -> ir.Program:
     """Inlines the calls whose rule will not be needed again."""
-    return _Drop().run(program) if any(op.kind == "custom" for op in program.body.walk()) else program
+    return _Drop().run(program) if program.body.has(ir.Custom) else program
 
 
 class _Drop(ir.Rewriter):
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        return self.block(op.regions[0]) if op.kind == "custom" and op.attr.jvp else super().rewrite(op)
+        return self.block(op.body) if isinstance(op, ir.Custom) and op.rule.jvp else super().rewrite(op)
 
 
 def check_runnable(program: ir.Program) -> None:
-    for op in program.body.walk():
-        if op.kind == "custom":
-            raise only_reverse(op)
+    for op in program.body.find(ir.Custom):
+        raise only_reverse(op)

@@ -11,8 +11,8 @@ from loopax._src.base.errors import KernelError
 def linear_values(program: ir.Program, inputs: Collection[ir.Value]) -> set[Hashable]:
     """The values and buffers that depend on `inputs`, on which they must depend linearly."""
     linear = flow.dependents(program, inputs, lambda op: op.args)
-    for op in program.body.walk():
-        if op.kind in ir.ELEMENTWISE and op.results[0] in linear and not _is_linear(op, linear):
+    for op in program.body.find(ir.Apply):
+        if op.result in linear and not _is_linear(op, linear):
             raise KernelError(
                 f"This kernel is not linear, so it has no transpose: it applies `{op.kind}` to its input.",
                 "Use jax.vjp, which linearises it first.",
@@ -21,13 +21,13 @@ def linear_values(program: ir.Program, inputs: Collection[ir.Value]) -> set[Hash
     return linear
 
 
-def _is_linear(op: ir.Op, linear: set[Hashable]) -> bool:
+def _is_linear(op: ir.Apply, linear: set[Hashable]) -> bool:
     flags = [arg in linear for arg in op.args]
     if op.kind in ("mul", "fma"):
         return not (flags[0] and flags[1])
     if op.kind == "div":
         return not flags[1]
-    return op.kind in ("add", "sub", "neg", "select", "convert") and dtypes.is_float(op.results[0].dtype)
+    return op.kind in ("add", "sub", "neg", "select", "convert") and dtypes.is_float(op.result.dtype)
 
 
 def sometimes_unused(program: ir.Program, linear: set[Hashable]) -> set[Hashable]:
@@ -45,16 +45,17 @@ def sometimes_unused(program: ir.Program, linear: set[Hashable]) -> set[Hashable
         """`depth` counts the regions around `block` that an item may skip."""
         depths.update(dict.fromkeys(block.params, depth))
         for op in block.ops:
-            may_be_lost = op.kind == "select" or (op.kind in ir.WRITES and op.args[0].buffer.kind == "local")
-            roots.extend(arg for arg in op.args if may_be_lost or depths.get(arg, 0) < depth)
+            is_select = isinstance(op, ir.Apply) and op.kind == "select"
+            may_be_lost = is_select or any(buffer.buffer.kind == "local" for buffer in op.writes)
+            roots.extend(x for x in op.operands if may_be_lost or depths.get(x, 0) < depth)
             depths.update(dict.fromkeys(op.results, depth))
-            backward.link(op.results, op.args if op.kind in ir.ELEMENTWISE else ())
-            certain = op.kind == "loop" and ir.is_counted(op) and isinstance(op.args[0], ir.Const)
+            backward.link(op.results, op.args if isinstance(op, ir.Apply) else ())
+            certain = isinstance(op, ir.Repeat) and op.is_counted and op.static_count is not None
             for region in op.regions:
                 visit(region, depth + (not certain))
                 for result, x in zip(reversed(op.results), reversed(region.yields), strict=False):
                     backward.link([result], [x])
-            for carry in ir.carries(op) if op.kind == "loop" else ():
+            for carry in op.carries if isinstance(op, ir.Loop) else ():
                 backward.link([carry.param], [carry.init, carry.next])
                 if not (certain and counts[carry.result] and counts[carry.param]):
                     roots.append(carry.init)

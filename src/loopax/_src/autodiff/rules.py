@@ -155,7 +155,7 @@ PARTIALS: dict[str, Sequence[Partial | None]] = {
 
 
 def tangent(
-    b: ir.Builder, op: ir.Op, z: ir.Value, args: list[ir.Value], tangents: list[Any]
+    b: ir.Builder, op: ir.Apply, z: ir.Value, args: list[ir.Value], tangents: list[Any]
 ) -> ir.Value | None:
     """The tangent of `z = op(*args)`. A tangent of None is zero."""
     if op.kind == "convert":
@@ -171,7 +171,7 @@ def tangent(
     return b.op("div", total, args[1]) if total and op.kind == "div" else total
 
 
-def differentiable_args(op: ir.Op) -> Sequence[ir.Value]:
+def differentiable_args(op: ir.Apply) -> Sequence[ir.Value]:
     if op.kind in ("convert", "select"):
         return op.args
     return [arg for arg, partial in zip(op.args, PARTIALS.get(op.kind, ()), strict=False) if partial]

@@ -22,13 +22,13 @@ from loopax._src import ir
 from loopax._src.autodiff import custom, linearity
 from loopax._src.autodiff.rules import add
 from loopax._src.base import dtypes, limits
-from loopax._src.ir.splice import splice
 
 Cotangents = dict[ir.Value, ir.Value]
 
 
 def transpose(program: ir.Program, flipped: Collection[ir.Value], prepare: custom.Prepare) -> ir.Program:
     """A `flipped` output becomes an input for its cotangent, and a `flipped` input an output for its own."""
+    program = ir.expand.serialize(program, lambda op: True)
     return ir.prune(_Transpose(program, flipped, prepare).run())
 
 
@@ -38,7 +38,7 @@ def _stateful(program: ir.Program) -> set[ir.Value]:
     outside = {result for op in program.body.ops for result in op.results}
     for op in program.body.walk():
         found.update(param for region in op.regions for param in region.params[1:])
-        if not ir.is_pure(op) or not found.isdisjoint(op.args):
+        if not ir.is_pure(op) or not found.isdisjoint(op.operands):
             found.update(result for result in op.results if result not in outside)
     return found
 
@@ -68,8 +68,8 @@ class _Reversal:
 class _Transpose:
     def __init__(self, program: ir.Program, flipped: Collection[ir.Value], prepare: custom.Prepare) -> None:
         self.program, self.b, self.prepare = program, ir.Builder(), prepare
-        opaque = (op for op in program.body.walk() if op.kind == "custom")
-        self.residuals = {buffer for op in opaque for buffer in op.args[: op.attr.residuals]}
+        opaque = program.body.find(ir.Custom)
+        self.residuals = {buffer for op in opaque for buffer in op.inputs[: op.rule.residuals]}
         self.linear = linearity.linear_values(
             program, [param for param in flipped if param.buffer.kind == "in"]
         )
@@ -101,45 +101,41 @@ class _Transpose:
     def _forward(self, block: ir.Block) -> list[ir.Op]:
         ops = []
         for op in block.ops:
-            if op.kind == "if":
+            if isinstance(op, ir.If):
                 ops.append(self._forward_if(op))
-            elif op.kind == "loop":
+            elif isinstance(op, ir.Loop):
                 ops.append(self._forward_loop(op))
-            elif not any(value in self.linear for value in (*op.args, *op.results)):
+            elif not any(value in self.linear for value in (*op.operands, *op.results)):
                 ops.append(op)
         return ops
 
     def _nonlinear(self, op: ir.Op, values: Sequence[ir.Value]) -> list[ir.Value]:
         return [x for x, result in zip(values, op.results, strict=True) if result not in self.linear]
 
-    def _forward_if(self, op: ir.Op) -> ir.Op:
+    def _forward_if(self, op: ir.If) -> ir.Op:
         exports, regions = self.exports[op], []
         for region in op.regions:
             extra = (x if self.homes[x] is region else ir.Undef(x.type) for x in exports)
             regions.append(
                 ir.Block((), tuple(self._forward(region)), (*self._nonlinear(op, region.yields), *extra))
             )
-        return dataclasses.replace(
-            op, results=(*self._nonlinear(op, op.results), *exports.values()), regions=tuple(regions)
-        )
+        outputs = (*self._nonlinear(op, op.results), *exports.values())
+        return dataclasses.replace(op, outputs=outputs, then=regions[0], other=regions[1])
 
-    def _forward_loop(self, op: ir.Op) -> ir.Op:
-        (body,), b = op.regions, ir.Builder()
-        groups = (op.args[2:], body.params[1:], body.yields[1:], op.results)
+    def _forward_loop(self, op: ir.Loop) -> ir.Op:
+        body, b = op.body, ir.Builder()
+        groups = (op.inits, body.params[1:], body.yields[1:], op.results)
         inits, params, nexts, results = (self._nonlinear(op, values) for values in groups)
         b.location = op.location
         if op in self.trips:
-            counter = body.params[0]
-            inits.append(ir.Const(counter.dtype, 0))
-            params.append(ir.Value(counter.dtype))
-            nexts.append(b.op("add", counter, 1))
+            inits.append(ir.Const(op.counter.dtype, 0))
+            params.append(ir.Value(op.counter.dtype))
+            nexts.append(b.op("add", op.counter, 1))
             results.append(self.trips[op])
         if self.records[body]:
-            b.emit("push", self.records[body], attr=self.labels[body])
-        region = ir.Block(
-            (body.params[0], *params), (*self._forward(body), *b.scope.ops), (body.yields[0], *nexts)
-        )
-        return dataclasses.replace(op, args=(*op.args[:2], *inits), results=tuple(results), regions=(region,))
+            b.emit(ir.Push(self.labels[body], tuple(self.records[body]), location=op.location))
+        region = ir.Block((op.counter, *params), (*self._forward(body), *b.scope.ops), (op.again, *nexts))
+        return dataclasses.replace(op, inits=tuple(inits), outputs=tuple(results), body=region)
 
     # Nonlinear values, as the backward sweep sees them.
 
@@ -157,17 +153,15 @@ class _Transpose:
             op, home = x.op, self.homes[x]
             reversal = self.reversals[home]
             if op and ir.is_pure(op) and not self._is_cheaper_taped(op):
-                if missing := [arg for arg in op.args if self._found(arg) is None]:
+                if missing := [arg for arg in op.operands if self._found(arg) is None]:
                     pending += missing
                     continue
-                args = [self._primal(arg) for arg in op.args]
+                args = [self._primal(arg) for arg in op.operands]
                 with self.b.inside(reversal.scope):
                     self.b.location = op.location
-                    again = (
-                        self.b.load(*args) if op.kind == "load" else self.b.op(op.kind, *args, attr=op.attr)
-                    )
+                    again = self.b.apply(op, args) if isinstance(op, ir.Apply) else self.b.load(*args)
                 reversal.values[x] = again
-            elif reversal.owner and reversal.owner.kind == "if":
+            elif isinstance(reversal.owner, ir.If):
                 export = self.exports[reversal.owner][x] = ir.Value(x.type)
                 self.homes[export] = self.homes[reversal.owner]
                 reversal.values[x] = self._primal(export)
@@ -178,8 +172,8 @@ class _Transpose:
 
     def _is_cheaper_taped(self, op: ir.Op) -> bool:
         """A comparison takes one bit, where the floats that it compares take many."""
-        is_comparison = op.results[0].dtype == dtypes.BOOL and dtypes.is_float(op.args[-1].dtype)
-        return is_comparison and any(arg in self.stateful for arg in op.args)
+        is_comparison = op.results[0].dtype == dtypes.BOOL and dtypes.is_float(op.operands[-1].dtype)
+        return is_comparison and any(arg in self.stateful for arg in op.operands)
 
     def _adjoint(self, buffer: ir.Value) -> ir.Value:
         if buffer not in self.adjoints:
@@ -197,33 +191,35 @@ class _Transpose:
         """Takes the cotangents of what `block` yields, and returns those of what it uses from outside."""
         for op in reversed(block.ops):
             self.b.location = op.location
-            if op.kind in ("if", "loop"):
-                if self._is_involved(op, cts):
-                    (self._reverse_if if op.kind == "if" else self._reverse_loop)(op, cts)
-            elif op.kind in ir.WRITES and op.args[0] in self.linear:
-                self._reverse_write(op, cts)
-            elif op.kind == "store" and op.args[0] in self.residuals:  # see Note [Custom rules]
-                self.b.store(self._adjoint(op.args[0]), self._primal(op.args[1]), self._primal(op.args[2]))
-            elif op.kind == "custom":
-                self._reverse_custom(op)
-            elif op.results and (ct := cts.pop(op.results[0], None)):
-                if op.kind == "load":
-                    self.b.accumulate(self._adjoint(op.args[0]), self._primal(op.args[1]), ct)
-                else:
-                    self._reverse_arithmetic(op, ct, cts)
+            match op:
+                case ir.If() if self._is_involved(op, cts):
+                    self._reverse_if(op, cts)
+                case ir.Loop() if self._is_involved(op, cts):
+                    self._reverse_loop(op, cts)
+                case ir.Store() if op.buffer in self.linear:
+                    self._reverse_store(op, cts)
+                case ir.Store() if op.buffer in self.residuals:  # see Note [Custom rules]
+                    self.b.store(self._adjoint(op.buffer), self._primal(op.index), self._primal(op.value))
+                case ir.Custom():
+                    self._reverse_custom(op)
+                case ir.Load() if op.result in cts:
+                    self.b.accumulate(self._adjoint(op.buffer), self._primal(op.index), cts.pop(op.result))
+                case ir.Apply() if op.result in cts:
+                    self._reverse_arithmetic(op, cts.pop(op.result), cts)
         return cts
 
     def _is_involved(self, op: ir.Op, cts: Cotangents) -> bool:
-        inner = (inner for region in op.regions for inner in region.walk())
+        written = (buffer for inner in op.inner() for buffer in inner.writes)
         return any(r in cts for r in op.results) or any(
-            o.kind in ir.WRITES and (o.args[0] in self.linear or o.args[0] in self.residuals) for o in inner
+            x in self.linear or x in self.residuals for x in written
         )
 
-    def _reverse_custom(self, op: ir.Op) -> None:
-        b, count, inputs = self.b, op.attr.residuals, custom.inputs(op)
+    def _reverse_custom(self, op: ir.Custom) -> None:
+        assert op.rule.transpose is not None
+        b, count, inputs = self.b, op.rule.residuals, op.inputs
         shares = [b.alloc(buffer.dtype, buffer.buffer.size) for buffer in inputs[count:]]
-        given = map(self._adjoint, (*inputs[:count], *custom.outputs(op)))
-        splice(b, custom.drop_rules(self.prepare(op.attr.transpose())), [*given, *shares])
+        given = map(self._adjoint, (*inputs[:count], *custom.float_outputs(op)))
+        ir.splice(b, custom.drop_rules(self.prepare(op.rule.transpose())), [*given, *shares])
         for buffer, share in zip(inputs[count:], shares, strict=True):
             if buffer in self.linear:
                 self._add_all(self._adjoint(buffer), share)
@@ -236,18 +232,18 @@ class _Transpose:
             for i in range(size):
                 b.accumulate(target, i, b.load(source, i))
 
-    def _reverse_write(self, op: ir.Op, cts: Cotangents) -> None:
-        buffer, index, x = self._adjoint(op.args[0]), self._primal(op.args[1]), op.args[2]
+    def _reverse_store(self, op: ir.Store, cts: Cotangents) -> None:
+        buffer, index, x = self._adjoint(op.buffer), self._primal(op.index), op.value
         if x in self.linear:
             self._give(cts, x, self.b.load(buffer, index))
-        if op.kind == "store" and buffer.buffer.kind == "local":  # what the element held before is lost
+        if op.combine is None and buffer.buffer.kind == "local":  # what the element held before is lost
             self.b.store(buffer, index, ir.Const(buffer.dtype, 0))
 
-    def _reverse_arithmetic(self, op: ir.Op, ct: ir.Value, cts: Cotangents) -> None:
+    def _reverse_arithmetic(self, op: ir.Apply, ct: ir.Value, cts: Cotangents) -> None:
         b, args = self.b, op.args
 
         def unless_unused(x: ir.Value) -> ir.Value:  # see Note [Unused values]
-            return b.op("select", b.op("eq", ct, 0), 0, x) if op.results[0] in self.guarded else x
+            return b.op("select", b.op("eq", ct, 0), 0, x) if op.result in self.guarded else x
 
         for position, x in enumerate(args):
             if x not in self.linear:
@@ -266,9 +262,9 @@ class _Transpose:
                 share = b.convert(ct, x.dtype)
             self._give(cts, x, share)
 
-    def _reverse_if(self, op: ir.Op, cts: Cotangents) -> None:
+    def _reverse_if(self, op: ir.If, cts: Cotangents) -> None:
         b, seeds = self.b, [cts.pop(result, None) for result in op.results]
-        skipped, arms = b.op("not", self._primal(op.args[0])), []
+        skipped, arms = b.op("not", self._primal(op.condition)), []
         for region in reversed(op.regions):
             with b.inside() as scope:
                 self.reversals[region] = _Reversal(scope, op)
@@ -282,14 +278,13 @@ class _Transpose:
         for x, ct in zip(outer, b.join(skipped, first, xs, second, ys), strict=True):
             self._give(cts, x, ct)
 
-    def _reverse_loop(self, op: ir.Op, cts: Cotangents) -> None:
-        b, (body,) = self.b, op.regions
-        count = op.args[0]
-        if not ir.is_counted(op):
+    def _reverse_loop(self, op: ir.Loop, cts: Cotangents) -> None:
+        b, body, count = self.b, op.body, op.count
+        if not op.is_counted:
             count = self.trips[op] = ir.Value(count.dtype)
             self.homes[count] = self.homes[op]
         count = self._primal(count)
-        carries = [carry for carry in ir.carries(op) if carry.result in self.linear]
+        carries = [carry for carry in op.carries if carry.result in self.linear]
         inits = [_take(cts, carry.result) for carry in carries]
         with b.inside() as scope:
             self.reversals[body] = reversal = _Reversal(scope, op, {body.params[0]: scope.param(count.dtype)})
@@ -302,9 +297,8 @@ class _Transpose:
             yields += (add(b, scope.param(x.type), ct) for x, ct in inner.items())
         if self.records[body]:
             popped = tuple(reversal.values[x] for x in self.records[body])
-            scope.ops.insert(0, ir.Op("pop", (), popped, (), self.labels[body], op.location))
+            scope.ops.insert(0, ir.Pop(self.labels[body], popped, location=op.location))
         inits += (_take(cts, x) for x in inner)
-        types = [init.type for init in inits]
-        results = b.emit("loop", (count, ir.TRUE, *inits), types, [scope.finish([ir.TRUE, *yields])], True)
+        results = b.close_loop(count, ir.TRUE, inits, scope.finish([ir.TRUE, *yields]), reverse=True)
         for x, ct in zip([*(carry.init for carry in carries), *inner], results, strict=True):
             self._give(cts, x, ct)

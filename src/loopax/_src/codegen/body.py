@@ -24,7 +24,7 @@ from loopax._src.codegen.tape import Ring, Stack
 from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import Spread
 
-Fail = Callable[[ir.Op, list[ll.Value], Mask], None]
+Fail = Callable[[ir.Check, list[ll.Value], Mask], None]
 """Ends the current basic block for a failed check. It takes the check's values and the lanes that failed."""
 
 _SLOW_ON_GARBAGE = ("sin", "cos", "tan", "rem")
@@ -80,7 +80,7 @@ class Body:
 
     def _block(self, block: ir.Block) -> None:
         for op in block.ops:
-            results = self._elementwise(op) if op.kind in ir.ELEMENTWISE else getattr(self, f"_{op.kind}")(op)
+            results = getattr(self, f"_{type(op).__name__.lower()}")(op)
             self.values.update(zip(op.results, results or (), strict=False))
 
     def _masked(self, mask: Mask, block: ir.Block) -> None:
@@ -88,23 +88,26 @@ class Body:
         self._block(block)
         self.mask = outer
 
-    def _elementwise(self, op: ir.Op) -> list[ll.Value]:
-        varying, is_select = self._varies(op.results[0]), op.kind == "select"
-        if varying and op.kind in LOGIC and op.results[0].dtype == dtypes.BOOL:
+    def _apply(self, op: ir.Apply) -> list[ll.Value]:
+        varying, is_select = self._varies(op.result), op.kind == "select"
+        if varying and op.kind in LOGIC and op.result.dtype == dtypes.BOOL:
             return [self.masks.logic(op.kind, *map(self._get, op.args))]
-        if self.schedule.spread(op.results[0]) == Spread.CONSECUTIVE:
+        if self.schedule.spread(op.result) == Spread.CONSECUTIVE:
             args = [self._held(x) for x in op.args]
         else:
-            args = [self._get(x, varying and position >= is_select) for position, x in enumerate(op.args)]
+            args = [
+                self._get(x, varying and not (is_select and position == 0))
+                for position, x in enumerate(op.args)
+            ]
         if not varying and not self.memory.frame.machine.gpu and (index := self._uniform_index(op, args)):
             return [index]
         if varying and op.kind in _SLOW_ON_GARBAGE and self.mask is not self.entry_mask:
             args[0] = vectors.where(self.b, self.mask, args[0], 0)
-        return [scalar.emit(self.b, op.kind, op.args[-1].dtype, op.results[0].dtype, args)]
+        return [scalar.emit(self.b, op.kind, op.args[-1].dtype, op.result.dtype, args)]
 
-    def _uniform_index(self, op: ir.Op, args: list[ll.Value]) -> ll.Value | None:
+    def _uniform_index(self, op: ir.Apply, args: list[ll.Value]) -> ll.Value | None:
         """The ops between an index and its address, in the form that suits a CPU."""
-        b, x, (result,) = self.b, op.args[0], op.results
+        b, x, result = self.b, op.args[0], op.result
         if op.kind == "convert" and (x.dtype, result.dtype) == (INT64, INT32) and x.made_by("assume", "wrap"):
             self.widened[result] = args[0]
         elif op.kind == "below" and x in self.widened:
@@ -125,44 +128,38 @@ class Body:
             return self._consecutive(llvm.resize(self.b, self._held(x), I64, signed=True))
         return self.widened.get(x) or self._get(x)
 
-    def _alloc(self, op: ir.Op) -> None:
-        self.memory.locals[op.results[0]] = new_local(self.memory.frame, op.results[0], self.mask, op.attr)
+    def _alloc(self, op: ir.Alloc) -> None:
+        self.memory.locals[op.buffer] = new_local(self.memory.frame, op.buffer, self.mask, op.zeroed)
 
-    def _load(self, op: ir.Op) -> list[ll.Value]:
-        buffer, index = op.args
-        return [self.memory.load(buffer, self._index(index), self.schedule.spread(index), self.mask)]
+    def _load(self, op: ir.Load) -> list[ll.Value]:
+        return [self.memory.load(op.buffer, self._index(op.index), self.schedule.spread(op.index), self.mask)]
 
-    def _store(self, op: ir.Op) -> None:
-        buffer, index, x = op.args
-        spread = self.schedule.spread(index)
-        self.memory.write(
-            buffer, self._index(index), spread, self._get(x), self.mask, op.kind == "accumulate"
-        )
+    def _store(self, op: ir.Store) -> None:
+        index, spread = self._index(op.index), self.schedule.spread(op.index)
+        self.memory.write(op.buffer, index, spread, self._get(op.value), self.mask, op.combine)
 
-    _accumulate = _store
+    def _transfer(self, op: ir.Transfer) -> None:
+        self.memory.transfer(op)
 
-    def _copy(self, op: ir.Op) -> None:
-        self.memory.copy(*op.args)
-
-    def _push(self, op: ir.Op) -> None:
+    def _push(self, op: ir.Push) -> None:
         assert self.tape is not None
-        self.tape.push(op, [self._get(x) for x in op.args])
+        self.tape.push(op, [self._get(x) for x in op.values])
 
-    def _pop(self, op: ir.Op) -> list[ll.Value]:
+    def _pop(self, op: ir.Pop) -> list[ll.Value]:
         assert self.tape is not None
         return self.tape.pop(op)
 
     def _not(self, x: ll.Value) -> ll.Value:
         return self.masks.logic("not", x) if llvm.lanes_of(x.type) > 1 else self.b.not_(x)
 
-    def _check(self, op: ir.Op) -> None:
+    def _check(self, op: ir.Check) -> None:
         assert self.fail is not None
-        lanes, failed = self._running(self.mask, self._not(self._get(op.args[0])))
+        lanes, failed = self._running(self.mask, self._not(self._get(op.ok)))
         with self.b.if_then(failed, likely=False):
-            self.fail(op, [self._get(x) for x in op.args[1:]], lanes)
+            self.fail(op, [self._get(x) for x in op.values], lanes)
 
-    def _if(self, op: ir.Op) -> list[ll.Value]:
-        b, c = self.b, self._get(op.args[0])
+    def _if(self, op: ir.If) -> list[ll.Value]:
+        b, c = self.b, self._get(op.condition)
 
         def arm(region: ir.Block, mask: Mask) -> list[ll.Value]:
             self._masked(mask, region)
@@ -176,7 +173,7 @@ class Body:
             return llvm.choose(b, is_taken, lambda: arm(region, mask), lambda: nothing)
 
         then, other = op.regions
-        if not self._varies(op.args[0]):
+        if not self._varies(op.condition):
             return llvm.choose(b, c, lambda: arm(then, self.mask), lambda: arm(other, self.mask))
         c = self.masks.hold(c)
         sides = zip(then.yields, if_any(then, c), other.yields, if_any(other, self._not(c)), strict=True)
@@ -212,16 +209,14 @@ class Body:
             self.b, dtypes.is_signed(count.dtype), "<", llvm.splat(self.b, i, llvm.lanes_of(n.type)), n
         )
 
-    def _loop(self, op: ir.Op) -> list[ll.Value]:
-        b, (body,), count, carries = self.b, op.regions, op.args[0], list(ir.carries(op))
-        diverges = any(map(self._varies, (*op.args[:2], body.yields[0])))
+    def _loop(self, op: ir.Loop) -> list[ll.Value]:
+        b, body, count, carries = self.b, op.body, op.count, op.carries
+        diverges = any(map(self._varies, (count, op.go, op.again)))
         signed, counter_type = dtypes.is_signed(count.dtype), scalar.register_type(count.dtype)
-        mask, enter = self._running(
-            self.mask, *self._conjuncts(op.args[1]), self._within(counter_type(0), count)
-        )
+        mask, enter = self._running(self.mask, *self._conjuncts(op.go), self._within(counter_type(0), count))
         if diverges and mask is None:
             mask = self.masks.hold(llvm.I1(1))
-        first = b.sub(self._longest(count, mask), counter_type(1)) if op.attr else counter_type(0)
+        first = b.sub(self._longest(count, mask), counter_type(1)) if op.reverse else counter_type(0)
         inits = self._like([carry.init for carry in carries], body.params[1:])
         early = self._like([carry.init for carry in carries], op.results)
         before, top, after = b.block, b.append_basic_block(), b.append_basic_block()
@@ -230,7 +225,7 @@ class Body:
         b.position_at_end(top)
         i, params = llvm.phi(b, (first, before)), [llvm.phi(b, (x, before)) for x in inits]
         # A lane's result is what the carry held when it left. Only results that are used pay for a blend.
-        blended = [diverges and (op.attr or self.uses[carry.result] > 0) for carry in carries]
+        blended = [diverges and (op.reverse or self.uses[carry.result] > 0) for carry in carries]
         held = [
             llvm.phi(b, (x, before)) if blend and x.type != param.type else param
             for x, param, blend in zip(early, params, blended, strict=True)
@@ -239,7 +234,7 @@ class Body:
         if diverges:
             active = (
                 self.masks.logic("and", mask, self._within(i, count))
-                if op.attr
+                if op.reverse
                 else self.masks.phi(mask, before)
             )
         self.values.update(zip(body.params, [i, *params], strict=True))
@@ -255,21 +250,17 @@ class Body:
                 kept.add_incoming(final, b.block)
             if kept is not param or not blend:
                 param.add_incoming(self._get(carry.next, self._varies(carry.param)), b.block)
-        step = (b.sub if op.attr else b.add)(i, counter_type(1), flags=["nsw"] if signed else [])
-        if op.attr:
+        step = (b.sub if op.reverse else b.add)(i, counter_type(1), flags=["nsw"] if signed else [])
+        if op.reverse:
             again = b.icmp_unsigned("!=", i, counter_type(0))
         else:
-            still, again = self._running(active, *self._conjuncts(body.yields[0]), self._within(step, count))
+            still, again = self._running(active, *self._conjuncts(op.again), self._within(step, count))
             if diverges:
                 self.masks.close(active, still)
         i.add_incoming(step, b.block)
         last = b.block
         latch = b.cbranch(again, top, after)
-        if (
-            self.lanes == 1
-            and not self.memory.frame.machine.gpu
-            and not any(o.kind == "loop" for o in body.walk())
-        ):
+        if self.lanes == 1 and not self.memory.frame.machine.gpu and not body.has(ir.Repeat):
             llvm.align_loop(latch, _LOOP_ALIGNMENT)
         b.position_at_end(after)
         return [llvm.phi(b, (x, before), (final, last)) for x, final in zip(early, finals, strict=True)]

@@ -87,15 +87,15 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
     b, schedule, (begin, end, worker) = frame.b, frame.schedule, frame.extras
     name, axis = schedule.program.name, schedule.axis
 
-    def abort(op: ir.Op, values: list[ll.Value], lanes: Mask) -> None:
+    def abort(op: ir.Check, values: list[ll.Value], lanes: Mask) -> None:
         picked = [
             b.extract_element(x, vectors.first_lane(b, lanes)) if llvm.lanes_of(x.type) > 1 else x
             for x in values
         ]
-        text = list(op.attr.text)
-        text[0] = f"{op.attr.error}: {text[0]}"
+        text = list(op.failure.text)
+        text[0] = f"{op.failure.error}: {text[0]}"
         text[-1] += _origin(name, op)
-        _report(b, worker, text, list(zip(picked, op.args[1:], strict=True)))
+        _report(b, worker, text, list(zip(picked, op.values, strict=True)))
 
     def out_of_memory() -> None:
         _report(b, worker, [f"MemoryError: no memory is left for the tape of the kernel {name}"], [])
@@ -147,7 +147,7 @@ def _each_unit(frame: Frame, first: ll.Value, last: ll.Value, general: _Run, ins
         run(inside, b.select(is_first, start, stop), stop)
 
 
-def _origin(kernel: str, op: ir.Op) -> str:
+def _origin(kernel: str, op: ir.Check) -> str:
     lines, location = [], op.location
     while location is not None:
         lines.append(f"\n  {location}\n    {printable(location.text.strip(), _LONGEST_LINE)}")

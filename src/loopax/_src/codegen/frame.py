@@ -44,7 +44,7 @@ class Scratch:
 
     def _place(self, block: ir.Block) -> dict[ir.Value, int]:
         """The offsets of the locals that do not fit on the stack. The smallest go there first."""
-        buffers = [op.results[0] for op in block.walk() if op.kind == "alloc"]
+        buffers = [op.buffer for op in block.find(ir.Alloc)]
         room, offsets = self.machine.stack_bytes, {}
         for buffer in sorted(buffers, key=lambda buffer: buffer.buffer.nbytes):
             room -= local_bytes(buffer, self.schedule.lanes)

@@ -43,7 +43,7 @@ def finish_partials(
     for output, local in partials.items():
         with llvm.counting(b, I32(0), I32(output.buffer.size)) as i:
             partial = memory.load_local(local, i, None)
-            combine(partial, lambda x, o=output, i=i: memory.write(o, i, Spread.UNIFORM, x, None, adds=True))
+            combine(partial, lambda x, o=output, i=i: memory.write(o, i, Spread.UNIFORM, x, None, "add"))
 
 
 def run_group(
@@ -68,7 +68,7 @@ def run_group(
         b.position_at_end(start)
         mask = mask and llvm.phi(b, (mask, before))
 
-    def count_failure(op: ir.Op, values: list[ll.Value], lanes: Mask) -> None:
+    def count_failure(op: ir.Check, values: list[ll.Value], lanes: Mask) -> None:
         failures.append((lanes, b.block))
         b.branch(failed)
 
@@ -81,7 +81,7 @@ def run_group(
     b.position_at_end(failed)
     lost = llvm.phi(b, *failures) if mask and failures else mask
     for flag in schedule.flags:
-        memory.write(flag, I32(0), Spread.UNIFORM, I32(1), lost, adds=True)
+        memory.write(flag, I32(0), Spread.UNIFORM, I32(1), lost, "add")
     if mask is None:
         b.branch(done)
     else:

@@ -38,8 +38,13 @@ class _Item(NamedTuple):
     layout: ir.Layout
 
 
-def adder(b: ll.IRBuilder, dtype: DType) -> Callable[[ll.Value, ll.Value], ll.Value]:
-    return lambda x, y: scalar.emit(b, "add", dtype, dtype, [x, y])
+def combiner(b: ll.IRBuilder, kind: str, dtype: DType) -> Callable[[ll.Value, ll.Value], ll.Value]:
+    return lambda x, y: scalar.emit(b, kind, dtype, dtype, [x, y])
+
+
+def neutral_of(kind: str, dtype: DType) -> float:
+    """What changes nothing when it is combined with any number, even with -0."""
+    return -0.0 if kind == "add" and dtypes.is_float(dtype) else ir.reductions.identity(kind, dtype).value
 
 
 def new_local(frame: Frame, buffer: ir.Value, owners: Mask, zeroed: bool) -> Local:
@@ -202,13 +207,15 @@ class Memory:
             )
         return scalar.from_memory(b, raw, local.buffer.dtype)
 
-    def _write_local(self, local: Local, index: ll.Value, x: ll.Value, mask: Mask, adds: bool) -> None:
+    def _write_local(
+        self, local: Local, index: ll.Value, x: ll.Value, mask: Mask, combine: str | None
+    ) -> None:
         b, dtype, x = self.b, local.buffer.dtype, llvm.splat(self.b, x, self.lanes)
         offset, scattered = self._local_offset(local, index, mask), llvm.lanes_of(index.type) > 1
         blends = mask is not local.owners and not scattered
-        if adds or blends:
+        if combine or blends:
             old = self.load_local(local, index, mask)
-            x = adder(b, dtype)(old, x) if adds else x
+            x = combiner(b, combine, dtype)(old, x) if combine else x
             x = b.select(mask, x, old) if blends else x
         raw = scalar.to_memory(b, x, dtype)
         if blends and self.schedule.mask_bits > 1 and dtype.itemsize >= 4:
@@ -246,28 +253,39 @@ class Memory:
         return scalar.from_memory(b, raw, buffer.dtype)
 
     def write(
-        self, buffer: ir.Value, index: ll.Value, spread: Spread, x: ll.Value, mask: Mask, adds: bool
+        self, buffer: ir.Value, index: ll.Value, spread: Spread, x: ll.Value, mask: Mask, combine: str | None
     ) -> None:
-        """Stores `x`, or `adds` it to what is there."""
+        """Stores `x`, or combines it with what is there."""
         if buffer in self.locals:
-            self._write_local(self.locals[buffer], index, x, mask, adds)
+            self._write_local(self.locals[buffer], index, x, mask, combine)
             return
         b, dtype, x = self.b, buffer.dtype, llvm.splat(self.b, x, self.lanes)
-        element, add, raw = scalar.memory_type(dtype), adder(b, dtype), scalar.to_memory(b, x, dtype)
+        element, add, raw = (
+            scalar.memory_type(dtype),
+            combiner(b, combine or "add", dtype),
+            scalar.to_memory(b, x, dtype),
+        )
+
+        neutral = neutral_of(combine or "add", dtype)
 
         def updated(read: Callable[[], ll.Value], raw: ll.Value) -> ll.Value:
-            if not adds:
+            if not combine:
                 return raw
             return scalar.to_memory(b, add(*(scalar.from_memory(b, z, dtype) for z in (read(), raw))), dtype)
 
         def one(pointer: ll.Value, raw: ll.Value) -> None:
-            if adds and self.frame.machine.gpu and self.schedule.modes[buffer] == abi.SUMMED:
+            if combine and self.frame.machine.gpu and self.schedule.modes[buffer] == abi.SUMMED:
                 b.atomic_rmw("add" if isinstance(element, ll.IntType) else "fadd", pointer, raw, "monotonic")
             else:
                 vectors.store(b, pointer, updated(functools.partial(vectors.load, b, pointer, element), raw))
 
         def single(pointer: ll.Value) -> None:  # with several lanes, this can only be a sum
-            one(pointer, raw if self.lanes == 1 else vectors.total(b, where(b, mask, x, 0), add))
+            one(
+                pointer,
+                raw
+                if self.lanes == 1
+                else scalar.to_memory(b, vectors.total(b, where(b, mask, x, neutral), add), dtype),
+            )
 
         def contiguous(pointer: ll.Value, is_inside: ll.Value) -> None:
             read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
@@ -278,24 +296,21 @@ class Memory:
                 vectors.each_lane(b, lanes, pair, lambda i, z: one(llvm.offset(b, base, element, i), z))
 
             def every() -> None:  # idle lanes add nothing to the first element, which beats a missed branch
-                nothing = scalar.to_memory(b, where(b, mask, x, -0.0 if dtypes.is_float(dtype) else 0), dtype)
+                nothing = scalar.to_memory(b, where(b, mask, x, neutral), dtype)
                 each(None, where(b, mask, offsets, 0), nothing)
 
             if mask is None:
                 every()
             else:
-                is_worth_it = (vectors.most_lanes if adds else vectors.all_lanes)(b, mask)
+                is_worth_it = (vectors.most_lanes if combine else vectors.all_lanes)(b, mask)
                 llvm.choose(b, is_worth_it, every, lambda: each(mask, offsets, raw))
 
         self._reach(buffer, index, spread, mask, single, contiguous, scattered)
 
-    def copy(self, target: ir.Value, source: ir.Value) -> None:
-        b, inward = self.b, target in self.locals
-        local, item = (
-            (self.locals[target], self.items[source]) if inward else (self.locals[source], self.items[target])
-        )
-        element, size = scalar.memory_type(target.dtype), local.buffer.size
-        if self.is_full and self.schedule.has_short_rows(source if inward else target):
+    def transfer(self, op: ir.Transfer) -> None:
+        b, local, item, inward = self.b, self.locals[op.local], self.items[op.buffer], op.inward
+        element, size = scalar.memory_type(op.local.dtype), local.buffer.size
+        if self.is_full and self.schedule.has_short_rows(op.buffer):
             rows.copy_adjacent(
                 b, item.pointer, local.pointer, ll.VectorType(element, self.lanes), size, inward
             )

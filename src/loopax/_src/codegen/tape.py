@@ -70,14 +70,14 @@ class Stack:
     def _is_bits(self, value: ir.Value) -> bool:
         return value.dtype == BOOL and value in self.schedule.spreads
 
-    def push(self, op: ir.Op, xs: Sequence[ll.Value]) -> None:
-        b, (offsets, size) = self.b, self._layout(op.args)
+    def push(self, op: ir.Push, xs: Sequence[ll.Value]) -> None:
+        b, (offsets, size) = self.b, self._layout(op.values)
         if self.worker is not None:
             full = b.icmp_unsigned(">", llvm.offset(b, self.top.get(), I8, I64(size)), self.end.get())
             with b.if_then(full, likely=False):
                 self._grow(size)
         top = self.top.get()
-        for arg, x, offset in zip(op.args, xs, offsets, strict=True):
+        for arg, x, offset in zip(op.values, xs, offsets, strict=True):
             raw = (
                 b.bitcast(x, ll.IntType(x.type.count))
                 if self._is_bits(arg)
@@ -86,10 +86,10 @@ class Stack:
             b.store(raw, llvm.offset(b, top, I8, I64(offset)), align=1)
         self.top.set(llvm.offset(b, top, I8, I64(size)))
 
-    def pop(self, op: ir.Op) -> list[ll.Value]:
-        b, (offsets, size) = self.b, self._layout(op.results)
+    def pop(self, op: ir.Pop) -> list[ll.Value]:
+        b, (offsets, size) = self.b, self._layout(op.values)
         top, values = self.top.set(llvm.offset(b, self.top.get(), I8, I64(-size))), []
-        for result, offset in zip(op.results, offsets, strict=True):
+        for result, offset in zip(op.values, offsets, strict=True):
             pointer, lanes = llvm.offset(b, top, I8, I64(offset)), self.schedule.lanes
             if self._is_bits(result):
                 values.append(
@@ -134,9 +134,9 @@ class Ring:
             b, self.base, ll.ArrayType(I8, self.tape.slot_bytes * self.frame.machine.sharers), slot
         )
 
-    def push(self, op: ir.Op, xs: Sequence[ll.Value]) -> None:
+    def push(self, op: ir.Push, xs: Sequence[ll.Value]) -> None:
         b, position = self.b, self.position.get()
-        for k, (arg, x) in enumerate(zip(op.args, xs, strict=True)):
+        for k, (arg, x) in enumerate(zip(op.values, xs, strict=True)):
             raw = llvm.splat(b, scalar.to_memory(b, x, arg.dtype), self.frame.schedule.lanes)
             vectors.store(b, self._slot(position, k), raw)
         position = self.written.set(self.position.set(b.add(position, I64(len(xs)))))
@@ -144,16 +144,14 @@ class Ring:
             with b.if_then(b.icmp_signed(">=", position, self.stop), likely=False):
                 b.ret(I32(0))
 
-    def pop(self, op: ir.Op) -> list[ll.Value]:
+    def pop(self, op: ir.Pop) -> list[ll.Value]:
         b, end = self.b, self.position.get()
-        position = self.position.set(b.sub(end, I64(len(op.results))))
+        position = self.position.set(b.sub(end, I64(len(op.values))))
         if self.replay is not None:
             with b.if_then(
                 b.icmp_signed("<", position, b.sub(self.written.get(), I64(self.tape.size))), likely=False
             ):
                 self.replay(self.written.set(end))
-        types = [_stored_type(self.frame.schedule, result) for result in op.results]
+        types = [_stored_type(self.frame.schedule, result) for result in op.values]
         raws = (vectors.load(b, self._slot(position, k), type_) for k, type_ in enumerate(types))
-        return [
-            scalar.from_memory(b, raw, result.dtype) for raw, result in zip(raws, op.results, strict=True)
-        ]
+        return [scalar.from_memory(b, raw, result.dtype) for raw, result in zip(raws, op.values, strict=True)]

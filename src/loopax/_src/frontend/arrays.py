@@ -177,8 +177,21 @@ def fill(cx: Context, target: Array, function: Callable[..., Any], *xs: Any) -> 
 
 def copy(cx: Context, a: Array, dtype: DType | None = None) -> Array:
     result = new(cx, a.dtype if dtype is None else dtype, a.shape)
-    fill(cx, result, lambda x: x, a)
+    copy_into(cx, result, a)
     return result
+
+
+def copy_into(cx: Context, target: Array, x: Any) -> None:
+    """Fills the whole buffer of `target`."""
+    is_plain = (
+        isinstance(x, Array)
+        and pairs.width(x.dtype) == pairs.width(target.dtype)
+        and not pairs.is_key(x.dtype)
+    )
+    if is_plain and views.is_dense(x) and isinstance(x.offset, ir.Const):
+        cx.b.copy(target.ref, x.ref, x.offset.value * pairs.width(x.dtype))
+    else:
+        fill(cx, target, lambda element: element, x)
 
 
 def reshape(cx: Context, a: Array, shape: Shape) -> Array:

@@ -218,8 +218,7 @@ def loop(
     trailer.build({}, scope.param)
     with b.inside(scope):
         yields = [b.op("and", _taken(cx, end, NEXT), again), *header.fill(cx, end), *trailer.fill(cx, end)]
-    types = [param.type for param in scope.params[1:]]
-    results = iter(b.emit("loop", (count, go, *inits), types, [scope.finish(yields)], False))
+    results = iter(b.close_loop(count, go, inits, scope.finish(yields)))
     state = trailer.build(
         header.build({NEXT: {**env, **unset}}, lambda _: next(results)), lambda _: next(results)
     )

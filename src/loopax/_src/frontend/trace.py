@@ -22,7 +22,6 @@ from loopax._src.frontend.values import (
     Unset,
     Window,
     describe,
-    has_pairs,
     is_number,
 )
 
@@ -127,14 +126,5 @@ def _output(cx: Context, x: Any, summed: bool) -> Array:
         dtype = dtypes.sum_type(dtype)
     shape, size = (x.shape, x.size) if isinstance(x, Array) else ((), 1)
     output = views.whole(ir.Value(pairs.buffer(dtype, size, "out")), shape, Access.MUTABLE, dtype)
-    if isinstance(x, Array) and has_pairs(x) and views.is_dense(x):  # a plain copy, which lowering can elide
-        arrays.fill(cx, _parts(cx, output), lambda part: part, _parts(cx, x))
-    else:
-        arrays.fill(cx, output, lambda element: element, x)
+    arrays.copy_into(cx, output, x)
     return output
-
-
-def _parts(cx: Context, a: Array) -> Array:
-    """A dense array of pairs, as a vector of their parts."""
-    flat = views.whole(a.ref, (2 * a.size,), a.access)
-    return dataclasses.replace(flat, offset=cx.b.op("mul", a.offset, 2))

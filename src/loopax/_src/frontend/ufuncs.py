@@ -54,7 +54,7 @@ def apart(cx: Context, x: Any, target: Array | Window) -> Any:
     ref = views.memory(target).ref
 
     def is_distinct(a: Array) -> bool:
-        are_new = a.ref.made_by("alloc") and ref.made_by("alloc")
+        are_new = isinstance(a.ref.op, ir.Alloc) and isinstance(ref.op, ir.Alloc)
         return a.access == Access.INPUT or bool(are_new and a.ref is not ref)
 
     if all(map(is_distinct, ragged.reads(x))):

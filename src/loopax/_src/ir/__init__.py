@@ -1,60 +1,108 @@
 """Structured SSA for the work of one item. docs/architecture.md gives an overview."""
 
+from loopax._src.ir import expand, reductions
 from loopax._src.ir.builder import Builder, Scope
 from loopax._src.ir.core import (
     FALSE,
     FOREVER,
     TRUE,
+    Apply,
     Block,
     Buffer,
     Const,
-    Failure,
     Op,
     Program,
     Type,
     Undef,
     Value,
 )
-from loopax._src.ir.ops import ELEMENTWISE, WRITES
+from loopax._src.ir.elementwise import ELEMENTWISE
+from loopax._src.ir.ops import (
+    Access,
+    Alloc,
+    Carry,
+    Check,
+    Copy,
+    Custom,
+    CustomRule,
+    Failure,
+    If,
+    Load,
+    Loop,
+    Map,
+    Matrix,
+    Origin,
+    Pop,
+    Product,
+    Push,
+    Repeat,
+    Spreading,
+    Store,
+    Transfer,
+)
 from loopax._src.ir.printer import show
 from loopax._src.ir.prune import prune
-from loopax._src.ir.rewrite import Rewriter
+from loopax._src.ir.rewrite import Rewriter, fields_of, splice
 from loopax._src.ir.schedule import Interior, Layout, Schedule, Spread, Tape, record_layout
-from loopax._src.ir.uses import Graph, carries, homes, is_counted, is_pure, linear_form, use_counts
-from loopax._src.ir.verify import verify
+from loopax._src.ir.uses import Graph, free_values, homes, is_pure, linear_form, use_counts
+from loopax._src.ir.verify import Stage, verify
 
 __all__ = [
     "ELEMENTWISE",
     "FALSE",
     "FOREVER",
     "TRUE",
-    "WRITES",
+    "Access",
+    "Alloc",
+    "Apply",
     "Block",
     "Buffer",
     "Builder",
+    "Carry",
+    "Check",
     "Const",
+    "Copy",
+    "Custom",
+    "CustomRule",
     "Failure",
     "Graph",
+    "If",
     "Interior",
     "Layout",
+    "Load",
+    "Loop",
+    "Map",
+    "Matrix",
     "Op",
+    "Origin",
+    "Pop",
+    "Product",
     "Program",
+    "Push",
+    "Repeat",
     "Rewriter",
     "Schedule",
     "Scope",
     "Spread",
+    "Spreading",
+    "Stage",
+    "Store",
     "Tape",
+    "Transfer",
     "Type",
     "Undef",
     "Value",
-    "carries",
+    "expand",
+    "fields_of",
+    "free_values",
     "homes",
-    "is_counted",
     "is_pure",
     "linear_form",
     "prune",
     "record_layout",
+    "reductions",
     "show",
+    "splice",
     "use_counts",
     "verify",
 ]

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import Location
-from loopax._src.ir.core import FALSE, TRUE, Block, Buffer, Const, Failure, Op, Type, Undef, Value
+from loopax._src.ir import ops
+from loopax._src.ir.core import FALSE, TRUE, Apply, Block, Buffer, Const, Op, Type, Undef, Value
+from loopax._src.ir.elementwise import CASTS, ELEMENTWISE
 from loopax._src.ir.fold import simplify
-from loopax._src.ir.ops import ELEMENTWISE
 
 Operand = Value | float
 """A Python number takes the dtype of the values beside it."""
@@ -52,16 +53,9 @@ class Builder:
         finally:
             self.scope, self.location = outer, location
 
-    def emit(
-        self,
-        kind: str,
-        args: Sequence[Value] = (),
-        types: Sequence[Type] = (),
-        regions: Sequence[Block] = (),
-        attr: Any = None,
-    ) -> tuple[Value, ...]:
-        results = tuple(map(Value, types))
-        op = Op(kind, tuple(args), results, tuple(regions), attr, self.location)
+    def emit(self, op: Op) -> tuple[Value, ...]:
+        """Appends `op` as it is, and makes it the definition of its results."""
+        results = op.results
         for result in results:
             result.op = op
         self.scope.ops.append(op)
@@ -75,48 +69,77 @@ class Builder:
             scope = scope.parent
         return scope.known[kind, args, dtype] if scope else None
 
-    def _pure(self, kind: str, args: tuple[Value, ...], dtype: DType, attr: Any = None) -> Value:
-        if (result := self.find(kind, args, dtype)) is None:
-            self.scope.known[kind, args, dtype] = result = self.emit(kind, args, [dtype], attr=attr)[0]
-        return result
+    # Scalars
 
-    def op(self, kind: str, *operands: Operand, attr: DType | None = None) -> Value:
-        """An elementwise op."""
-        shared = next(x.dtype for x in operands[kind == "select" :] if isinstance(x, Value))
+    def op(self, kind: str, *operands: Operand, dtype: DType | None = None) -> Value:
+        """An elementwise op. Only a cast needs the `dtype` of its result."""
+        alike = operands[1:] if kind == "select" else operands
+        shared = next(x.dtype for x in alike if isinstance(x, Value))
         args = tuple(x if isinstance(x, Value) else Const(shared, x) for x in operands)
         if kind == "distance":
             shared = dtypes.int_type(shared.itemsize, signed=False)
-        dtype = next(d for d in (attr, ELEMENTWISE[kind].result, shared) if d is not None)
-        return simplify(self, kind, args, dtype) or self._pure(kind, args, dtype, attr)
+        dtype = next(d for d in (dtype, ELEMENTWISE[kind].result, shared) if d is not None)
+        result = simplify(self, kind, args, dtype) or self.find(kind, args, dtype)
+        if result is None:
+            self.scope.known[kind, args, dtype] = result = Value(dtype)
+            self.emit(Apply(kind, args, result, location=self.location))
+        return result
+
+    def apply(self, like: Apply, args: Sequence[Value]) -> Value:
+        """The same op as `like`, on other arguments."""
+        return self.op(like.kind, *args, dtype=like.result.dtype if like.kind in CASTS else None)
 
     def convert(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype == dtype else self.op("convert", x, attr=dtype)
+        return x if x.dtype == dtype else self.op("convert", x, dtype=dtype)
+
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        return self.op("bitcast", x, dtype=dtype)
+
+    # Memory
 
     def alloc(self, dtype: DType, size: int, zeroed: bool = False) -> Value:
-        return self.emit("alloc", types=[Buffer(dtype, size, "local")], attr=zeroed)[0]
+        return self.emit(ops.Alloc(Value(Buffer(dtype, size, "local")), zeroed, location=self.location))[0]
 
-    def _index(self, buffer: Value, index: Value | int) -> Value:
+    def index(self, buffer: Value, index: Value | int) -> Value:
+        """`index`, in the dtype that `buffer` takes."""
         dtype = buffer.buffer.index_type
         return self.convert(index, dtype) if isinstance(index, Value) else Const(dtype, index)
 
     def load(self, buffer: Value, index: Value | int) -> Value:
-        args = (buffer, self._index(buffer, index))
+        args = (buffer, self.index(buffer, index))
         if buffer.buffer.size == 0:  # no check lets an item get here
             return Undef(buffer.dtype)
-        if buffer.buffer.kind == "in":
-            return self._pure("load", args, buffer.dtype)
-        return self.emit("load", args, [buffer.dtype])[0]
+        is_pure = buffer.buffer.kind == "in"
+        result = self.find("load", args, buffer.dtype) if is_pure else None
+        if result is None:
+            (result,) = self.emit(ops.Load(*args, Value(buffer.dtype), location=self.location))
+            if is_pure:
+                self.scope.known["load", args, buffer.dtype] = result
+        return result
 
-    def store(self, buffer: Value, index: Value | int, x: Value, kind: str = "store") -> None:
+    def store(self, buffer: Value, index: Value | int, x: Value, combine: str | None = None) -> None:
         if buffer.buffer.size:
-            self.emit(kind, (buffer, self._index(buffer, index), x))
+            self.emit(ops.Store(buffer, self.index(buffer, index), x, combine, location=self.location))
 
     def accumulate(self, buffer: Value, index: Value | int, x: Value) -> None:
-        self.store(buffer, index, x, "accumulate")
+        self.store(buffer, index, x, "add")
 
-    def check(self, ok: Value, failure: Failure, *values: Value) -> None:
+    def copy(self, target: Value, source: Value, start: int = 0) -> None:
+        """Fills all of `target`, from `source[start:]`. A small copy is unrolled, to stay in registers."""
+        if target.buffer.size > limits.SMALL:
+            self.emit(ops.Copy(target, source, start, location=self.location))
+        else:
+            for i in range(target.buffer.size):
+                self.store(target, i, self.convert(self.load(source, start + i), target.dtype))
+
+    def product(self, target: ops.Matrix, left: ops.Matrix, right: ops.Matrix, adds: bool = False) -> None:
+        self.emit(ops.Product(target, left, right, adds, location=self.location))
+
+    # Control
+
+    def check(self, ok: Value, failure: ops.Failure, *values: Value) -> None:
         if ok != TRUE:
-            self.emit("check", (ok, *values), attr=failure)
+            self.emit(ops.Check(ok, failure, values, location=self.location))
 
     def if_(
         self,
@@ -147,33 +170,72 @@ class Builder:
                 merged[x, y] = self.op("select", c, x, y)
         rest = list(dict.fromkeys(pair for pair in pairs if pair not in merged))
         if rest or first.ops or second.ops:
-            regions = [first.finish([x for x, _ in rest]), second.finish([y for _, y in rest])]
-            types = [max(x.type, y.type, key=lambda t: getattr(t, "size", 0)) for x, y in rest]
-            merged.update(zip(rest, self.emit("if", [c], types, regions), strict=True))
+            regions = first.finish([x for x, _ in rest]), second.finish([y for _, y in rest])
+            results = tuple(Value(max(x.type, y.type, key=lambda t: getattr(t, "size", 0))) for x, y in rest)
+            merged.update(
+                zip(rest, self.emit(ops.If(c, *regions, results, location=self.location)), strict=True)
+            )
         return [merged[pair] for pair in pairs]
 
     def loop(
         self,
-        count: Value,
+        count: Value | int,
         go: Value,
         inits: Sequence[Value],
         body: Callable[[Value, list[Value]], Sequence[Value]],
-        reverse: bool = False,
         types: Sequence[Type] = (),
+        **fields: Any,
     ) -> list[Value]:
-        """`body` takes the counter and the carries, and returns whether to go on, then the carries."""
+        """`body` takes the counter and the carries, and returns whether to go on, then the carries.
+
+        `fields` go to the `Loop`.
+        """
+        count = _count(count)
         if go == FALSE or (isinstance(count, Const) and count.value <= 0):
             return list(inits)
-        types = types or [init.type for init in inits]
         with self.inside() as scope:
-            yields = body(scope.param(count.dtype), [scope.param(type_) for type_ in types])
-        return list(self.emit("loop", (count, go, *inits), types, [scope.finish(yields)], reverse))
+            counter = scope.param(count.dtype)
+            yields = body(counter, [scope.param(type_) for type_ in types or (init.type for init in inits)])
+        return self.close_loop(count, go, inits, scope.finish(yields), **fields)
 
-    def repeat(self, count: int, body: Callable[[Value], object]) -> None:
-        """A loop with a fixed count and no carries."""
+    def close_loop(
+        self, count: Value, go: Value, inits: Sequence[Value], body: Block, **fields: Any
+    ) -> list[Value]:
+        """A loop around a body that is written already."""
+        results = tuple(Value(param.type) for param in body.params[1:])
+        return list(
+            self.emit(ops.Loop(count, tuple(inits), body, results, go, location=self.location, **fields))
+        )
+
+    def repeat(self, count: Value | int, body: Callable[[Value], object], **fields: Any) -> None:
+        """A loop that runs for its whole count, with no carries."""
 
         def step(i: Value, _: list[Value]) -> list[Value]:
             body(i)
             return [TRUE]
 
-        self.loop(Const(dtypes.index_type(count), count), TRUE, [], step)
+        self.loop(count, TRUE, [], step, **fields)
+
+    def map(
+        self,
+        count: Value | int,
+        body: Callable[[Value], Sequence[Value] | None],
+        reductions: Sequence[tuple[str, Value]] = (),
+        **fields: Any,
+    ) -> list[Value]:
+        """Independent iterations: see Note [Maps]. A reduction is a kind and an init.
+
+        `body` takes the counter, and returns a term for each reduction. `fields` go to the `Map`.
+        """
+        count, inits = _count(count), tuple(init for _, init in reductions)
+        if isinstance(count, Const) and count.value <= 0:
+            return list(inits)
+        with self.inside() as scope:
+            terms = body(scope.param(count.dtype)) or ()
+        kinds, results = tuple(kind for kind, _ in reductions), tuple(Value(init.type) for init in inits)
+        op = ops.Map(count, inits, scope.finish(terms), results, kinds, location=self.location, **fields)
+        return list(self.emit(op))
+
+
+def _count(count: Value | int) -> Value:
+    return count if isinstance(count, Value) else Const(dtypes.index_type(count), count)

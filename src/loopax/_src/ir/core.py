@@ -1,10 +1,10 @@
-"""The IR's data: values, one op type with regions, and programs."""
+"""The IR's data: values, blocks and programs. `ops.py` has the kinds of op."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -55,8 +55,9 @@ class Value:
     def is_buffer(self) -> bool:
         return isinstance(self.type, Buffer)
 
-    def made_by(self, *kinds: str) -> Op | None:
-        return self.op if self.op is not None and self.op.kind in kinds else None
+    def made_by(self, *kinds: str) -> Apply | None:
+        """The op that defines this value, if it is elementwise and of one of these kinds."""
+        return self.op if isinstance(self.op, Apply) and self.op.kind in kinds else None
 
 
 class Const(Value):
@@ -96,24 +97,58 @@ FOREVER = Const(dtypes.INT64, 2**63 - 1)
 """The count of a loop that only its condition ends."""
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """What a failed check reports: its values go between the pieces of `text`."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """The base of ops. Each kind has fields of its own, and lists them here for general passes."""
 
-    error: str
-    text: tuple[str, ...]
+    location: Location | None = field(kw_only=True, default=None)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def regions(self) -> tuple[Block, ...]:
+        return ()
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        """The buffers whose contents it uses, apart from what its regions do."""
+        return ()
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        """The buffers that it changes, apart from what its regions do."""
+        return ()
+
+    def inner(self) -> Iterator[Op]:
+        """The ops of its regions, nested ones too."""
+        for region in self.regions:
+            yield from region.walk()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Op:
-    """One operation. `ops.py` lists the kinds."""
+class Apply(Op):
+    """One of the pure ops in `elementwise.py`."""
 
     kind: str
     args: tuple[Value, ...]
-    results: tuple[Value, ...]
-    regions: tuple[Block, ...]
-    attr: Any
-    location: Location | None
+    result: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.args
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+
+SomeOp = TypeVar("SomeOp", bound=Op)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -133,12 +168,19 @@ class Block:
             for region in reversed(op.regions):
                 pending.extend(reversed(region.ops))
 
+    def find(self, *classes: type[SomeOp]) -> Iterator[SomeOp]:
+        """The ops of these classes, nested ones too."""
+        return (op for op in self.walk() if isinstance(op, classes))
+
+    def has(self, *classes: type[Op]) -> bool:
+        return any(True for _ in self.find(*classes))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Program:
     """The work of one item. `indices` is its place in a `grid` of shape `extents`.
 
-    An output is either stored once in each element, or starts as zeros and is only accumulated into.
+    An output is either stored once in each element, or starts as zeros and is only added to.
     """
 
     name: str

@@ -11,7 +11,7 @@ import numpy as np
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.ir.core import FALSE, TRUE, Const, Undef, Value
-from loopax._src.ir.ops import ELEMENTWISE
+from loopax._src.ir.elementwise import CASTS, ELEMENTWISE
 
 if TYPE_CHECKING:
     from loopax._src.ir.builder import Builder
@@ -22,7 +22,7 @@ def simplify(b: Builder, kind: str, args: tuple[Value, ...], dtype: DType) -> Va
     evaluate = ELEMENTWISE[kind].fold
     if evaluate is not None and all(isinstance(arg, Const) for arg in args):
         return Const(dtype, evaluate(*(number(arg) for arg in args)))
-    if kind in ("convert", "bitcast"):
+    if kind in CASTS:
         return _cast(b, kind, args[0], dtype)
     rule = _RULES.get(kind)
     return rule(b, *args) if rule else None

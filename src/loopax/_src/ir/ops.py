@@ -1,40 +1,362 @@
-"""The kinds of op.
+"""The kinds of op, beside the elementwise `Apply`. `verify.py` says which of them each stage allows."""
 
-Beside the elementwise ones in the table, there are:
+from __future__ import annotations
 
-    alloc() -> buffer             A new local array. It is zeroed if `attr` is true.
-    load(buffer, i) -> x          The index is in range: the frontend checks it first.
-    store(buffer, i, x)
-    accumulate(buffer, i, x)      buffer[i] += x
-    copy(target, source)          A whole buffer, between a parameter and a local. Made by lowering.
-    check(ok, *values)            Unless ok, the item ends here with the Failure in `attr`.
-    if(c) -> results              Two regions, which yield the results.
-    loop(n, go, *carries)         One region, (i, *carries) -> (go, *carries). It runs for i = 0, 1, ...
-      -> carries                  while i < n and go. If `attr` is true it counts down from n - 1, and
-                                  go is always true.
-    push(*values)                 Writes a record to the tape. `attr` pairs it with its pop.
-    pop() -> values
-    custom(*inputs, *outputs)     One region, which writes the output buffers. `attr` is a CustomRule.
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-Buffers may pass through `if` and `loop` only until `lower.references` has run.
+from loopax._src.base.errors import Location
+from loopax._src.ir.core import FOREVER, TRUE, Block, Const, Op, Value
 
-Note [Custom rules]. A call whose derivative JAX defines stays a `custom` op until nothing can differentiate
-it again. Its buffers are whole inputs or fresh locals. Forward mode leaves the region as it is, and inlines
-the rule's program beside it, where further calls are `custom` ops again.
+# Memory
 
-The tangent of a `custom_vjp` function may be known only by its transpose. That op never runs forwards. Its
-first inputs are the residuals, and the stores that fill them come after it, so that the backward sweep,
-which repeats those stores, has them by the time it gets to the op.
-"""
 
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+@dataclass(frozen=True, slots=True, eq=False)
+class Alloc(Op):
+    """A new local array."""
 
-from loopax._src.base.dtypes import BOOL, DType
+    buffer: Value
+    zeroed: bool
 
-WRITES = ("store", "accumulate", "copy")
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load(Op):
+    """The index is in range: the frontend checks it first."""
+
+    buffer: Value
+    index: Value
+    result: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.buffer, self.index)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store(Op):
+    """With `combine`, it is an update: the element becomes `combine(element, value)`."""
+
+    buffer: Value
+    index: Value
+    value: Value
+    combine: str | None = None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.buffer, self.index, self.value)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+Access = Load | Store
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Copy(Op):
+    """Fills all of `target` with the elements of another buffer from `start` on, converted to its dtype."""
+
+    target: Value
+    source: Value
+    start: int = 0
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.target, self.source)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.target,)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.target.buffer.size == self.source.buffer.size
+
+
+class Matrix(NamedTuple):
+    """A strided view of a buffer. Its integers count elements, and may be known only at run time."""
+
+    buffer: Value
+    offset: Value
+    strides: tuple[Value, Value]
+    shape: tuple[Value, Value]
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.buffer, self.offset, *self.strides, *self.shape)
+
+    @property
+    def T(self) -> Matrix:
+        return self._replace(strides=self.strides[::-1], shape=self.shape[::-1])
+
+    def rename(self, new: Callable[[Value], Value]) -> Matrix:
+        buffer, offset, row_stride, column_stride, rows, columns = map(new, self.values)
+        return Matrix(buffer, offset, (row_stride, column_stride), (rows, columns))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Product(Op):
+    """`target = left @ right`, or `+=` if it `adds`. All have one dtype, and `target` overlaps no factor.
+
+    Note [Order of sums] in reductions.py says how it rounds.
+    """
+
+    target: Matrix
+    left: Matrix
+    right: Matrix
+    adds: bool = False
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.target.values, *self.left.values, *self.right.values)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.left.buffer, self.right.buffer)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.target.buffer,)
+
+    def rename(self, new: Callable[[Value], Value]) -> Product:
+        target, left, right = (x.rename(new) for x in (self.target, self.left, self.right))
+        return Product(target, left, right, self.adds, location=self.location)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Transfer(Op):
+    """Moves each lane's row between `buffer`, from `start` on, and a local whose lanes are interleaved."""
+
+    local: Value
+    buffer: Value
+    start: Value
+    inward: bool
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.local, self.buffer, self.start)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.buffer if self.inward else self.local,)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.local if self.inward else self.buffer,)
+
+
+# Control
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What a failed check reports: its values go between the pieces of `text`."""
+
+    error: str
+    text: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Check(Op):
+    """Unless `ok`, the item ends here."""
+
+    ok: Value
+    failure: Failure
+    values: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.ok, *self.values)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If(Op):
+    """Its `outputs` are what the chosen block yields."""
+
+    condition: Value
+    then: Block
+    other: Block
+    outputs: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.condition,)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.outputs
+
+    @property
+    def regions(self) -> tuple[Block, ...]:
+        return (self.then, self.other)
+
+    @property
+    def merges(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Each result, with what the two blocks yield for it."""
+        return zip(self.outputs, self.then.yields, self.other.yields, strict=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The `for` or `while` statement that a loop or a map comes from."""
+
+    location: Location | None
+    is_prange: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeat(Op):
+    """What loops and maps share: `body` runs at most `count` times, and takes the counter first."""
+
+    count: Value
+    inits: tuple[Value, ...]
+    body: Block
+    outputs: tuple[Value, ...]
+    bound: int | None = field(kw_only=True, default=None)  # on a count that is not a constant
+    origin: Origin | None = field(kw_only=True, default=None)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.outputs
+
+    @property
+    def regions(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    @property
+    def counter(self) -> Value:
+        return self.body.params[0]
+
+    @property
+    def static_count(self) -> int | None:
+        return self.count.value if isinstance(self.count, Const) and self.count != FOREVER else None
+
+    @property
+    def most(self) -> int | None:
+        """The most iterations that it can run, if that is known."""
+        return self.bound if self.static_count is None else self.static_count
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it runs for its whole count."""
+        return True
+
+
+class Carry(NamedTuple):
+    init: Value
+    param: Value
+    next: Value
+    result: Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Loop(Repeat):
+    """The body is (i, *carries) -> (go, *carries). It runs for i = 0, 1, ... while i < count and go.
+
+    A `reverse` loop counts down from count - 1, and its go is always true.
+    """
+
+    go: Value
+    reverse: bool = False
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.count, self.go, *self.inits)
+
+    @property
+    def again(self) -> Value:
+        return self.body.yields[0]
+
+    @property
+    def carries(self) -> list[Carry]:
+        return list(map(Carry, self.inits, self.body.params[1:], self.body.yields[1:], self.outputs))
+
+    @property
+    def is_counted(self) -> bool:
+        return self.go == TRUE and self.again == TRUE
+
+
+class Reduction(NamedTuple):
+    kind: str
+    init: Value
+    term: Value
+    result: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Spreading:
+    """How a map is spread over the machine."""
+
+    lanes: int = 1
+    threads: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Map(Repeat):
+    """A loop whose iterations may run in any order, or at once. The body is (i) -> (a term for each kind).
+
+    Note [Maps]. No iteration loads or stores an element that another one writes, and locals that the body
+    allocates are private to an iteration. Iterations may update one element, if all use the same `combine`.
+    If several fail, the failure of the first counts.
+
+    Each result combines its init and its terms, as `reductions.py` describes. `width` fixes the order of
+    float sums and products. It is chosen in `prepare`, unless it is 1, which asks for Python's order.
+    """
+
+    kinds: tuple[str, ...]
+    width: int | None = field(kw_only=True, default=None)
+    spreading: Spreading | None = field(kw_only=True, default=None)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.count, *self.inits)
+
+    @property
+    def reductions(self) -> list[Reduction]:
+        return list(map(Reduction, self.kinds, self.inits, self.body.yields, self.outputs))
+
+
+# Derivatives
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Push(Op):
+    """Writes a record to the tape. The `Pop` with the same label reads it."""
+
+    label: int
+    values: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.values
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pop(Op):
+    label: int
+    values: tuple[Value, ...]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.values
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,81 +364,39 @@ class CustomRule:
     """It has one of two functions, each of which traces a program. Only float outputs take part."""
 
     name: str
-    inputs: int
     # Takes the positions of the inputs that move. (*inputs, *their tangents, *output tangents)
     jvp: Callable[[tuple[int, ...]], Any] | None = None
     # (*residuals, *output cotangents, *cotangents of the other inputs)
     transpose: Callable[[], Any] | None = None
     residuals: int = 0
 
-    def __str__(self) -> str:
-        return self.name
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Custom(Op):
+    """A call with a derivative rule of its own. `body` reads the `inputs` and writes the `outputs`.
 
-@dataclass(frozen=True)
-class Elementwise:
-    """A pure op on scalars. It never traps, so it may run where the program would not have run it."""
+    Note [Custom rules]. A call whose derivative JAX defines stays a `Custom` until nothing can differentiate
+    it again. Its buffers are whole inputs or fresh locals. Forward mode leaves the body as it is, and inlines
+    the rule's program beside it, where further calls are `Custom` again.
 
-    arity: int
-    kinds: str  # of the dtype that its arguments share
-    cost: int = 1  # roughly, in cycles
-    fold: Callable[..., Any] | None = None  # on Python numbers; None leaves constants to LLVM
-    result: DType | None = None
+    The tangent of a `custom_vjp` function may be known only by its transpose. That op never runs forwards.
+    Its first inputs are the residuals, and the stores that fill them come after it, so that the backward
+    sweep, which repeats those stores, has them by the time it gets to the op.
+    """
 
+    rule: CustomRule
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    body: Block
 
-def _routines(arity: int, cost: int, names: str) -> dict[str, Elementwise]:
-    return dict.fromkeys(names.split(), Elementwise(arity, "f", cost))
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.inputs, *self.outputs)
 
+    @property
+    def regions(self) -> tuple[Block, ...]:
+        return (self.body,)
 
-ELEMENTWISE: dict[str, Elementwise] = {
-    "add": Elementwise(2, "iuf", fold=operator.add),
-    "sub": Elementwise(2, "iuf", fold=operator.sub),
-    "mul": Elementwise(2, "iuf", fold=operator.mul),
-    "neg": Elementwise(1, "iuf", fold=operator.neg),
-    "abs": Elementwise(1, "iuf", fold=abs),
-    "fma": Elementwise(3, "f"),
-    # On integers, div and rem truncate and the other two floor. A zero divisor gives any value.
-    "div": Elementwise(2, "iuf", 5),
-    "rem": Elementwise(2, "iuf", 10),
-    "floordiv": Elementwise(2, "iu", 8, lambda x, y: x // (y or 1)),
-    "mod": Elementwise(2, "iu", 8, lambda x, y: x % (y or 1)),
-    # These two return NaN if either argument is NaN.
-    "min": Elementwise(2, "iuf", fold=lambda x, y: x if x < y or x != x else y),
-    "max": Elementwise(2, "iuf", fold=lambda x, y: x if x > y or x != x else y),
-    "and": Elementwise(2, "biu", fold=operator.and_),
-    "or": Elementwise(2, "biu", fold=operator.or_),
-    "xor": Elementwise(2, "biu", fold=operator.xor),
-    "not": Elementwise(1, "biu", fold=lambda x: not x if isinstance(x, bool) else ~x),
-    # A count outside [0, bits) shifts everything out. shr keeps the sign of a signed dtype.
-    "shl": Elementwise(2, "iu", fold=lambda x, n: x << (n if 0 <= n < 64 else 64)),
-    "shr": Elementwise(2, "iu", fold=lambda x, n: x >> (n if 0 <= n < 64 else 64)),
-    "popcount": Elementwise(1, "iu", 3),
-    "clz": Elementwise(1, "iu", 3),
-    "eq": Elementwise(2, "biuf", fold=operator.eq, result=BOOL),
-    "ne": Elementwise(2, "biuf", fold=operator.ne, result=BOOL),
-    "lt": Elementwise(2, "biuf", fold=operator.lt, result=BOOL),
-    "le": Elementwise(2, "biuf", fold=operator.le, result=BOOL),
-    "select": Elementwise(3, "biuf"),  # its first argument is a bool
-    # To the dtype in `attr`. A float converts to an integer by truncating and saturating, with NaN as 0.
-    "convert": Elementwise(1, "biuf"),
-    "bitcast": Elementwise(1, "iuf", 0),
-    # Index arithmetic has ops of its own, for range analysis to recognise.
-    # `wrap` leaves an index that is out of range as it is, so the error needs no second copy of it.
-    "wrap": Elementwise(2, "i", 2, lambda i, n: i + n if -n <= i < 0 else i),
-    "below": Elementwise(2, "iu", 1, lambda i, n: 0 <= i < n, BOOL),  # n is not negative
-    "assume": Elementwise(3, "iu", 0, lambda x, low, high: x),  # x, known to lie in [low, high]
-    "distance": Elementwise(2, "i", 2, lambda start, stop: max(stop - start, 0)),  # as an unsigned number
-    "stop_gradient": Elementwise(1, "f", 0, lambda x: x),
-    # as_power(z, x, n) is z, which is known to equal x ** n for a constant n < 0. It has the derivative of
-    # the power. That of the steps which made z would pass through z * z, and overflow long before z does.
-    "as_power": Elementwise(3, "f", 0, lambda z, x, n: z),
-    **_routines(1, 1, "floor ceil trunc rint"),
-    # signed_like is a copysign that can change only the sign of a zero, so its derivative is 1.
-    **_routines(2, 1, "copysign signed_like"),
-    **_routines(1, 6, "sqrt"),
-    **_routines(1, 15, "exp exp2 expm1 log log2 log10 log1p sin cos tanh"),
-    **_routines(1, 30, "tan asin acos atan sinh cosh asinh acosh atanh cbrt erf erfc"),
-    **_routines(1, 80, "lgamma gamma digamma"),
-    **_routines(2, 40, "pow atan2 hypot"),
-    **_routines(2, 300, "zeta"),
-}
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return self.operands

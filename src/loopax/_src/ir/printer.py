@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from loopax._src.base.dtypes import DType
-from loopax._src.ir.core import FOREVER, Block, Buffer, Const, Failure, Op, Program, Type, Undef, Value
+from loopax._src.ir import ops
+from loopax._src.ir.core import FOREVER, Apply, Block, Buffer, Const, Op, Program, Type, Undef, Value
 
 
 def show(program: Program) -> str:
@@ -12,16 +12,40 @@ def show(program: Program) -> str:
     return "\n".join([head, *printer.block(program.body, "  ")])
 
 
+def name_of(op: Op) -> str:
+    return op.kind if isinstance(op, Apply) else type(op).__name__.lower()
+
+
 def _type(type_: Type) -> str:
     return f"{type_.kind} {type_.dtype}[{type_.size}]" if isinstance(type_, Buffer) else str(type_)
 
 
-def _note(op: Op) -> str:
-    if isinstance(op.attr, Failure):
-        return f" else {op.attr.error}"
-    if op.attr is True:
-        return " zeroed" if op.kind == "alloc" else " reversed"
-    return "" if op.attr is None or isinstance(op.attr, bool | DType) else f" {op.attr}"
+def _notes(op: Op) -> list[object]:
+    """The fields that are not values. Those that are false are left out."""
+    match op:
+        case ops.Alloc():
+            return [op.zeroed and "zeroed"]
+        case ops.Store():
+            return [op.combine]
+        case ops.Copy():
+            return [op.start and f"from {op.start}"]
+        case ops.Product():
+            return [op.adds and "add"]
+        case ops.Transfer():
+            return ["in" if op.inward else "out"]
+        case ops.Check():
+            return [f"else {op.failure.error}"]
+        case ops.Loop():
+            return [op.reverse and "reversed"]
+        case ops.Map():
+            spreading = op.spreading or ops.Spreading()
+            lanes = spreading.lanes > 1 and f"on {spreading.lanes} lanes"
+            return [*op.kinds, op.width and f"width {op.width}", lanes, spreading.threads and "on threads"]
+        case ops.Push() | ops.Pop():
+            return [str(op.label)]
+        case ops.Custom():
+            return [op.rule.name]
+    return []
 
 
 class _Printer:
@@ -46,10 +70,10 @@ class _Printer:
                 self.line = op.location.line
                 yield f"{indent}# {self.line}: {op.location.text.strip()}"
             results = f"{self.declare(op.results)} = " if op.results else ""
-            yield f"{indent}{results}{op.kind}({self.list(op.args)}){_note(op)}"
-            for label, region in zip(
-                ("then", "else") if op.kind == "if" else ("do",), op.regions, strict=False
-            ):
+            notes = "".join(f" {note}" for note in _notes(op) if note)
+            yield f"{indent}{results}{name_of(op)}({self.list(op.operands)}){notes}"
+            labels = ("then", "else") if isinstance(op, ops.If) else ("do",)
+            for label, region in zip(labels, op.regions, strict=False):
                 if region.ops or region.yields:
                     yield f"{indent}{label} {self.declare(region.params)}".rstrip() + ":"
                     yield from self.block(region, indent + "  ")

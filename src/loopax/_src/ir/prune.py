@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from itertools import compress
 
+from loopax._src.ir import ops
 from loopax._src.ir.core import Block, Op, Program, Value
-from loopax._src.ir.ops import WRITES
+from loopax._src.ir.reductions import SEARCHES
 from loopax._src.ir.rewrite import Rewriter
-from loopax._src.ir.uses import Graph, carries
+from loopax._src.ir.uses import Graph
 
 
 def prune(program: Program, tape_only: bool = False) -> Program:
@@ -16,15 +18,22 @@ def prune(program: Program, tape_only: bool = False) -> Program:
     """
     needs = Graph()
     _link(needs, program.body, None)
-    ops = list(program.body.walk())
     roots: list[Hashable]
     if tape_only:
-        pushes = [op for op in ops if op.kind == "push"]
-        roots = [*pushes, *((op.attr, position) for op in pushes for position in range(len(op.args)))]
+        pushes = list(program.body.find(ops.Push))
+        roots = [*pushes, *(slot for push in pushes for slot in _slots(push))]
     else:
         roots = [_contents(param) for param in program.params if param.buffer.kind == "out"]
-        roots += (op for op in ops if op.kind == "check")
+        roots += program.body.find(ops.Check)
     return _Prune(needs.reach(roots)).run(program)
+
+
+def _contents(buffer: Value) -> Hashable:
+    return (buffer, "contents")
+
+
+def _slots(op: ops.Push | ops.Pop) -> list[Hashable]:
+    return [(op.label, position) for position in range(len(op.values))]
 
 
 def _link(needs: Graph, block: Block, parent: Op | None) -> None:
@@ -33,32 +42,32 @@ def _link(needs: Graph, block: Block, parent: Op | None) -> None:
         needs.link(op.results, [op])
         for region in op.regions:
             _link(needs, region, op)
-        if op.kind == "if":
-            needs.link([op], op.args)
-            for result, x, y in zip(op.results, *(region.yields for region in op.regions), strict=True):
-                _link_merge(needs, [result], [x, y])
-        elif op.kind == "loop":
-            needs.link([op], [*op.args[:2], op.regions[0].yields[0]])
-            for carry in carries(op):
-                _link_merge(needs, [carry.param, carry.result], [carry.init, carry.next])
-        elif op.kind == "push":
-            needs.link([op.attr], [op])
-            for position, arg in enumerate(op.args):
-                needs.link([(op.attr, position)], [arg])
-        elif op.kind == "pop":
-            needs.link([op], [op.attr])
-            for position, result in enumerate(op.results):
-                needs.link([result], [(op.attr, position)])
-        else:
-            written = op.args[: op.kind in WRITES]
-            needs.link(map(_contents, written), [op])
-            needs.link(
-                [op], [*op.args, *(_contents(arg) for arg in op.args[len(written) :] if arg.is_buffer)]
-            )
-
-
-def _contents(buffer: Value) -> Hashable:
-    return (buffer, "contents")
+        match op:
+            case ops.If():
+                needs.link([op], [op.condition])
+                for result, x, y in op.merges:
+                    _link_merge(needs, [result], [x, y])
+            case ops.Loop():
+                needs.link([op], [op.count, op.go, op.again])
+                for carry in op.carries:
+                    _link_merge(needs, [carry.param, carry.result], [carry.init, carry.next])
+            case ops.Map():
+                needs.link([op], [op.count])
+                search = None
+                for kind, init, term, result in op.reductions:
+                    search = result if kind in SEARCHES else search
+                    needs.link([result], [init, term, search if kind == "pick" else None])
+            case ops.Push():
+                needs.link([op.label], [op])
+                for slot, x in zip(_slots(op), op.values, strict=True):
+                    needs.link([slot], [x])
+            case ops.Pop():
+                needs.link([op], [op.label])
+                for slot, x in zip(_slots(op), op.values, strict=True):
+                    needs.link([x], [slot])
+            case _:
+                needs.link(map(_contents, op.writes), [op])
+                needs.link([op], [*op.operands, *map(_contents, op.reads)])
 
 
 def _link_merge(needs: Graph, merged: list[Value], sources: list[Value]) -> None:
@@ -81,23 +90,29 @@ class _Prune(Rewriter):
 
     def _trim(self, op: Op) -> Op:
         """`op` without the results and the taped values that nothing needs."""
+        keep = [result in self.live for result in op.results]
 
-        def pick(values: tuple[Value, ...], fixed: int = 0) -> tuple[Value, ...]:
-            return (*values[:fixed], *(x for x, kept in zip(values[fixed:], keep, strict=True) if kept))
+        def kept(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(compress(values, keep))
 
-        if op.kind == "if":
-            keep = [result in self.live for result in op.results]
-            regions = tuple(Block((), region.ops, pick(region.yields)) for region in op.regions)
-            return dataclasses.replace(op, results=pick(op.results), regions=regions)
-        if op.kind == "loop":
-            keep = [carry.param in self.live or carry.result in self.live for carry in carries(op)]
-            (body,) = op.regions
-            body = Block(pick(body.params, 1), body.ops, pick(body.yields, 1))
-            return dataclasses.replace(op, args=pick(op.args, 2), results=pick(op.results), regions=(body,))
-        if op.kind == "push":
-            keep = [(op.attr, position) in self.live for position in range(len(op.args))]
-            return dataclasses.replace(op, args=pick(op.args))
-        if op.kind == "pop":
-            keep = [result in self.live for result in op.results]
-            return dataclasses.replace(op, results=pick(op.results))
+        def trimmed(block: Block) -> Block:
+            return dataclasses.replace(block, yields=kept(block.yields))
+
+        match op:
+            case ops.If():
+                then, other = trimmed(op.then), trimmed(op.other)
+                return dataclasses.replace(op, outputs=kept(op.outputs), then=then, other=other)
+            case ops.Loop():
+                keep = [carry.param in self.live or carry.result in self.live for carry in op.carries]
+                params, nexts = kept(op.body.params[1:]), kept(op.body.yields[1:])
+                body = Block((op.counter, *params), op.body.ops, (op.again, *nexts))
+                return dataclasses.replace(op, inits=kept(op.inits), outputs=kept(op.outputs), body=body)
+            case ops.Map():
+                kinds, inits, outputs = tuple(compress(op.kinds, keep)), kept(op.inits), kept(op.outputs)
+                return dataclasses.replace(
+                    op, kinds=kinds, inits=inits, outputs=outputs, body=trimmed(op.body)
+                )
+            case ops.Push() | ops.Pop():
+                keep = [slot in self.live for slot in _slots(op)]
+                return dataclasses.replace(op, values=kept(op.values))
         return op

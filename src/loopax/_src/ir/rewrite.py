@@ -2,19 +2,27 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from loopax._src.ir import ops
 from loopax._src.ir.builder import Builder
-from loopax._src.ir.core import Block, Op, Program, Undef, Value
-from loopax._src.ir.ops import ELEMENTWISE
-from loopax._src.ir.uses import carries
+from loopax._src.ir.core import Apply, Block, Op, Program, Undef, Value
+
+
+def fields_of(op: ops.Repeat) -> dict[str, Any]:
+    """What `Builder.loop` or `Builder.map` needs to make one like `op`."""
+    shared = {"bound": op.bound, "origin": op.origin}
+    if isinstance(op, ops.Map):
+        return {**shared, "width": op.width, "spreading": op.spreading}
+    return {**shared, "reverse": isinstance(op, ops.Loop) and op.reverse}
 
 
 class Rewriter:
     """Subclasses override `rewrite`. Parameters of the program stay the same values unless bound."""
 
-    def __init__(self) -> None:
-        self.b = Builder()
-        self.env: dict[Value, Value] = {}
+    def __init__(self, b: Builder | None = None, env: dict[Value, Value] | None = None) -> None:
+        self.b = b or Builder()
+        self.env = {} if env is None else env
 
     def __getitem__(self, old: Value) -> Value:
         return self.env.get(old, old)
@@ -30,8 +38,9 @@ class Rewriter:
         params = tuple(self.values(program.params))
         return dataclasses.replace(program, params=params, body=self.b.scope.finish())
 
-    def block(self, block: Block) -> list[Value]:
-        """Rewrites `block` into the current scope, and returns what it yields."""
+    def block(self, block: Block, *params: Value) -> list[Value]:
+        """Rewrites `block` into the current scope, with `params` for its own. Returns what it yields."""
+        self.bind(block.params, params)
         for op in block.ops:
             self.b.location = op.location
             self.bind(op.results, self.rewrite(op))
@@ -39,43 +48,69 @@ class Rewriter:
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         """Emits what replaces `op`, and returns what replaces its results."""
-        b, args = self.b, self.values(op.args)
-        if op.kind in ELEMENTWISE:
-            return [b.op(op.kind, *args, attr=op.attr)]
-        match op.kind:
-            case "if":
-                return b.if_(args[0], lambda: self.block(op.regions[0]), lambda: self.block(op.regions[1]))
-            case "loop":
-                return self._loop(op)
-            case "load":
-                return [b.load(*args)]
-            case "store" | "accumulate":
-                b.store(args[0], args[1], args[2], op.kind)
-                return []
-            case "check":
-                b.check(args[0], op.attr, *args[1:])
-                return []
-        regions = []
-        for region in op.regions:
-            with b.inside() as scope:
-                regions.append(scope.finish(self.block(region)))
-        return b.emit(op.kind, args, [result.type for result in op.results], regions, op.attr)
+        b = self.b
+        match op:
+            case Apply():
+                return [b.apply(op, self.values(op.args))]
+            case ops.Load():
+                return [b.load(self[op.buffer], self[op.index])]
+            case ops.Store():
+                b.store(self[op.buffer], self[op.index], self[op.value], op.combine)
+            case ops.Check():
+                b.check(self[op.ok], op.failure, *self.values(op.values))
+            case ops.If():
+                return b.if_(self[op.condition], lambda: self.block(op.then), lambda: self.block(op.other))
+            case ops.Loop():
+                return self.loop(op)
+            case ops.Map():
+                return self.map(op)
+            case ops.Alloc():
+                return [b.alloc(op.buffer.dtype, op.buffer.buffer.size, op.zeroed)]
+            case ops.Copy():
+                b.copy(self[op.target], self[op.source], op.start)
+            case ops.Product():
+                b.emit(op.rename(self.__getitem__))
+            case ops.Transfer():
+                local, buffer, start = self.values(op.operands)
+                b.emit(dataclasses.replace(op, local=local, buffer=buffer, start=start))
+            case ops.Push():
+                b.emit(dataclasses.replace(op, values=tuple(self.values(op.values))))
+            case ops.Pop():
+                return b.emit(dataclasses.replace(op, values=tuple(Value(x.type) for x in op.values)))
+            case ops.Custom():
+                with b.inside() as scope:
+                    self.block(op.body)
+                inputs, outputs = tuple(self.values(op.inputs)), tuple(self.values(op.outputs))
+                b.emit(dataclasses.replace(op, inputs=inputs, outputs=outputs, body=scope.finish()))
+            case _:
+                raise NotImplementedError(type(op).__name__)
+        return []
 
-    def _loop(self, op: Op) -> list[Value]:
-        (body,) = op.regions
+    def loop(self, op: ops.Loop) -> list[Value]:
+        """The loop, without the carries that never change."""
         changing = []
-        for carry in carries(op):
+        for carry in op.carries:
             if carry.next in (carry.param, carry.init) or isinstance(carry.next, Undef):
                 self.bind([carry.param, carry.result], [self[carry.init]] * 2)
             else:
                 changing.append(carry)
 
         def step(i: Value, params: list[Value]) -> list[Value]:
-            self.bind([body.params[0], *(carry.param for carry in changing)], [i, *params])
-            return [self.block(body)[0], *(self[carry.next] for carry in changing)]
+            self.bind((carry.param for carry in changing), params)
+            return [self.block(op.body, i)[0], *(self[carry.next] for carry in changing)]
 
-        count, go = self.values(op.args[:2])
         inits, types = [self[carry.init] for carry in changing], [carry.param.type for carry in changing]
-        results = self.b.loop(count, go, inits, step, op.attr, types)
+        results = self.b.loop(self[op.count], self[op.go], inits, step, types, **fields_of(op))
         self.bind((carry.result for carry in changing), results)
         return self.values(op.results)
+
+    def map(self, op: ops.Map) -> list[Value]:
+        reductions = list(zip(op.kinds, self.values(op.inits), strict=True))
+        return self.b.map(self[op.count], lambda i: self.block(op.body, i), reductions, **fields_of(op))
+
+
+def splice(b: Builder, program: Program, args: Sequence[Value]) -> None:
+    """Inlines the body of `program`, with `args` for its parameters and then its indices."""
+    location = b.location
+    Rewriter(b, dict(zip((*program.params, *program.indices), args, strict=False))).block(program.body)
+    b.location = location

@@ -1,43 +1,32 @@
 """Questions about which values flow where."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import TypeGuard
 
 from loopax._src.base.dtypes import INT32, INT64
-from loopax._src.ir.core import TRUE, Block, Const, Op, Value
-from loopax._src.ir.ops import ELEMENTWISE
-
-
-class Carry(NamedTuple):
-    init: Value
-    param: Value
-    next: Value
-    result: Value
-
-
-def carries(loop: Op) -> Iterator[Carry]:
-    (body,) = loop.regions
-    return map(Carry, loop.args[2:], body.params[1:], body.yields[1:], loop.results)
+from loopax._src.ir.core import Apply, Block, Const, Op, Undef, Value
+from loopax._src.ir.ops import If, Load, Loop, Map
 
 
 def use_counts(block: Block) -> Counter[Value]:
     counts = Counter(block.yields)
     for op in block.walk():
-        counts.update(op.args)
+        counts.update(op.operands)
         for region in op.regions:
             counts.update(region.yields)
     return counts
 
 
-def is_pure(op: Op) -> bool:
-    """Whether `op` gives the same result wherever its arguments are the same."""
-    return op.kind in ELEMENTWISE or (op.kind == "load" and op.args[0].buffer.kind == "in")
+def free_values(block: Block) -> list[Value]:
+    """The values and buffers that `block` takes from outside, apart from constants."""
+    inside = homes(block)
+    return [x for x in use_counts(block) if x not in inside and not isinstance(x, Const | Undef)]
 
 
-def is_counted(loop: Op) -> bool:
-    """Whether `loop` runs for its whole count."""
-    return loop.args[1] == TRUE and loop.regions[0].yields[0] == TRUE
+def is_pure(op: Op) -> TypeGuard[Apply | Load]:
+    """Whether `op` gives the same result wherever its operands are the same."""
+    return isinstance(op, Apply) or (isinstance(op, Load) and op.buffer.buffer.kind == "in")
 
 
 def homes(block: Block) -> dict[Value | Op, Block]:
@@ -62,13 +51,16 @@ class Graph:
             self._edges[source].extend(targets)
 
     def link_merges(self, op: Op) -> None:
-        """Adds the ways that values take through an `if` or a `loop`."""
-        if op.kind == "if":
-            for result, x, y in zip(op.results, *(region.yields for region in op.regions), strict=True):
+        """Adds the ways that values take through a branch, a loop or a map."""
+        if isinstance(op, If):
+            for result, x, y in op.merges:
                 self.link([x, y], [result])
-        elif op.kind == "loop":
-            for carry in carries(op):
+        elif isinstance(op, Loop):
+            for carry in op.carries:
                 self.link([carry.init, carry.next], [carry.param, carry.result])
+        elif isinstance(op, Map):
+            for reduction in op.reductions:
+                self.link([reduction.init, reduction.term], [reduction.result])
 
     def reach(self, roots: Iterable[Hashable]) -> set[Hashable]:
         seen = set(roots)

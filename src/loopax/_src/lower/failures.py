@@ -14,15 +14,14 @@ def sums_early(program: ir.Program, layouts: Sequence[ir.Layout], axis: int) -> 
     }
 
     def adds(op: ir.Op) -> bool:  # a store does too, if the output is summed along another axis
-        return (
-            op.kind in ir.WRITES and op.args[0] in own and (op.kind != "store" or own[op.args[0]].is_shared)
-        )
+        is_update = isinstance(op, ir.Store) and op.combine is not None
+        return any(buffer in own and (is_update or own[buffer].is_shared) for buffer in op.writes)
 
     summing = False
     for top in program.body.ops:
-        ops = list(ir.Block((), (top,), ()).walk())
+        ops = [top, *top.inner()]
         summing = summing or any(map(adds, ops))
-        if summing and any(op.kind == "check" for op in ops):
+        if summing and any(isinstance(op, ir.Check) for op in ops):
             return True
     return False
 

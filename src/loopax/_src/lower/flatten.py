@@ -11,7 +11,7 @@ _MOST_VARYING_CYCLES = 48  # lanes usually take both sides anyway, and testing f
 
 def flatten(program: ir.Program, floats: bool, varying: Container[ir.Value] = ()) -> ir.Program:
     """Without `floats`, float arithmetic stays in its branch, where it cannot put NaN into a derivative."""
-    if not any(op.kind == "if" for op in program.body.walk()):
+    if not program.body.has(ir.If):
         return program
     return _Flatten(floats, varying).run(program)
 
@@ -21,26 +21,26 @@ class _Flatten(ir.Rewriter):
         super().__init__()
         self.floats, self.varying = floats, varying
 
-    def _is_cheap(self, branch: ir.Op) -> bool:
-        cycles, most = 0, _MOST_VARYING_CYCLES if branch.args[0] in self.varying else _MOST_CYCLES
-        for op in (op for region in branch.regions for op in region.walk()):
-            if op.kind == "if":
+    def _is_cheap(self, branch: ir.If) -> bool:
+        cycles, most = 0, _MOST_VARYING_CYCLES if branch.condition in self.varying else _MOST_CYCLES
+        for op in branch.inner():
+            if isinstance(op, ir.If):
                 cycles += len(op.results)
-            elif not self._may_run_anyway(op):
-                return False
-            else:
+            elif isinstance(op, ir.Apply) and self._may_run_anyway(op):
                 cycles += ir.ELEMENTWISE[op.kind].cost
+            else:
+                return False
             if cycles > most:
                 return False
         return True
 
-    def _may_run_anyway(self, op: ir.Op) -> bool:
-        if op.kind not in ir.ELEMENTWISE or op.kind == "assume":  # which holds only in its branch
+    def _may_run_anyway(self, op: ir.Apply) -> bool:
+        if op.kind == "assume":  # which holds only in its branch
             return False
-        return self.floats or not dtypes.is_float(op.results[0].dtype)
+        return self.floats or not dtypes.is_float(op.result.dtype)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op.kind != "if" or not self._is_cheap(op):
+        if not isinstance(op, ir.If) or not self._is_cheap(op):
             return super().rewrite(op)
         sides = [self.block(region) for region in op.regions]
-        return [self.b.op("select", self[op.args[0]], x, y) for x, y in zip(*sides, strict=True)]
+        return [self.b.op("select", self[op.condition], x, y) for x, y in zip(*sides, strict=True)]

@@ -26,7 +26,7 @@ def with_interior(
     before, after = (0, 0) if index is None else (-(-_REACH // plan.lanes) * plan.lanes, _REACH)
     stop = (items - after) // plan.lanes * plan.lanes
     ops = list(program.body.walk())
-    overhead = _MASK_CYCLES + plan.lanes * sum(op.kind == "copy" for op in ops)
+    overhead = _MASK_CYCLES + plan.lanes * sum(isinstance(op, ir.Transfer) for op in ops)
     if (
         stop - before < 2 * plan.lanes
         or plan.tape is not None
@@ -37,7 +37,7 @@ def with_interior(
         return plan
     given = {} if index is None else {index: (before, stop - 1)}
     inner = analyse(dataclasses.replace(plan, program=ir.prune(remove_checks(program, given))))
-    restarts = plan.flags and any(op.kind == "check" for op in inner.program.body.walk())
+    restarts = plan.flags and inner.program.body.has(ir.Check)
     if restarts or overhead + plan.cycles - inner.cycles < _LEAST_GAIN * plan.cycles:
         return plan
     interior = ir.Interior(inner.program.body, before, after)

@@ -37,9 +37,9 @@ def is_tracked(dtype: DType) -> bool:
     return not dtypes.is_float(dtype) or dtype in (FLOAT32, FLOAT64)
 
 
-def of_result(op: ir.Op, ranges: Sequence[Range]) -> Range | None:
+def of_result(op: ir.Apply, ranges: Sequence[Range]) -> Range | None:
     """The interval of an elementwise op, if one is known. An integer's is known only if it cannot wrap."""
-    source, dtype = op.args[-1].dtype, op.results[0].dtype
+    source, dtype = op.args[-1].dtype, op.result.dtype
     if not (is_tracked(source) and is_tracked(dtype)):
         return None
     if dtypes.is_float(dtype):
@@ -54,9 +54,9 @@ def of_result(op: ir.Op, ranges: Sequence[Range]) -> Range | None:
     return hull((low, high), (0, 0))
 
 
-def _of_float(op: ir.Op, ranges: Sequence[Range]) -> Range | None:
+def _of_float(op: ir.Apply, ranges: Sequence[Range]) -> Range | None:
     """Rounding keeps order, so the ends of the arguments give those of the result."""
-    dtype = op.results[0].dtype
+    dtype = op.result.dtype
     if op.kind not in _FLOAT or (op.kind == "div" and ranges[1][0] <= 0 <= ranges[1][1]):
         return None
     if op.kind in ("add", "sub"):  # a product that fuses with it is not rounded first

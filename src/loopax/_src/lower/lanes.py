@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.ir import Spread
-from loopax._src.lower.patterns import weighted
+from loopax._src.lower.trips import weighted
 
 _MOST_LANES = 32
 _MOST_GROUP_BYTES = 2**26  # of local arrays
@@ -26,13 +26,13 @@ def working_bits(program: ir.Program) -> int:
     """The width of the float type that does most of the work."""
     work = {32: 0.0, 64: 0.0}
     for op, weight in weighted(program.body):
-        if op.kind in ir.ELEMENTWISE and dtypes.is_float(op.args[-1].dtype):
+        if isinstance(op, ir.Apply) and dtypes.is_float(op.args[-1].dtype):
             work[max(32, 8 * op.args[-1].dtype.itemsize)] += weight
     return max(work, key=work.__getitem__)
 
 
 def local_bytes(program: ir.Program) -> int:
-    return sum(op.results[0].buffer.nbytes for op in program.body.walk() if op.kind == "alloc")
+    return sum(op.buffer.buffer.nbytes for op in program.body.find(ir.Alloc))
 
 
 def best(
@@ -57,20 +57,20 @@ def best(
 def _gains_from_doubling(plan: ir.Schedule) -> bool:
     """Four registers help a long chain of arithmetic. A tight loop that lanes leave would spill its masks."""
     ops = list(plan.program.body.walk())
-    bodies = [op.regions[0] for op in ops if op.kind == "loop" and _stretch(plan, op) > 1]
+    bodies = [op.body for op in ops if isinstance(op, ir.Loop) and _stretch(plan, op) > 1]
     return (
         plan.lanes < _MOST_LANES
         and len(ops) < 400
         and local_bytes(plan.program) * plan.lanes <= _CACHED_BYTES
-        and not any(op.kind == "push" for op in ops)
-        and plan.cycles - sum(_cost(plan, op) for op in ops if op.kind == "copy") > 60
+        and not plan.program.body.has(ir.Push)
+        and plan.cycles - sum(_cost(plan, op) for op in ops if isinstance(op, ir.Transfer)) > 60
         and not any(_is_tight(plan, body) for body in bodies)
     )
 
 
 def _is_tight(plan: ir.Schedule, body: ir.Block) -> bool:
     ops = list(body.walk())
-    gathers = any(op.kind == "load" and _scatters(plan, *op.args) for op in ops)
+    gathers = any(isinstance(op, ir.Load) and _scatters(plan, op.buffer, op.index) for op in ops)
     return not gathers and sum(_cost(plan, op) for op in ops) < 30
 
 
@@ -80,22 +80,22 @@ def cycles(plan: ir.Schedule) -> float:
     return sum(_cost(plan, op) * weight for op, weight in ops)
 
 
-def _stretch(plan: ir.Schedule, loop: ir.Op) -> float:
+def _stretch(plan: ir.Schedule, loop: ir.Repeat) -> float:
     """How much longer the slowest lane stays in a loop than the average one."""
-    if loop.args[0] in plan.spreads:
+    if loop.count in plan.spreads:
         return 2
-    return 1.2 if loop.args[1] in plan.spreads or loop.regions[0].yields[0] in plan.spreads else 1
+    return 1.2 if isinstance(loop, ir.Loop) and (loop.go in plan.spreads or loop.again in plan.spreads) else 1
 
 
 def _cost(plan: ir.Schedule, op: ir.Op) -> float:
-    if op.kind in ir.ELEMENTWISE:
+    if isinstance(op, ir.Apply):
         return ir.ELEMENTWISE[op.kind].cost * (1 if op.results[0] in plan.spreads else 0.5)
-    if op.kind == "copy" or (op.kind == "alloc" and op.attr):
-        return (op.args or op.results)[0].buffer.size * plan.lanes / 4
-    if op.kind in ("load", "store", "accumulate"):
-        if _scatters(plan, *op.args[:2]):
-            return plan.lanes * (1.4 if op.kind == "load" else 3)
-        return 4 if plan.spread(op.args[1]) == Spread.MOSTLY_CONSECUTIVE else 1
+    if isinstance(op, ir.Transfer) or (isinstance(op, ir.Alloc) and op.zeroed):
+        return (op.operands or op.results)[0].buffer.size * plan.lanes / 4
+    if isinstance(op, ir.Load | ir.Store):
+        if _scatters(plan, op.buffer, op.index):
+            return plan.lanes * (1.4 if isinstance(op, ir.Load) else 3)
+        return 4 if plan.spread(op.index) == Spread.MOSTLY_CONSECUTIVE else 1
     return 2 if plan.lanes > 1 else 1
 
 

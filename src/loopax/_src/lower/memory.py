@@ -6,22 +6,25 @@ from collections.abc import Sequence
 
 from loopax._src import ir
 from loopax._src.base import abi, dtypes, limits
-from loopax._src.lower.patterns import copied_from, weighted
+from loopax._src.lower.trips import weighted
 
 _MOST_STAGED_BYTES = 2**21  # of one parameter, for a whole group of lanes
 _LONG_ITEM = 300  # ops, beside which a few gathers cost nothing, and they compile faster than a copy
 
 
-def _final_copies(
-    body: ir.Block, copies: dict[ir.Op, tuple[ir.Value, ir.Value]]
-) -> dict[ir.Value, tuple[ir.Op, ir.Value]]:
-    """For each output that is a copy of a local which never changes afterwards: the copy, and the local."""
-    found, written = {}, set()
+def _final_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Copy]:
+    """For each output that is a copy of a local which never changes afterwards: that copy."""
+    found = {}
+    written: set[ir.Value] = set()
     for op in reversed(list(body.walk())):
-        if op.kind in ir.WRITES:
-            written.add(op.args[0])
-        elif op in copies and (local := copies[op][1]).made_by("alloc") and local not in written:
-            found[copies[op][0]] = (op, local)
+        if (
+            isinstance(op, ir.Copy)
+            and op in copies
+            and op.source.buffer.kind == "local"
+            and op.source not in written
+        ):
+            found[op.target] = op
+        written.update(op.writes)
     return found
 
 
@@ -41,20 +44,21 @@ class Placement(ir.Rewriter):
         self._summed: set[ir.Value] = set()
         self._stand_ins: dict[ir.Value, ir.Value] = {}
         self._copies_out: list[tuple[ir.Value, ir.Value]] = []
-        self._copies_in: dict[ir.Op, ir.Value] = {}
-        kinds: defaultdict[ir.Value, set[str]] = defaultdict(set)
+        self._copies_in: set[ir.Copy] = set()
+        stored: set[ir.Value] = set()
         traffic: defaultdict[ir.Value, float] = defaultdict(float)
         work = 0.0
         for op, weight in weighted(program.body):
             work += weight
-            if op.args and op.args[0].is_buffer:
-                kinds[op.args[0]].add(op.kind)
-                traffic[op.args[0]] += weight
-        copies = {
-            op: pair
+            if not (isinstance(op, ir.Store) and op.combine):
+                stored.update(op.writes)
+            for used in (*op.reads, *op.writes):
+                traffic[used] += weight * (1 if isinstance(op, ir.Load | ir.Store) else used.buffer.size)
+        copies = [
+            op
             for op in program.body.ops
-            if (pair := copied_from(op)) and pair[0].dtype == pair[1].dtype
-        }
+            if isinstance(op, ir.Copy) and op.is_whole and op.target.dtype == op.source.dtype
+        ]
 
         def is_staged(param: ir.Value) -> bool:
             layout, buffer = layouts[param], param.buffer
@@ -62,10 +66,10 @@ class Placement(ir.Rewriter):
             fits = buffer.size > 1 and buffer.nbytes * lanes <= _MOST_STAGED_BYTES
             return lanes > 1 and in_rows and layout.is_dense and fits and traffic[param] >= buffer.size / 2
 
-        for op, (target, source) in copies.items():
-            if source.buffer.kind == "in" and target.buffer.kind == "local" and is_staged(source):
-                self._copies_in[op] = source
-                traffic[source] -= source.buffer.size
+        for op in copies:
+            if op.source.buffer.kind == "in" and op.target.buffer.kind == "local" and is_staged(op.source):
+                self._copies_in.add(op)
+                traffic[op.source] -= op.source.buffer.size
         finals = _final_copies(program.body, copies)
         for param in program.params:
             buffer, layout = param.buffer, layouts[param]
@@ -74,24 +78,24 @@ class Placement(ir.Rewriter):
                 is_minor = buffer.size < 4 and traffic[param] <= 2 * buffer.size and work > _LONG_ITEM
                 if is_staged(param) and not is_minor:
                     self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size)
-                    self.b.emit("copy", (self._stand_ins[param], param))
+                    self._transfer(self._stand_ins[param], param, inward=True)
             elif layout.is_shared:
                 self.env[param] = ir.Value(ir.Buffer(dtypes.sum_type(buffer.dtype), buffer.size, "out"))
                 self._summed.add(param)
                 self.modes[self[param]] = abi.SUMMED
             elif filled and is_staged(param):
-                self._dropped.add(filled[0])
-                self._copies_out.append((param, filled[1]))
-            elif filled and lanes == 1 and not gpu and layout.is_dense and filled[1] not in self.env:
-                op, local = filled
-                assert local.op is not None
-                self._dropped |= {op, local.op}
+                self._dropped.add(filled)
+                self._copies_out.append((param, filled.source))
+            elif filled and lanes == 1 and not gpu and layout.is_dense and filled.source not in self.env:
+                local = filled.source
+                assert isinstance(local.op, ir.Alloc)
+                self._dropped |= {filled, local.op}
                 self.env[local] = param
-                self.modes[param] = abi.ZEROED if local.op.attr else abi.WRITTEN
-            elif is_staged(param) or ("store" not in kinds[param] and buffer.size <= limits.SMALL):
-                self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size, "store" not in kinds[param])
+                self.modes[param] = abi.ZEROED if local.op.zeroed else abi.WRITTEN
+            elif is_staged(param) or (param not in stored and buffer.size <= limits.SMALL):
+                self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size, param not in stored)
                 self._copies_out.append((param, self._stand_ins[param]))
-            elif "store" not in kinds[param]:
+            elif param not in stored:
                 self.modes[param] = abi.ZEROED
         self._tiled = {param for param, _ in self._copies_out if is_staged(param)}
 
@@ -99,22 +103,37 @@ class Placement(ir.Rewriter):
         placed = super().run(program)
         for output, local in self._copies_out:
             if output in self._tiled:
-                self.b.emit("copy", (output, self[local]))
+                self._transfer(self[local], output, inward=False)
             else:
                 for i in range(output.buffer.size):
                     self.b.store(output, i, self.b.load(self[local], i))
         self.modes = {p: self.modes.get(p, abi.WRITTEN) for p in placed.params if p.buffer.kind == "out"}
         return dataclasses.replace(placed, body=self.b.scope.finish())
 
+    def _transfer(self, local: ir.Value, param: ir.Value, inward: bool) -> None:
+        self.b.emit(ir.Transfer(local, param, self.b.index(param, 0), inward))
+
+    def _load(self, buffer: ir.Value, index: ir.Value) -> ir.Value:
+        return self.b.load(self._stand_ins.get(buffer) or self[buffer], index)
+
+    def _store(self, buffer: ir.Value, index: ir.Value, x: ir.Value, combine: str | None = None) -> None:
+        if buffer in self._summed:
+            self.b.accumulate(self[buffer], index, self.b.convert(x, self[buffer].dtype))
+        else:
+            self.b.store(self._stand_ins.get(buffer) or self[buffer], index, x, combine)
+
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        b, buffer = self.b, op.args[0] if op.args else None
         if op in self._dropped:
             return []
-        if op in self._copies_in:
-            return b.emit("copy", (self[op.regions[0].ops[-1].args[0]], self._copies_in[op]))
-        if buffer in self._summed:
-            b.accumulate(self[buffer], self[op.args[1]], b.convert(self[op.args[2]], self[buffer].dtype))
-            return []
-        if buffer in self._stand_ins:
-            op = dataclasses.replace(op, args=(self._stand_ins[buffer], *op.args[1:]))
-        return super().rewrite(op)
+        match op:
+            case ir.Load():
+                return [self._load(op.buffer, self[op.index])]
+            case ir.Store():
+                self._store(op.buffer, self[op.index], self[op.value], op.combine)
+            case ir.Copy() if op in self._copies_in:
+                self._transfer(self[op.target], op.source, inward=True)
+            case ir.Copy():
+                ir.expand.copy_as_map(self.b, op.target, op.source, op.start, self._load, self._store)
+            case _:
+                return super().rewrite(op)
+        return []

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.lower.patterns import static_count
 
 
 def map_owned(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, list[ir.Layout]]:
@@ -18,9 +17,9 @@ def map_owned(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Pro
     accesses = defaultdict(list)
     counts: dict[ir.Value | None, int] = {}
     for op in program.body.walk():
-        if op.kind == "loop" and (count := static_count(op)):
-            counts[op.regions[0].params[0]] = count
-        for arg in op.args:
+        if isinstance(op, ir.Repeat) and op.static_count:
+            counts[op.counter] = op.static_count
+        for arg in op.operands:
             if arg.is_buffer:
                 accesses[arg].append(op)
     rewriter, found = _Narrow(program), list(layouts)
@@ -52,9 +51,9 @@ def _spans_grid(layout: ir.Layout, extents: tuple[int, ...]) -> bool:
 
 def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value | None, int], size: int) -> bool:
     """Whether `op` reaches one of the `size` elements that start at the item's own position."""
-    if op.kind not in ("load", "accumulate"):
+    if not (isinstance(op, ir.Load) or (isinstance(op, ir.Store) and op.combine == "add")):
         return False
-    terms = ir.linear_form(op.args[1])
+    terms = ir.linear_form(op.index)
     if any(terms.pop(index, 0) != stride for index, stride in strides.items()):
         return False
     low = high = terms.pop(None, 0)
@@ -73,14 +72,18 @@ class _Narrow(ir.Rewriter):
         self.params, self.indices = set(program.params), set(program.indices)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if not op.args or op.args[0] not in self.params or op.args[0] not in self.env:
+        if (
+            not isinstance(op, ir.Load | ir.Store)
+            or op.buffer not in self.params
+            or op.buffer not in self.env
+        ):
             return super().rewrite(op)
-        b, terms, dtype = self.b, ir.linear_form(op.args[1]), op.args[1].dtype
+        b, terms, dtype = self.b, ir.linear_form(op.index), op.index.dtype
         offset: ir.Value = ir.Const(dtype, terms.pop(None, 0))
         for x, factor in terms.items():
             if x is not None and x not in self.indices:
                 offset = b.op("add", b.op("mul", b.convert(self[x], dtype), factor), offset)
-        if op.kind == "load":
-            return [b.load(self[op.args[0]], offset)]
-        b.accumulate(self[op.args[0]], offset, self[op.args[2]])
+        if isinstance(op, ir.Load):
+            return [b.load(self[op.buffer], offset)]
+        b.accumulate(self[op.buffer], offset, self[op.value])
         return []

@@ -9,10 +9,11 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base import abi, limits, settings
 from loopax._src.base.errors import KernelError
+from loopax._src.ir import Stage
 from loopax._src.lower import failures, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.flatten import flatten
-from loopax._src.lower.fuse import fuse
+from loopax._src.lower.fuse import fix_widths, fuse
 from loopax._src.lower.interior import with_interior
 from loopax._src.lower.memory import Placement
 from loopax._src.lower.owners import map_owned
@@ -29,20 +30,22 @@ _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32
 
 
-def _run(program: ir.Program, *passes: Callable[[ir.Program], ir.Program]) -> ir.Program:
+def _run(program: ir.Program, stage: ir.Stage, *passes: Callable[[ir.Program], ir.Program]) -> ir.Program:
+    """Each of the passes must give a program of `stage`."""
     for step in passes:
         program = step(program)
         if settings.current().verify:
-            ir.verify(program)
+            ir.verify(program, stage)
     return program
 
 
 def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     """Runs once for each trace. It fixes how the program rounds: no later pass may change that."""
     sums = functools.partial(forward_sums, summed=summed)
-    program = _run(program, ir.prune, sums, resolve_references, unroll, promote)
-    program = _run(program, functools.partial(flatten, floats=False), remove_checks, ir.prune)
-    program = _run(program, forward_stores, fuse, ir.prune)
+    program = _run(program, Stage.TRACED, ir.prune, sums)
+    program = _run(program, Stage.PREPARED, resolve_references, unroll, promote)
+    program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), remove_checks, ir.prune)
+    program = _run(program, Stage.PREPARED, forward_stores, fuse, ir.prune, fix_widths)
     if (size := lane_choice.local_bytes(program)) >= limits.MAX_LOCAL_BYTES:
         raise KernelError(
             f"This kernel's local arrays take {size:,} bytes, past the limit of {limits.MAX_LOCAL_BYTES:,}.",
@@ -71,10 +74,11 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
-    program = _run(program, promote, functools.partial(flatten, floats=True), ir.prune)
+    program = _run(program, Stage.RUNNABLE, promote, functools.partial(flatten, floats=True), ir.prune)
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
-    program = _run(program, reuse_across_iterations, skip_zeroing)
+    program = _run(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)
+    program = ir.expand.serialize(program, lambda op: not isinstance(op, ir.Copy))
     axis = lane_choice.choose_axis(layouts, known, 32 if target.gpu else target.vector_bits // 16)
     mapped = [
         any(layout.dims[k] is not None for layout in layouts)
@@ -89,8 +93,8 @@ def schedule(
     else:
         plan = lane_choice.best(program, place, known[axis], target.vector_bits)
     if plan.lanes == 1 and not target.gpu:  # with lanes such checks are cheap, and a GPU waits for memory
-        plan = dataclasses.replace(plan, program=_run(plan.program, version_loops))
-    if (target.gpu or on_error == "nan") and any(op.kind == "check" for op in program.body.walk()):
+        plan = dataclasses.replace(plan, program=_run(plan.program, Stage.SCHEDULED, version_loops))
+    if (target.gpu or on_error == "nan") and program.body.has(ir.Check):
         outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
         plan = failures.with_flags(
             plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
@@ -110,7 +114,9 @@ def _analysed(plan: ir.Schedule) -> ir.Schedule:
     """Finds what differs between lanes, flattens the short branches that do, and counts the cost."""
     if plan.lanes > 1:
         varying = _varying(plan, plan.program.body)
-        program = _run(plan.program, functools.partial(flatten, floats=True, varying=varying))
+        program = _run(
+            plan.program, Stage.SCHEDULED, functools.partial(flatten, floats=True, varying=varying)
+        )
         plan = dataclasses.replace(plan, program=program, spreads=_varying(plan, program.body))
     return dataclasses.replace(plan, cycles=lane_choice.cycles(plan))
 
@@ -125,7 +131,7 @@ def _place(
     lanes: int,
 ) -> ir.Schedule:
     placement = Placement(program, dict(zip(program.params, layouts, strict=True)), axis, lanes, target.gpu)
-    program = _run(program, placement.run, promote)
+    program = _run(ir.expand.serialize(placement.run(program), lambda op: True), Stage.SCHEDULED, promote)
     by_param = dict(zip(program.params, layouts, strict=True))
     # A lane keeps its partial sum for a run of items, in which these axes change.
     moving = range(len(sizes)) if target.gpu else [axis] if axis is not None else []

@@ -79,17 +79,17 @@ class _Ranges(ir.Rewriter):
             c, truth = pending.pop()
             self.narrow(c, int(truth), int(truth))
             op = c.op
-            if op is None:
+            if isinstance(op, ir.If):  # a branch that yields the opposite constant was not taken
+                x, y = next((x, y) for result, x, y in op.merges if result is c)
+                for is_then, taken, other in ((True, x, y), (False, y, x)):
+                    if other == ir.Const(c.dtype, not truth):
+                        pending += ((op.condition, is_then), (taken, truth))
+            elif not isinstance(op, ir.Apply):
                 continue
-            if op.kind == "not":
+            elif op.kind == "not":
                 pending.append((op.args[0], not truth))
             elif op.kind == ("and" if truth else "or"):
                 pending += ((arg, truth) for arg in op.args)
-            elif op.kind == "if":  # a branch that yields the opposite constant was not taken
-                yields = [region.yields[op.results.index(c)] for region in op.regions]
-                for taken in (0, 1):
-                    if yields[1 - taken] == ir.Const(c.dtype, not truth):
-                        pending += ((op.args[0], taken == 0), (yields[taken], truth))
             elif op.kind in _COMPARISONS and dtypes.is_int(op.args[0].dtype):
                 self._learn_order(op.kind, op.args[0], op.args[1], truth)
             elif op.kind in ("lt", "le") and op.args[0].dtype in (FLOAT32, FLOAT64):
@@ -118,19 +118,19 @@ class _Ranges(ir.Rewriter):
             self.narrow(y, self.range(x)[0] + gap, self.range(y)[1])
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op.kind == "if":
+        if isinstance(op, ir.If):
             return self._if(op)
-        if op.kind == "check":
-            ok = self._settled(self[op.args[0]])
-            self.b.check(ok, op.attr, *self.values(op.args[1:]))
+        if isinstance(op, ir.Check):
+            ok = self._settled(self[op.ok])
+            self.b.check(ok, op.failure, *self.values(op.values))
             self.learn(ok, True)
             return []
-        if op.kind not in ir.ELEMENTWISE:
+        if not isinstance(op, ir.Apply):
             return super().rewrite(op)
         has_floats = any(dtypes.is_float(x.dtype) for x in (*op.args, *op.results))
         return [(self._on_floats if has_floats else self._on_integers)(op, self.values(op.args))]
 
-    def _of_result(self, op: ir.Op, args: list[ir.Value]) -> Range | None:
+    def _of_result(self, op: ir.Apply, args: list[ir.Value]) -> Range | None:
         if op.kind != "select":
             return intervals.of_result(op, [self.range(arg) for arg in args])
         sides = []
@@ -141,13 +141,14 @@ class _Ranges(ir.Rewriter):
                 sides.append(self.range(x))
         return hull(*sides)
 
-    def _on_floats(self, op: ir.Op, args: list[ir.Value]) -> ir.Value:
-        dtype, attr = op.results[0].dtype, op.attr
+    def _on_floats(self, op: ir.Apply, args: list[ir.Value]) -> ir.Value:
+        dtype = op.result.dtype
         is_bounded = op.kind in ("select", "min", "max", "convert") or any(arg in self.known for arg in args)
         found = self._of_result(op, args) if is_bounded else None
         if found and dtype == INT64 and dtypes.holds(INT32, *found):
-            attr = INT32
-        result = self.b.op(op.kind, *args, attr=attr)
+            result = self.b.convert(args[0], INT32)
+        else:
+            result = self.b.apply(op, args)
         if found:
             self.narrow(result, *found)
         return self.b.convert(result, dtype)
@@ -156,15 +157,15 @@ class _Ranges(ir.Rewriter):
         low, high = self.range(x)
         return ir.Const(x.dtype, low) if low == high else x
 
-    def _on_integers(self, op: ir.Op, args: list[ir.Value]) -> ir.Value:
-        ranges, dtype = [self.range(arg) for arg in args], op.results[0].dtype
+    def _on_integers(self, op: ir.Apply, args: list[ir.Value]) -> ir.Value:
+        ranges, dtype = [self.range(arg) for arg in args], op.result.dtype
         if op.kind == "assume":
             self.narrow(args[0], ranges[1][0], ranges[2][1])
             return args[0]
         found = self._of_result(op, args)
         if found and op.kind in _ANY_WIDTH and dtypes.holds(INT32, *hull(found, *ranges)):
             args = [self._in_32_bits(arg) for arg in args]
-        result = self._cheaper(op.kind, args, ranges) or self.b.op(op.kind, *args, attr=op.attr)
+        result = self._cheaper(op.kind, args, ranges) or self.b.apply(op, args)
         if found:
             self.narrow(result, *found)
         return self.b.convert(self._settled(result), dtype)
@@ -195,14 +196,14 @@ class _Ranges(ir.Rewriter):
             return b.convert(plain, x.dtype)
         return None
 
-    def _if(self, op: ir.Op) -> Sequence[ir.Value]:
-        c = self._settled(self[op.args[0]])
+    def _if(self, op: ir.If) -> Sequence[ir.Value]:
+        c = self._settled(self[op.condition])
         found: list[list[Range]] = [[] for _ in op.results]
 
         def arm(truth: bool) -> list[ir.Value]:
             with self.path():
                 self.learn(c, truth)
-                yields = self.block(op.regions[not truth])
+                yields = self.block(op.then if truth else op.other)
                 for ranges, x in zip(found, yields, strict=True):
                     if not isinstance(x, ir.Undef):
                         ranges.append(self.range(x))
@@ -216,9 +217,29 @@ class _Ranges(ir.Rewriter):
                 self.narrow(result, *hull(*ranges))
         return results
 
-    def _loop(self, op: ir.Op) -> list[ir.Value]:
-        b, (body,) = self.b, op.regions
-        count, go, *inits = self.values(op.args)
+    def _fields(self, op: ir.Repeat) -> dict[str, Any]:
+        """The fields of `op`, with what is known of its count."""
+        count = self[op.count]
+        most = min(self.range(count)[1], op.bound or math.inf)
+        return {**ir.fields_of(op), "bound": max(most, 0) if most < 2**31 - 1 else None}
+
+    def map(self, op: ir.Map) -> list[ir.Value]:
+        count, inits, fields = self[op.count], self.values(op.inits), self._fields(op)
+
+        def body(i: ir.Value) -> list[ir.Value]:
+            with self.path():
+                self.narrow(i, 0, (fields["bound"] or self.range(count)[1]) - 1)
+                return self.block(op.body, i)
+
+        results = self.b.map(count, body, list(zip(op.kinds, inits, strict=True)), **fields)
+        for kind, init, result in zip(op.kinds, inits, results, strict=True):
+            if kind in ir.reductions.SEARCHES and result is not init:
+                self.narrow(result, *hull(self.range(init), (0, max(self.range(count)[1] - 1, 0))))
+        return results
+
+    def loop(self, op: ir.Loop) -> list[ir.Value]:
+        b, body = self.b, op.body
+        count, go, *inits = self.values(op.operands)
         bounds = self._invariants(body, count, inits)
 
         def held(values: Sequence[ir.Value]) -> list[ir.Value]:
@@ -238,23 +259,21 @@ class _Ranges(ir.Rewriter):
                 again, *nexts = self._iteration(body, count, i, taken(params))
                 return [again, *held(nexts)]
 
-        return taken(b.loop(count, go, held(inits), step, op.attr))
+        return taken(b.loop(count, go, held(inits), step, **self._fields(op)))
 
     def _iteration(
         self, body: ir.Block, count: ir.Value, i: ir.Value, params: list[ir.Value]
     ) -> list[ir.Value]:
-        self.bind(body.params, [i, *params])
         self.narrow(i, 0, self.range(count)[1] - 1)
-        return self.block(body)
+        return self.block(body, i, *params)
 
     def _invariants(self, body: ir.Block, count: ir.Value, inits: list[ir.Value]) -> dict[int, Range]:
         """Ranges that carries of an innermost loop never leave, as the ends of a binary search do not.
 
         The guess is the span of where they all start. It is tried on a copy of the body that is thrown away.
         """
-        kinds = {op.kind for op in body.walk()}
         starts = {k: x for k, x in enumerate(inits) if dtypes.is_int(x.dtype) and not isinstance(x, ir.Undef)}
-        if not starts or "loop" in kinds or "check" not in kinds:
+        if not starts or body.has(ir.Repeat) or not body.has(ir.Check):
             return {}
         span = hull(*map(self.range, starts.values()))
         guess = {k: span for k, x in starts.items() if dtypes.holds(x.dtype, *span)}

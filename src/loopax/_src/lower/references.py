@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,10 @@ class _Family:
     def is_copied(self) -> bool:
         return self.buffer.kind == "local" and self.buffer.size <= limits.SMALL
 
+    @property
+    def is_pooled(self) -> bool:
+        return self.buffer.kind == "local" and not self.is_copied
+
 
 def resolve_references(program: ir.Program) -> ir.Program:
     families = _families(program)
@@ -44,10 +49,10 @@ def _families(program: ir.Program) -> dict[ir.Value, _Family]:
     families: dict[ir.Value, _Family] = {}
     for op in program.body.walk():
         groups: Sequence[Sequence[ir.Value]] = []
-        if op.kind == "if":
-            groups = list(zip(op.results, *(region.yields for region in op.regions), strict=True))
-        elif op.kind == "loop":
-            groups = list(ir.carries(op))
+        if isinstance(op, ir.If):
+            groups = list(op.merges)
+        elif isinstance(op, ir.Loop):
+            groups = op.carries
         for group in (group for group in groups if group[0].is_buffer):
             refs = [ref for ref in group if not isinstance(ref, ir.Undef)]
             known = dict.fromkeys(families[ref] for ref in refs if ref in families)
@@ -57,6 +62,13 @@ def _families(program: ir.Program) -> dict[ir.Value, _Family]:
                     family.members.append(ref)
                     families[ref] = family
     return families
+
+
+def _depths(block: ir.Block, depth: int = 0) -> dict[ir.Block, int]:
+    found = {block: depth}
+    for region in (region for op in block.ops for region in op.regions):
+        found |= _depths(region, depth + 1)
+    return found
 
 
 class _Liveness:
@@ -92,13 +104,13 @@ class _Liveness:
 
         mark((), block.params)
         for op in block.ops:
-            mark(op.args)
-            if op.kind in ("alloc", *ir.WRITES) and (op.results or op.args)[0] in self.families:
+            mark(op.operands)
+            if any(ref in self.families for ref in (op.results if isinstance(op, ir.Alloc) else op.writes)):
                 self.sites[op] = (next(self.clock), list(visible))
             inside = set().union(*(self._scan(region, visible) for region in op.regions))
             used |= inside
             # What a loop uses from outside is needed again in its next iteration.
-            mark(inside.intersection(visible) if op.kind == "loop" else (), op.results)
+            mark(inside.intersection(visible) if isinstance(op, ir.Repeat) else (), op.results)
         mark(block.yields)
         return used
 
@@ -113,27 +125,62 @@ class _Resolve(ir.Rewriter):
         self.storage: dict[ir.Value, ir.Value] = {}
         self.inputs = [param for param in program.params if param in families]
         self.slots: dict[ir.Value, ir.Value] = {ref: ir.Const(INT32, k) for k, ref in enumerate(self.inputs)}
+        # A pool lies in the outermost block that has a member, so it stays private to an iteration of a map.
+        homes = ir.homes(program.body)
+        self.pools: defaultdict[ir.Block, list[_Family]] = defaultdict(list)
+        depths = _depths(program.body)
         for family in dict.fromkeys(families.values()):
-            if family.buffer.kind == "local" and not family.is_copied:
-                allocs = [ref for ref in family.members if ref.made_by("alloc")]
-                count = 1 + max((len(self.live.others(ref.op, ref)) for ref in allocs if ref.op), default=0)
-                pool = self.b.alloc(family.buffer.dtype, count * family.buffer.size)
-                self.storage.update(dict.fromkeys(family.members, pool))
+            if family.is_pooled:
+                self.pools[min((homes[ref] for ref in family.members), key=depths.__getitem__)].append(family)
+
+    def block(self, block: ir.Block, *params: ir.Value) -> list[ir.Value]:
+        for family in self.pools[block]:
+            allocs = [ref.op for ref in family.members if isinstance(ref.op, ir.Alloc)]
+            count = 1 + max((len(self.live.others(op, op.buffer)) for op in allocs), default=0)
+            pool = self.b.alloc(family.buffer.dtype, count * family.buffer.size)
+            self.storage.update(dict.fromkeys(family.members, pool))
+        return super().block(block, *params)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op.regions and any(result.is_buffer for result in op.results):
-            self._merge(op)
-        elif op.kind == "alloc" and op.results[0] in self.families:
-            self._alloc(op, op.results[0])
-        elif op.kind == "load" and op.args[0] in self.families:
-            return [self._load(op.args[0], self[op.args[1]])]
-        elif op.kind in ir.WRITES and op.args[0] in self.families:
-            self._write(op, op.args[0], *self.values(op.args[1:]))
-        else:
+        if not any(x in self.families for x in (*op.operands, *op.results)) or isinstance(op, ir.Custom):
             return super().rewrite(op)
+        write = functools.partial(self._write, op)
+        match op:
+            case ir.If() | ir.Loop():
+                self._merge(op)
+            case ir.Alloc():
+                self._alloc(op, op.buffer)
+            case ir.Load():
+                return [self._load(op.buffer, self[op.index])]
+            case ir.Store():
+                write(op.buffer, self[op.index], self[op.value], op.combine)
+            case ir.Copy():
+                ir.expand.copy_as_map(self.b, op.target, op.source, op.start, self._load, write)
+            case ir.Product():
+                self._product(op)
         return []
 
-    def _alloc(self, op: ir.Op, ref: ir.Value) -> None:
+    def _product(self, op: ir.Product) -> None:
+        """A member of a pool is a view into it. A factor of another family is first copied."""
+
+        def view(old: ir.Matrix) -> ir.Matrix:
+            ref, matrix = old.buffer, old.rename(self.__getitem__)
+            if ref not in self.families:
+                return matrix
+            if self.families[ref].is_pooled:
+                storage, offset = self._place(ref, matrix.offset)
+                return matrix._replace(buffer=storage, offset=offset)
+            copy = self.b.alloc(ref.dtype, ref.buffer.size)
+            ir.expand.copy_as_map(self.b, copy, ref, 0, self._load)
+            return matrix._replace(buffer=copy)
+
+        target, ref = view(op.target), op.target.buffer
+        self.b.product(target, view(op.left), view(op.right), op.adds)
+        if ref in self.families and self.families[ref].is_copied:
+            for i in range(ref.buffer.size):
+                self._write(op, ref, self.b.index(ref, i), self.b.load(target.buffer, i))
+
+    def _alloc(self, op: ir.Alloc, ref: ir.Value) -> None:
         b, taken = self.b, [self.slots[other] for other in self.live.others(op, ref)]
         slot: ir.Value = ir.Const(INT32, len(taken))
         for candidate in reversed(range(len(taken))):
@@ -141,9 +188,9 @@ class _Resolve(ir.Rewriter):
             slot = b.op("select", free, candidate, slot)
         self.slots[ref] = slot
         if self.families[ref].is_copied:
-            self.storage[ref] = b.alloc(ref.dtype, ref.buffer.size, op.attr)
-        elif op.attr:
-            b.repeat(ref.buffer.size, lambda i: b.store(*self._place(ref, i), ir.Const(ref.dtype, 0)))
+            self.storage[ref] = b.alloc(ref.dtype, ref.buffer.size, op.zeroed)
+        elif op.zeroed:
+            b.map(ref.buffer.size, lambda i: b.store(*self._place(ref, i), ir.Const(ref.dtype, 0)))
 
     def _place(self, ref: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
         b, family, storage = self.b, self.families[ref], self.storage[ref]
@@ -154,7 +201,9 @@ class _Resolve(ir.Rewriter):
         return storage, b.op("add", start, b.convert(index, dtype))
 
     def _load(self, ref: ir.Value, index: ir.Value) -> ir.Value:
-        b, family = self.b, self.families[ref]
+        b, family = self.b, self.families.get(ref)
+        if family is None:
+            return b.load(self[ref], index)
         if family.buffer.kind == "local":
             return b.load(*self._place(ref, index))
         value: ir.Value = ir.Undef(ref.dtype)
@@ -163,19 +212,20 @@ class _Resolve(ir.Rewriter):
             (value,) = b.if_(chosen, lambda s=source: [b.load(s, index)], lambda v=value: [v])
         return value
 
-    def _write(self, op: ir.Op, ref: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    def _write(
+        self, op: ir.Op, ref: ir.Value, index: ir.Value, value: ir.Value, combine: str | None = None
+    ) -> None:
         b = self.b
-        b.store(*self._place(ref, index), value, op.kind)
-        if not self.families[ref].is_copied:
-            return
-        for other in self.live.others(op, ref):
-            if not max(ref, other, key=self.live.born.__getitem__).made_by(
-                "alloc"
-            ):  # a new array is no older one
+        if ref not in self.families:
+            return b.store(self[ref], index, value, combine)
+        b.store(*self._place(ref, index), value, combine)
+        for other in self.live.others(op, ref) if self.families[ref].is_copied else ():
+            newer = max(ref, other, key=self.live.born.__getitem__)
+            if not isinstance(newer.op, ir.Alloc):  # a new array differs from every older one
                 same = b.op("eq", self.slots[ref], self.slots[other])
-                b.if_(same, lambda o=other: b.store(self.storage[o], index, value, op.kind), list)
+                b.if_(same, lambda o=other: b.store(self.storage[o], index, value, combine), list)
 
-    def _merge(self, op: ir.Op) -> None:
+    def _merge(self, op: ir.If | ir.Loop) -> None:
         b = self.b
         for result in op.results:
             if result.is_buffer and self.families[result].is_copied:
@@ -188,13 +238,14 @@ class _Resolve(ir.Rewriter):
             self._receive(op.regions[0].params, [i, *params])
             return leave(op.regions[0], 1)
 
-        if op.kind == "if":
-            results = b.if_(self[op.args[0]], *(functools.partial(leave, region) for region in op.regions))
+        if isinstance(op, ir.If):
+            results = b.if_(self[op.condition], *(functools.partial(leave, region) for region in op.regions))
         else:
             self.storage.update(
-                (c.param, self.storage[c.result]) for c in ir.carries(op) if c.result in self.storage
+                (c.param, self.storage[c.result]) for c in op.carries if c.result in self.storage
             )
-            results = b.loop(self[op.args[0]], self[op.args[1]], self._pass_on(op.args[2:], op.results), step)
+            inits = self._pass_on(op.inits, op.results)
+            results = b.loop(self[op.count], self[op.go], inits, step, **ir.fields_of(op))
         self._receive(op.results, results)
 
     def _pass_on(self, sources: Sequence[ir.Value], targets: Sequence[ir.Value]) -> list[ir.Value]:

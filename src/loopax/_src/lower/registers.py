@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from loopax._src import ir
 from loopax._src.base import limits
-from loopax._src.lower.patterns import static_count
 
 _LARGEST_PROMOTED = 4 * limits.SMALL
 _UNROLL_BUDGET = 2000  # ops added to one program
@@ -12,19 +11,19 @@ _UNROLL_BUDGET = 2000  # ops added to one program
 Cell = tuple[ir.Value, int]
 
 
-def _accesses(block: ir.Block) -> list[ir.Op]:
-    """The loads and writes of local arrays that are small enough to promote."""
+def _accesses(block: ir.Block) -> list[ir.Access]:
+    """The loads and stores of local arrays that are small enough to promote."""
     return [
         op
         for op in block.walk()
-        if op.kind in ("load", "store", "accumulate")
-        and op.args[0].buffer.kind == "local"
-        and op.args[0].buffer.size <= _LARGEST_PROMOTED
+        if isinstance(op, ir.Load | ir.Store)
+        and op.buffer.buffer.kind == "local"
+        and op.buffer.buffer.size <= _LARGEST_PROMOTED
     ]
 
 
 def unroll(program: ir.Program) -> ir.Program:
-    if all(isinstance(op.args[1], ir.Const) for op in _accesses(program.body)):
+    if all(isinstance(op.index, ir.Const) for op in _accesses(program.body)):
         return program
     return _Unroll(program).run(program)
 
@@ -36,46 +35,66 @@ class _Unroll(ir.Rewriter):
         # An array stays in memory, whatever is unrolled, if data or a long loop decides an index into it.
         graph, sources = ir.Graph(), [*program.indices]
         for op in program.body.walk():
-            graph.link(
-                op.args[:1] if op.kind == "loop" else op.args,
-                op.regions[0].params[:1] if op.regions else op.results,
-            )
-            if op.kind not in ir.ELEMENTWISE:
+            if isinstance(op, ir.Apply):
+                graph.link(op.args, op.results)
+            else:
                 sources += op.results
-            if op.kind == "loop":
-                short = ir.is_counted(op) and (static_count(op) or 0) <= limits.SMALL
-                sources += op.regions[0].params[short:]
+            if isinstance(op, ir.Repeat):
+                graph.link([op.count], [op.counter])
+                is_short = op.is_counted and (op.static_count or 0) <= limits.SMALL
+                sources += op.body.params[1:] if is_short else op.body.params
         unknown, accesses = graph.reach(sources), _accesses(program.body)
-        self.hopeless = {op.args[0] for op in accesses if op.args[1] in unknown}
+        self.hopeless = {op.buffer for op in accesses if op.index in unknown}
 
-    def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        count = self[op.args[0]] if op.kind == "loop" and ir.is_counted(op) and not op.attr else None
-        if not isinstance(count, ir.Const) or count.value > limits.SMALL:
-            return super().rewrite(op)
-        (body,) = op.regions
-        growth = (count.value - 1) * sum(1 for _ in body.walk())
+    def _pays(self, op: ir.Repeat) -> bool:
+        count = self[op.count]
+        is_forward = op.is_counted and not (isinstance(op, ir.Loop) and op.reverse)
+        if not is_forward or not isinstance(count, ir.Const) or count.value > limits.SMALL:
+            return False
+        growth = (count.value - 1) * sum(1 for _ in op.inner())
         helps = any(
-            a.args[0] not in self.hopeless and not isinstance(a.args[1], ir.Const) for a in _accesses(body)
+            a.buffer not in self.hopeless and not isinstance(a.index, ir.Const) for a in _accesses(op.body)
         )
         if not helps or growth > self.budget:
-            return super().rewrite(op)
+            return False
         self.budget -= max(growth, 0)
-        values = self.values(op.args[2:])
-        for i in range(count.value):
-            self.bind(body.params, [ir.Const(count.dtype, i), *values])
-            values = self.block(body)[1:]
-        return values
+        return True
+
+    def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
+        if not isinstance(op, ir.Repeat) or not self._pays(op):
+            return super().rewrite(op)
+        count, inits = self[op.count], self.values(op.inits)
+        assert isinstance(count, ir.Const)
+        counters = [ir.Const(count.dtype, i) for i in range(count.value)]
+        if isinstance(op, ir.Map):
+            state = ir.expand.first_state(op, inits)
+            for i in counters:
+                state = ir.expand.next_state(self.b, op, state, i, self.block(op.body, i))
+            return ir.expand.results_of(self.b, op, count, inits, state)
+        for i in counters:
+            inits = self.block(op.body, i, *inits)[1:]
+        return inits
 
 
 def promote(program: ir.Program) -> ir.Program:
     """Replaces the small locals that only constants index."""
     accesses = _accesses(program.body)
-    buffers = {op.args[0] for op in accesses}
-    buffers -= {op.args[0] for op in accesses if not isinstance(op.args[1], ir.Const)}
-    buffers -= {
-        arg for op in program.body.walk() if op.kind not in ("load", "store", "accumulate") for arg in op.args
-    }
+    buffers = {op.buffer for op in accesses}
+    buffers -= {op.buffer for op in accesses if not isinstance(op.index, ir.Const)}
+    for op in program.body.walk() if buffers else ():
+        if isinstance(op, ir.Map):  # what its iterations add to becomes a sum, but a store has no such form
+            own = {alloc.buffer for alloc in op.body.find(ir.Alloc)}
+            inner = [x for x in _accesses(op.body) if x.buffer not in own]
+            written = {x.buffer for x in inner if isinstance(x, ir.Store)}
+            is_summable = op.width != 1 or not ir.reductions.has_order(op)
+            buffers -= written & {x.buffer for x in inner if not (is_summable and _adds(x))}
+        elif not isinstance(op, ir.Load | ir.Store):
+            buffers.difference_update(op.operands)
     return _Promote(buffers).run(program) if buffers else program
+
+
+def _adds(op: ir.Access) -> bool:
+    return isinstance(op, ir.Store) and op.combine == "add"
 
 
 class _Promote(ir.Rewriter):
@@ -85,52 +104,63 @@ class _Promote(ir.Rewriter):
         self.cells: dict[Cell, ir.Value] = {}
 
     def _cell(self, op: ir.Op) -> Cell | None:
-        if op.args and op.args[0] in self.buffers and isinstance(op.args[1], ir.Const):
-            return op.args[0], op.args[1].value
+        if (
+            isinstance(op, ir.Load | ir.Store)
+            and op.buffer in self.buffers
+            and isinstance(op.index, ir.Const)
+        ):
+            return op.buffer, op.index.value
         return None
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op.kind == "alloc" and (buffer := op.results[0]) in self.buffers:
+        if isinstance(op, ir.Alloc) and (buffer := op.buffer) in self.buffers:
             for i in range(buffer.buffer.size):
-                self.cells[buffer, i] = ir.Const(buffer.dtype, 0) if op.attr else ir.Undef(buffer.dtype)
+                self.cells[buffer, i] = ir.Const(buffer.dtype, 0) if op.zeroed else ir.Undef(buffer.dtype)
             return []
-        if op.kind in ("if", "loop"):
-            return self._control(op)
+        if isinstance(op, ir.If | ir.Loop | ir.Map) and (cells := self._written(op)):
+            results = self._control(op, cells)
+            self.cells.update(zip(cells, results[len(op.results) :], strict=True))
+            return results[: len(op.results)]
         cell = self._cell(op)
         if cell is None:
             return super().rewrite(op)
-        if op.kind == "load":
+        if not isinstance(op, ir.Store):
             return [self.cells.get(cell) or ir.Undef(cell[0].dtype)]  # past the end only after a failed check
         if cell in self.cells:
-            value = self[op.args[2]]
-            self.cells[cell] = value if op.kind == "store" else self.b.op("add", self.cells[cell], value)
+            value = self[op.value]
+            self.cells[cell] = self.b.op(op.combine, self.cells[cell], value) if op.combine else value
         return []
 
-    def _control(self, op: ir.Op) -> Sequence[ir.Value]:
-        inner = [inner for region in op.regions for inner in region.walk()]
-        own = {made.results[0] for made in inner if made.kind == "alloc"}
-        written = (self._cell(write) for write in inner if write.kind in ir.WRITES)
-        cells = list(
+    def _written(self, op: ir.Op) -> list[Cell]:
+        """The cells from outside `op` that it changes."""
+        inner = list(op.inner())
+        own = {made.buffer for made in inner if isinstance(made, ir.Alloc)}
+        written = (self._cell(store) for store in inner if isinstance(store, ir.Store))
+        return list(
             dict.fromkeys(cell for cell in written if cell and cell in self.cells and cell[0] not in own)
         )
-        if not cells:
-            return super().rewrite(op)
-        before = [self.cells[cell] for cell in cells]
 
-        def region(block: ir.Block, start: Sequence[ir.Value]) -> list[ir.Value]:
+    def _control(self, op: ir.If | ir.Loop | ir.Map, cells: list[Cell]) -> Sequence[ir.Value]:
+        """The results of `op`, and then the values of `cells` after it."""
+        b, before = self.b, [self.cells[cell] for cell in cells]
+
+        def region(block: ir.Block, start: Sequence[ir.Value], *params: ir.Value) -> list[ir.Value]:
             self.cells.update(zip(cells, start, strict=True))
-            return [*self.block(block), *(self.cells[cell] for cell in cells)]
+            return [*self.block(block, *params), *(self.cells[cell] for cell in cells)]
 
-        def step(i: ir.Value, params: list[ir.Value]) -> list[ir.Value]:
-            self.bind(op.regions[0].params, [i, *params])
-            return region(op.regions[0], params[len(op.results) :])
-
-        args = self.values(op.args)
-        if op.kind == "if":
-            results = self.b.if_(
-                args[0], lambda: region(op.regions[0], before), lambda: region(op.regions[1], before)
+        if isinstance(op, ir.If):
+            return b.if_(
+                self[op.condition], lambda: region(op.then, before), lambda: region(op.other, before)
             )
-        else:
-            results = self.b.loop(args[0], args[1], [*args[2:], *before], step, op.attr)
-        self.cells.update(zip(cells, results[len(op.results) :], strict=True))
-        return results[: len(op.results)]
+        count, inits, fields = self[op.count], [*self.values(op.inits), *before], ir.fields_of(op)
+        if isinstance(op, ir.Loop):
+            return b.loop(
+                count,
+                self[op.go],
+                inits,
+                lambda i, xs: region(op.body, xs[len(op.inits) :], i, *xs),
+                **fields,
+            )
+        zeros = [ir.Const(x.dtype, 0) for x in before]
+        reductions = list(zip([*op.kinds, *["add"] * len(cells)], inits, strict=True))
+        return b.map(count, lambda i: region(op.body, zeros, i), reductions, **fields)

@@ -4,7 +4,7 @@ A `while` loop tests its condition at the end of each iteration. In `while abs(f
 or `while left[node] >= 0: node = left[node]`, the body then starts by repeating that work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
@@ -14,48 +14,53 @@ _LOAD_CYCLES = 4
 
 
 def reuse_across_iterations(program: ir.Program) -> ir.Program:
-    repeats = {op: found for op in program.body.walk() if op.kind == "loop" and (found := _repeats(op))}
+    repeats = {op: found for op in program.body.find(ir.Loop) if (found := _repeats(op))}
     return ir.prune(_Reuse(repeats).run(program)) if repeats else program
 
 
-def _repeats(loop: ir.Op) -> dict[ir.Op, ir.Value]:
+def _key(op: ir.Op, operands: Iterable[ir.Value]) -> Hashable:
+    return op.kind if isinstance(op, ir.Apply) else "load", op.results[0].dtype, *operands
+
+
+def _repeats(loop: ir.Loop) -> dict[ir.Op, ir.Value]:
     """For ops that only carries and outer values decide: the value that they will give next time."""
-    if ir.is_counted(loop):
+    if loop.is_counted:
         return {}
-    (body,) = loop.regions
+    body = loop.body
     inside = ir.homes(body)
-    done = {(op.kind, op.args, op.attr): op.results[0] for op in body.ops if ir.is_pure(op)}
-    ahead = {carry.param: carry.next for carry in ir.carries(loop)}
-    found = {}
+    done = {_key(op, op.operands): op.results[0] for op in body.ops if ir.is_pure(op)}
+    ahead = {carry.param: carry.next for carry in loop.carries}
+    found: dict[ir.Op, ir.Value] = {}
     for op in body.walk():
-        if ir.is_pure(op) and all(arg in ahead or arg not in inside for arg in op.args):
-            later = done.get((op.kind, tuple(ahead.get(arg, arg) for arg in op.args), op.attr))
+        if ir.is_pure(op) and all(arg in ahead or arg not in inside for arg in op.operands):
+            later = done.get(_key(op, (ahead.get(arg, arg) for arg in op.operands)))
             if later is not None:
                 found[op] = ahead[op.results[0]] = later
     return {op: later for op, later in found.items() if later is not op.results[0]}
 
 
 class _Reuse(ir.Rewriter):
-    def __init__(self, repeats: dict[ir.Op, dict[ir.Op, ir.Value]]) -> None:
+    def __init__(self, repeats: dict[ir.Loop, dict[ir.Op, ir.Value]]) -> None:
         super().__init__()
         self.repeats = repeats
         self.carried: dict[ir.Op, ir.Value] = {}
 
-    def _first_values(self, loop: ir.Op) -> dict[ir.Op, ir.Value]:
+    def _first_values(self, loop: ir.Loop) -> dict[ir.Op, ir.Value]:
         """The ops that are worth a carry, with what they give in the first iteration."""
-        first = {carry.param: self[carry.init] for carry in ir.carries(loop)}
-        inside, chosen = ir.homes(loop.regions[0]), {}
+        first = {carry.param: self[carry.init] for carry in loop.carries}
+        inside, chosen = ir.homes(loop.body), {}
         cycles: dict[ir.Value, int] = {}
         for op in self.repeats[loop]:
-            if any(arg in inside and arg not in first for arg in op.args):
+            if any(arg in inside and arg not in first for arg in op.operands):
                 continue
-            args, (result,) = [first.get(arg) or self[arg] for arg in op.args], op.results
-            if op.kind == "load":  # it is safe only if it has run already
+            args, (result,) = [first.get(arg) or self[arg] for arg in op.operands], op.results
+            value: ir.Value | None
+            if isinstance(op, ir.Apply):
+                value, own = self.b.apply(op, args), ir.ELEMENTWISE[op.kind].cost
+            else:  # a load is safe only if it has run already
                 value, own = self.b.find("load", tuple(args), result.dtype), _LOAD_CYCLES
-            else:
-                value, own = self.b.op(op.kind, *args, attr=op.attr), ir.ELEMENTWISE[op.kind].cost
             if value is not None:
-                first[result], cycles[result] = value, own + sum(cycles.get(arg, 0) for arg in op.args)
+                first[result], cycles[result] = value, own + sum(cycles.get(arg, 0) for arg in op.operands)
                 if cycles[result] >= _LEAST_CYCLES and result.dtype != BOOL:
                     chosen[op], cycles[result] = value, 0
         return chosen
@@ -63,14 +68,14 @@ class _Reuse(ir.Rewriter):
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if op in self.carried:
             return [self.carried[op]]
-        if op not in self.repeats:
+        if not isinstance(op, ir.Loop) or op not in self.repeats:
             return super().rewrite(op)
-        (body,), extra = op.regions, self._first_values(op)
+        body, extra = op.body, self._first_values(op)
 
         def step(i: ir.Value, params: list[ir.Value]) -> list[ir.Value]:
             self.bind(body.params, [i, *params])
             self.carried.update(zip(extra, params[len(op.results) :], strict=True))
             return [*self.block(body), *(self[self.repeats[op][repeated]] for repeated in extra)]
 
-        count, go, *inits = self.values(op.args)
-        return self.b.loop(count, go, [*inits, *extra.values()], step, op.attr)[: len(op.results)]
+        count, go, *inits = self.values(op.operands)
+        return self.b.loop(count, go, [*inits, *extra.values()], step, **ir.fields_of(op))[: len(op.results)]

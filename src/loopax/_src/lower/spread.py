@@ -21,34 +21,34 @@ def spreads(
     graph, roots = ir.Graph(), [*mapped, index]
     for op in ops:
         graph.link_merges(op)
-        if op.kind == "alloc":
-            roots += op.results
-        elif op.kind == "if":
-            sides = zip(op.results, *(region.yields for region in op.regions), strict=True)
-            graph.link(
-                op.args,
-                (r for r, x, y in sides if not isinstance(x, ir.Undef) and not isinstance(y, ir.Undef)),
-            )
-        elif op.kind == "loop":
-            late_starters = op.regions[0].params[1:] if op.attr else ()
-            graph.link([*op.args[:2], op.regions[0].yields[0]], [*op.results, *late_starters])
-        elif op.kind in ("push", "pop"):
-            for position, value in enumerate(op.args or op.results):  # a record has one layout
-                graph.link([value], [(op.attr, position)])
-                graph.link([(op.attr, position)], op.results[position : position + 1])
-        else:
-            graph.link(op.args, op.results)
+        match op:
+            case ir.Alloc():
+                roots.append(op.buffer)
+            case ir.If():
+                chosen = (
+                    r for r, x, y in op.merges if not isinstance(x, ir.Undef) and not isinstance(y, ir.Undef)
+                )
+                graph.link([op.condition], chosen)
+            case ir.Loop():
+                late_starters = op.body.params[1:] if op.reverse else ()
+                graph.link([op.count, op.go, op.again], [*op.results, *late_starters])
+            case ir.Push() | ir.Pop():
+                for position, value in enumerate(op.values):  # a record has one layout
+                    graph.link([value], [(op.label, position)])
+                    graph.link([(op.label, position)], op.results[position : position + 1])
+            case _:
+                graph.link(op.operands, op.results)
     found = {value: Spread.VARYING for value in graph.reach(roots) if isinstance(value, ir.Value)}
     if index is not None:
         found[index] = Spread.CONSECUTIVE
         for op in ops:
-            if op.kind in ir.ELEMENTWISE and op.results[0] in found:
-                found[op.results[0]] = _of_index(op, [found.get(arg, Spread.UNIFORM) for arg in op.args])
+            if isinstance(op, ir.Apply) and op.result in found:
+                found[op.result] = _of_index(op, [found.get(arg, Spread.UNIFORM) for arg in op.args])
     return found
 
 
-def _of_index(op: ir.Op, args: list[Spread]) -> Spread:
-    dtype = op.results[0].dtype
+def _of_index(op: ir.Apply, args: list[Spread]) -> Spread:
+    dtype = op.result.dtype
     if op.kind == "select":
         args = args[1:]
     moving = [spread for spread in args if spread != Spread.UNIFORM]

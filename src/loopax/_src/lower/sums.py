@@ -6,21 +6,20 @@ from collections.abc import Collection, Sequence
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
-from loopax._src.lower.patterns import copied_from
 
 
 def forward_sums(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
-    copies = [(op, *pair) for op in program.body.ops if (pair := copied_from(op)) and pair[0] in summed]
+    copies = [op for op in program.body.ops if isinstance(op, ir.Copy) and op.target in summed]
     if not copies:
         return program
-    finder = _Finder(program)
+    analysis = _Accumulators(program)
     rewriter = _Forward()
-    for op, output, source in copies:
-        same_sums = _keeps_sums(source.dtype, output.dtype)
-        updates = finder.updates(source, program.body, op.regions[0].ops[0]) if same_sums else None
+    for op in copies:
+        same_sums = _keeps_sums(op.source.dtype, op.target.dtype)
+        updates = analysis.updates(op.source, program.body, op) if same_sums else None
         if updates is not None:
             rewriter.dropped.add(op)
-            rewriter.updates.update({store: (output, *update) for store, update in updates.items()})
+            rewriter.updates.update({store: (op, *update) for store, update in updates.items()})
     return ir.prune(rewriter.run(program))
 
 
@@ -38,21 +37,22 @@ Updates = dict[ir.Op, tuple[ir.Value, bool]]
 def _untangled(accesses: list[ir.Op]) -> list[ir.Op]:
     """A complex update loads both parts before it stores either. This pairs each load with its store."""
     for k in range(len(accesses) - 3):
-        if [op.kind for op in accesses[k : k + 4]] == ["load", "load", "store", "store"]:
-            gap = ir.linear_form(accesses[k + 1].args[1])
-            gap.subtract(ir.linear_form(accesses[k].args[1]))
-            if gap.pop(None, 0) == 1 and not any(gap.values()):
-                accesses[k + 1], accesses[k + 2] = accesses[k + 2], accesses[k + 1]
+        match accesses[k : k + 4]:
+            case [ir.Load(index=first), ir.Load(index=second), ir.Store(), ir.Store()]:
+                gap = ir.linear_form(second)
+                gap.subtract(ir.linear_form(first))
+                if gap.pop(None, 0) == 1 and not any(gap.values()):
+                    accesses[k + 1], accesses[k + 2] = accesses[k + 2], accesses[k + 1]
     return accesses
 
 
-class _Finder:
+class _Accumulators:
     def __init__(self, program: ir.Program) -> None:
         self.counts, self.homes = ir.use_counts(program.body), ir.homes(program.body)
         self.users: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
         for op in program.body.walk():
-            if op.args and op.args[0].is_buffer:
-                self.users[op.args[0]].append(op)
+            for buffer in (*op.reads, *op.writes):
+                self.users[buffer].append(op)
 
     def updates(self, ref: ir.Value, block: ir.Block, reader: ir.Op | None = None) -> Updates | None:
         """All the updates of `ref`, if its one other use is at the end of `block`, and it starts as zeros."""
@@ -66,27 +66,27 @@ class _Finder:
             if (update := self._update(load, store)) is None:
                 return None
             found[store] = update
-        if ref.op.kind == "if":
+        if isinstance(ref.op, ir.If):
             for region in ref.op.regions:
                 if (inner := self.updates(region.yields[ref.op.results.index(ref)], region)) is None:
                     return None
                 found |= inner
-        elif ref.op.kind != "alloc" or not ref.op.attr:
+        elif not (isinstance(ref.op, ir.Alloc) and ref.op.zeroed):
             return None
         # From another block, it might be updated and then not be the result.
         return found if not found or self.homes[ref] is block else None
 
     def _update(self, load: ir.Op, store: ir.Op) -> tuple[ir.Value, bool] | None:
-        if (load.kind, store.kind) != ("load", "store") or load.args != store.args[:2]:
+        if not (isinstance(load, ir.Load) and isinstance(store, ir.Store) and load.index == store.index):
             return None
-        total = self._sole(store.args[2]).made_by("add", "sub")
-        if total is None or self.homes[load] is not self.homes[store] or self.counts[total.results[0]] != 1:
+        total = self._sole(store.value).made_by("add", "sub")
+        if total is None or self.homes[load] is not self.homes[store] or self.counts[total.result] != 1:
             return None
         x, y = total.args
-        if x.dtype.itemsize < load.args[0].dtype.itemsize or not _keeps_sums(x.dtype, load.args[0].dtype):
+        if x.dtype.itemsize < load.buffer.dtype.itemsize or not _keeps_sums(x.dtype, load.buffer.dtype):
             return None
         for old, term in ((x, y), (y, x))[: 2 if total.kind == "add" else 1]:
-            if self._sole(old) is load.results[0] and self.counts[load.results[0]] == 1:
+            if self._sole(old) is load.result and self.counts[load.result] == 1:
                 return term, total.kind == "sub"
         return None
 
@@ -100,13 +100,16 @@ class _Forward(ir.Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.dropped: set[ir.Op] = set()
-        self.updates: dict[ir.Op, tuple[ir.Value, ir.Value, bool]] = {}
+        self.updates: dict[ir.Op, tuple[ir.Copy, ir.Value, bool]] = {}
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op in self.updates:
-            output, term, negated = self.updates[op]
-            term = self.b.convert(self[term], output.dtype)
-            self.b.accumulate(output, self[op.args[1]], self.b.op("neg", term) if negated else term)
+        if isinstance(op, ir.Store) and op in self.updates:
+            b, (copy, term, negated) = self.b, self.updates[op]
+            term = b.convert(self[term], copy.target.dtype)
+            term = b.op("neg", term) if negated else term
+            index = b.op("sub", self[op.index], copy.start)
+            is_kept = ir.TRUE if copy.is_whole else b.op("below", index, copy.target.buffer.size)
+            b.if_(is_kept, lambda: b.accumulate(copy.target, index, term), list)
         elif op not in self.dropped:
             return super().rewrite(op)
         return []

@@ -13,18 +13,18 @@ _MOST_OPS = 100  # in a longer body, the checks do not matter
 
 
 def version_loops(program: ir.Program) -> ir.Program:
-    sweeps = {op: found for op in program.body.walk() if op.kind == "loop" and (found := _sweeps(op))}
+    sweeps = {op: found for op in program.body.find(ir.Loop) if (found := _sweeps(op))}
     return _Version(sweeps).run(program) if sweeps else program
 
 
-def _sweeps(loop: ir.Op) -> dict[ir.Op, ir.Value]:
+def _sweeps(loop: ir.Loop) -> dict[ir.Apply, ir.Value]:
     """The wraps and bounds tests of an index that is the counter plus a fixed start, with that start."""
-    (body,) = loop.regions
+    body = loop.body
     ops = list(body.walk())
-    if len(ops) > _MOST_OPS or any(op.kind in ("loop", "push", "pop", "alloc") for op in ops):
+    if len(ops) > _MOST_OPS or body.has(ir.Repeat, ir.Push, ir.Pop, ir.Alloc):
         return {}
     inside, found = ir.homes(body), {}
-    for op in ops if loop.args[0] != ir.FOREVER else ():
+    for op in body.find(ir.Apply) if loop.count != ir.FOREVER else ():
         if op.kind in ("wrap", "below") and isinstance(op.args[1], ir.Const):
             wrap = op.args[0].made_by("wrap")
             index = wrap.args[0] if wrap and wrap.args[1] == op.args[1] else op.args[0]
@@ -37,13 +37,13 @@ def _sweeps(loop: ir.Op) -> dict[ir.Op, ir.Value]:
 
 
 class _Version(ir.Rewriter):
-    def __init__(self, sweeps: dict[ir.Op, dict[ir.Op, ir.Value]]) -> None:
+    def __init__(self, sweeps: dict[ir.Loop, dict[ir.Apply, ir.Value]]) -> None:
         super().__init__()
         self.sweeps = sweeps
-        self.settled: dict[ir.Op, ir.Value] = {}
+        self.settled: dict[ir.Apply, ir.Value] = {}
         self.counter: ir.Value = ir.Undef(INT64)
 
-    def _within(self, wrap: ir.Op) -> ir.Value:
+    def _within(self, wrap: ir.Apply) -> ir.Value:
         """The index in 64 bits, so that one register can be both the counter and the offset."""
         b = self.b
         counter, start = (b.convert(self[x], INT64) for x in (self.counter, self.settled[wrap]))
@@ -53,22 +53,21 @@ class _Version(ir.Rewriter):
         )
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if op in self.settled:
+        if isinstance(op, ir.Apply) and op in self.settled:
             return [self._within(op) if op.kind == "wrap" else ir.TRUE]
-        sweeps = self.sweeps.get(op)
-        if not sweeps:
+        if not isinstance(op, ir.Loop) or op not in self.sweeps:
             return super().rewrite(op)
-        b, self.counter = self.b, op.regions[0].params[0]
-        count = b.convert(self[op.args[0]], INT64)
+        b, sweeps, self.counter = self.b, self.sweeps[op], op.counter
+        count = b.convert(self[op.count], INT64)
         fits: ir.Value = ir.TRUE
         for test, start in sweeps.items():
             first, size = b.convert(self[start], INT64), b.convert(test.args[1], INT64)
             room = b.op("sub", b.op("add", size, 1), first)
             fits = b.op("and", fits, b.op("and", b.op("below", first, size), b.op("below", count, room)))
 
-        def version(settled: dict[ir.Op, ir.Value]) -> Sequence[ir.Value]:
+        def version(settled: dict[ir.Apply, ir.Value]) -> Sequence[ir.Value]:
             self.settled = settled
-            results, self.settled = self._loop(op), {}
+            results, self.settled = self.loop(op), {}
             return results
 
         return b.if_(fits, lambda: version(sweeps), lambda: version({}))

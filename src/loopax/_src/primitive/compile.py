@@ -71,7 +71,7 @@ def _generate_payload(planned: _Planned, catching: bool) -> bytes:
 
 
 def describe_checks(program: ir.Program) -> list[str]:
-    checks = (op for op in program.body.walk() if op.kind == "check")
+    checks = program.body.find(ir.Check)
     return list(
-        dict.fromkeys(f"{op.attr.error}: {'...'.join(op.attr.text)} ({op.location})" for op in checks)
+        dict.fromkeys(f"{op.failure.error}: {'...'.join(op.failure.text)} ({op.location})" for op in checks)
     )

@@ -188,7 +188,7 @@ def _view(cx: Context, x: Any, dtype: Any) -> Num:
         raise KernelError(
             "`view` takes a scalar and a dtype of the same size.", "View each element in a loop."
         )
-    return Num(cx.b.op("bitcast", x.value, attr=dtype))
+    return Num(cx.b.bitcast(x.value, dtype))
 
 
 def _reduction(name: str) -> Rule:

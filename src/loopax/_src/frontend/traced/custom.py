@@ -17,7 +17,6 @@ from loopax._src.frontend.traced import boundary, interpreter, linear, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule
 from loopax._src.frontend.traced.tensors import Tensor
 from loopax._src.frontend.values import Access, Array
-from loopax._src.ir.ops import CustomRule
 
 
 def _is_inexact(x: Any) -> bool:
@@ -76,13 +75,18 @@ def buffer_of(cx: Context, x: Tensor) -> ir.Value:
 
 
 def _emit(
-    cx: Context, e: Equation, rule: CustomRule, inputs: Sequence[ir.Value], body: Callable[[], list[Tensor]]
+    cx: Context,
+    e: Equation,
+    rule: ir.CustomRule,
+    inputs: Sequence[ir.Value],
+    body: Callable[[], list[Tensor]],
 ) -> list[Tensor]:
     outputs = [arrays.new(cx, tensors.dtype_of(aval), aval.shape) for aval in e.avals]
     with cx.b.inside() as scope:
         for output, x in zip(outputs, body(), strict=True):
             tensors.write(cx, output, x)
-    cx.b.emit("custom", [*inputs, *(output.ref for output in outputs)], regions=[scope.finish()], attr=rule)
+    buffers = tuple(output.ref for output in outputs)
+    cx.b.emit(ir.Custom(rule, tuple(inputs), buffers, scope.finish(), location=cx.b.location))
     # As views, they are copied before anything else takes their buffers.
     return [dataclasses.replace(tensors.stored(cx, output), array=None, depth=1) for output in outputs]
 
@@ -106,7 +110,7 @@ def guard(cx: Context, e: Equation, xs: Sequence[Tensor], body: Callable[[], lis
     inputs = [buffer_of(cx, x) for x in xs]
     cx.differentiable = False
     try:
-        return _emit(cx, e, CustomRule(cx.callee, len(xs), jvp=jvp), inputs, body)
+        return _emit(cx, e, ir.CustomRule(cx.callee, jvp=jvp), inputs, body)
     finally:
         cx.differentiable = True
 
@@ -144,7 +148,7 @@ def _custom_linear(cx: Context, e: Equation, *xs: Tensor) -> list[Tensor]:
     results = _emit(
         cx,
         e,
-        CustomRule(cx.callee, len(inputs), transpose=transpose, residuals=count),
+        ir.CustomRule(cx.callee, transpose=transpose, residuals=count),
         inputs,
         lambda: [tensors.uniform(shape, dtype, tensors.constant(dtype, 0)) for shape, dtype in blanks],
     )

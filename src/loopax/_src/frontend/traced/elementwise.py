@@ -55,7 +55,7 @@ def _ordinal(b: ir.Builder, x: V) -> V:
     """An integer that sorts as the float `x` does in IEEE's total order."""
     if not dtypes.is_float(x.dtype):
         return x
-    bits = b.op("bitcast", x, attr=dtypes.int_type(x.dtype.itemsize, signed=True))
+    bits = b.bitcast(x, dtypes.int_type(x.dtype.itemsize, signed=True))
     return b.op("select", b.op("lt", bits, 0), b.op("xor", bits, dtypes.bounds(bits.dtype)[1]), bits)
 
 
@@ -207,7 +207,7 @@ def _select(cx: Context, e: Equation, which: V, *cases: Element) -> Element:
 def _bitcast(cx: Context, e: Equation, x: V) -> V:
     if x.dtype.itemsize != e.dtype.itemsize:
         raise Unsupported("a bitcast between dtypes of different sizes")
-    return cx.b.op("bitcast", x, attr=e.dtype)
+    return cx.b.bitcast(x, e.dtype)
 
 
 def _polynomial(cx: Context, e: Equation, x: Element, *coefficients: Element) -> Element:

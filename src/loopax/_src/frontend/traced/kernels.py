@@ -10,7 +10,6 @@ from loopax._src.frontend.traced import custom, elementwise, tensors
 from loopax._src.frontend.traced.equation import Equation, Rule
 from loopax._src.frontend.traced.tensors import Index, Tensor
 from loopax._src.frontend.values import Access, Array
-from loopax._src.ir.splice import splice
 
 
 def _item(layout: ir.Layout, place: Index) -> Any:
@@ -55,7 +54,7 @@ def _launch(cx: Context, e: Equation, *xs: Tensor) -> list[Tensor]:
                 buffers[param] = cx.b.alloc(param.dtype, param.buffer.size, zeroed=True)
         own = place[len(place) - len(program.indices) :]
         indices = (cx.b.convert(i, index.dtype) for i, index in zip(own, program.indices, strict=True))
-        splice(cx.b, program, [*(buffers[param] for param in program.params), *indices])
+        ir.splice(cx.b, program, [*(buffers[param] for param in program.params), *indices])
         for port, result in zip(launch.results, results, strict=True):
             collect(port.layout, buffers[port.param], result, place)
 
