@@ -1,6 +1,7 @@
 """Structured SSA for the work of one item. docs/architecture.md gives an overview."""
 
-from loopax._src.ir import expand, reductions
+from loopax._src.ir import affine, expand, reductions
+from loopax._src.ir.affine import linear_form
 from loopax._src.ir.builder import Builder, Scope
 from loopax._src.ir.core import (
     FALSE,
@@ -44,7 +45,7 @@ from loopax._src.ir.printer import show
 from loopax._src.ir.prune import prune
 from loopax._src.ir.rewrite import Rewriter, fields_of, splice
 from loopax._src.ir.schedule import Interior, Layout, Schedule, Spread, Tape, record_layout
-from loopax._src.ir.uses import Graph, free_values, homes, is_pure, linear_form, use_counts
+from loopax._src.ir.uses import Graph, free_values, homes, is_pure, use_counts
 from loopax._src.ir.verify import Stage, verify
 
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "Type",
     "Undef",
     "Value",
+    "affine",
     "expand",
     "fields_of",
     "free_values",

@@ -289,7 +289,10 @@ def product_as_maps(b: Builder, op: ops.Product) -> list[Value]:
 
             def step(k: Value, partials: list[Value]) -> list[Value]:
                 k = b.op("add", k, start)
-                x, y = b.load(left.buffer, element(b, left, i, k)), b.load(right.buffer, element(b, right, k, j))
+                x, y = (
+                    b.load(left.buffer, element(b, left, i, k)),
+                    b.load(right.buffer, element(b, right, k, j)),
+                )
                 return [TRUE, multiply_add(b, x, y, partials[0])]
 
             length = b.op("min", b.op("sub", depth, start), DEPTH)

@@ -48,7 +48,11 @@ def _cast(b: Builder, kind: str, x: Value, dtype: DType) -> Value | None:
     inner = x.made_by("convert")
     if kind == "convert" and inner and dtypes.is_int(x.dtype):
         source = inner.args[0]
-        if not dtypes.is_float(source.dtype) and dtypes.holds(x.dtype, *dtypes.bounds(source.dtype)):
+        is_whole = not dtypes.is_float(source.dtype)
+        keeps_bits = (
+            dtypes.is_int(source.dtype) and dtypes.is_int(dtype) and dtype.itemsize <= x.dtype.itemsize
+        )
+        if keeps_bits or (is_whole and dtypes.holds(x.dtype, *dtypes.bounds(source.dtype))):
             return b.convert(source, dtype)
     return None
 

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import TypeGuard
 
-from loopax._src.base.dtypes import INT32, INT64
 from loopax._src.ir.core import Apply, Block, Const, Op, Undef, Value
 from loopax._src.ir.ops import If, Load, Loop, Map
 
@@ -71,28 +70,3 @@ class Graph:
                     seen.add(target)
                     pending.append(target)
         return seen
-
-
-def linear_form(x: Value) -> Counter[Value | None]:
-    """The integer `x` as a sum of multiples of other values, unless it wraps. The constant is under None."""
-    terms: Counter[Value | None] = Counter()
-    pending = [(x, 1)]
-    for _ in range(64):  # a longer expression stays partly unexpanded
-        if not pending:
-            break
-        x, factor = pending.pop()
-        if isinstance(x, Const):
-            terms[None] += factor * x.value
-        elif op := x.made_by("add", "sub"):
-            pending += ((op.args[0], factor), (op.args[1], factor if op.kind == "add" else -factor))
-        elif op := x.made_by("neg"):
-            pending.append((op.args[0], -factor))
-        elif (op := x.made_by("mul")) and isinstance(op.args[1], Const):
-            pending.append((op.args[0], factor * op.args[1].value))
-        elif (op := x.made_by("convert")) and {x.dtype, op.args[0].dtype} == {INT32, INT64}:
-            pending.append((op.args[0], factor))
-        else:
-            terms[x] += factor
-    for x, factor in pending:
-        terms[x] += factor
-    return terms

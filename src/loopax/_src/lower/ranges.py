@@ -7,7 +7,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from loopax._src.base.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 from loopax._src.lower import intervals
 from loopax._src.lower.intervals import Range, hull
 
@@ -164,15 +164,15 @@ class _Ranges(ir.Rewriter):
             return args[0]
         found = self._of_result(op, args)
         if found and op.kind in _ANY_WIDTH and dtypes.holds(INT32, *hull(found, *ranges)):
-            args = [self._in_32_bits(arg) for arg in args]
+            args = [self._in_32_bits(arg, INT64) for arg in args]
         result = self._cheaper(op.kind, args, ranges) or self.b.apply(op, args)
         if found:
             self.narrow(result, *found)
         return self.b.convert(self._settled(result), dtype)
 
-    def _in_32_bits(self, x: ir.Value) -> ir.Value:
+    def _in_32_bits(self, x: ir.Value, *wide: DType) -> ir.Value:
         """`x`, which must fit. With x64 on, this halves the registers that index arithmetic takes."""
-        if x.dtype != INT64:
+        if x.dtype not in wide:
             return x
         narrow = self.b.convert(x, INT32)
         self.narrow(narrow, *self.range(x))
@@ -223,15 +223,21 @@ class _Ranges(ir.Rewriter):
         most = min(self.range(count)[1], op.bound or math.inf)
         return {**ir.fields_of(op), "bound": max(most, 0) if most < 2**31 - 1 else None}
 
+    def _count(self, op: ir.Repeat) -> ir.Value:
+        """The count, as an int32 where it fits: indices then follow from the counter with no conversion."""
+        count = self[op.count]
+        return self._in_32_bits(count, UINT32, INT64) if dtypes.holds(INT32, *self.range(count)) else count
+
     def map(self, op: ir.Map) -> list[ir.Value]:
-        count, inits, fields = self[op.count], self.values(op.inits), self._fields(op)
+        b = self.b
+        count, inits, fields = self._count(op), self.values(op.inits), self._fields(op)
 
         def body(i: ir.Value) -> list[ir.Value]:
             with self.path():
                 self.narrow(i, 0, (fields["bound"] or self.range(count)[1]) - 1)
-                return self.block(op.body, i)
+                return self.block(op.body, b.convert(i, op.counter.dtype))
 
-        results = self.b.map(count, body, list(zip(op.kinds, inits, strict=True)), **fields)
+        results = b.map(count, body, list(zip(op.kinds, inits, strict=True)), **fields)
         for kind, init, result in zip(op.kinds, inits, results, strict=True):
             if kind in ir.reductions.SEARCHES and result is not init:
                 self.narrow(result, *hull(self.range(init), (0, max(self.range(count)[1] - 1, 0))))
@@ -239,7 +245,7 @@ class _Ranges(ir.Rewriter):
 
     def loop(self, op: ir.Loop) -> list[ir.Value]:
         b, body = self.b, op.body
-        count, go, *inits = self.values(op.operands)
+        count, go, inits = self._count(op), self[op.go], self.values(op.inits)
         bounds = self._invariants(body, count, inits)
 
         def held(values: Sequence[ir.Value]) -> list[ir.Value]:
@@ -265,7 +271,7 @@ class _Ranges(ir.Rewriter):
         self, body: ir.Block, count: ir.Value, i: ir.Value, params: list[ir.Value]
     ) -> list[ir.Value]:
         self.narrow(i, 0, self.range(count)[1] - 1)
-        return self.block(body, i, *params)
+        return self.block(body, self.b.convert(i, body.params[0].dtype), *params)
 
     def _invariants(self, body: ir.Block, count: ir.Value, inits: list[ir.Value]) -> dict[int, Range]:
         """Ranges that carries of an innermost loop never leave, as the ends of a binary search do not.

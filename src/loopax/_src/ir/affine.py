@@ -1,0 +1,94 @@
+"""Indices as sums of multiples of other values, and the elements that they can reach."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
+from typing import NamedTuple
+
+from loopax._src.base.dtypes import INT32, INT64, DType
+from loopax._src.ir.builder import Builder
+from loopax._src.ir.core import Block, Const, Value
+from loopax._src.ir.ops import Repeat
+
+Terms = Counter[Value | None]
+"""The factor of each value. The constant is under None."""
+
+
+def linear_form(x: Value) -> Terms:
+    """The integer `x` as a sum, unless it wraps."""
+    terms: Terms = Counter()
+    pending = [(x, 1)]
+    for _ in range(64):  # a longer expression stays partly unexpanded
+        if not pending:
+            break
+        x, factor = pending.pop()
+        if isinstance(x, Const):
+            terms[None] += factor * x.value
+        elif op := x.made_by("add", "sub"):
+            pending += ((op.args[0], factor), (op.args[1], factor if op.kind == "add" else -factor))
+        elif op := x.made_by("neg"):
+            pending.append((op.args[0], -factor))
+        elif (op := x.made_by("mul")) and isinstance(op.args[1], Const):
+            pending.append((op.args[0], factor * op.args[1].value))
+        elif (op := x.made_by("convert")) and {x.dtype, op.args[0].dtype} == {INT32, INT64}:
+            pending.append((op.args[0], factor))
+        else:
+            terms[x] += factor
+    for x, factor in pending:
+        terms[x] += factor
+    return terms
+
+
+def evaluate(b: Builder, terms: Iterable[tuple[Value | None, int]], dtype: DType) -> Value:
+    """Emits the sum that `linear_form` describes."""
+    total: Value = Const(dtype, 0)
+    for x, factor in terms:
+        term = Const(dtype, factor) if x is None else b.op("mul", b.convert(x, dtype), factor)
+        total = b.op("add", term, total)
+    return total
+
+
+def counts_of(block: Block) -> dict[Value | None, int]:
+    """For each counter in `block`, a number that it stays below, where one is known."""
+    return {op.counter: op.most for op in block.find(Repeat) if op.most}
+
+
+class Row(NamedTuple):
+    """The `size` elements from base + start + stride * counter on. The base is a sum of outer values."""
+
+    base: frozenset[tuple[Value | None, int]]
+    start: int
+    stride: int
+    size: int
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the rows of different iterations are apart."""
+        return self.size <= abs(self.stride)
+
+
+def row_of(
+    indices: Iterable[Value], counter: Value, inside: Container[Value], counts: Mapping[Value | None, int]
+) -> Row | None:
+    """The row that holds all these indices of loads and stores, in one iteration of a loop.
+
+    `inside` has the values that the loop's body defines, and `counts` bounds the counters among them.
+    """
+    found, ends = set(), []
+    for index in indices:
+        terms = linear_form(index)
+        stride, base = terms.pop(counter, 0), []
+        low = high = terms.pop(None, 0)
+        for x, factor in terms.items():
+            assert x is not None
+            if x not in inside or not factor:
+                base += [(x, factor)] if factor else []
+            elif (count := counts.get(x)) is not None:
+                low, high = low + min(factor, 0) * (count - 1), high + max(factor, 0) * (count - 1)
+            else:
+                return None
+        found.add((frozenset(base), stride))
+        ends += [low, high]
+    if len(found) != 1:
+        return None
+    ((outer, stride),) = found
+    return Row(outer, min(ends), stride, max(ends) - min(ends) + 1)
