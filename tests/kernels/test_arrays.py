@@ -152,7 +152,8 @@ def test_augmenting_an_argument_rebinds_it(backend):
         x += 1
         return x, original
 
-    same(shift(np.arange(3)), (np.arange(1, 4), np.arange(3)))
+    with pytest.warns(UserWarning, match="would also reach `original`"):
+        same(shift(np.arange(3)), (np.arange(1, 4), np.arange(3)))
 
 
 def test_stores_convert_as_in_numpy(backend):

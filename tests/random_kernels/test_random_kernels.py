@@ -1,38 +1,15 @@
-"""Random kernels against plain Python and finite differences.
-
-LOOPAX_PROGRAMS sets how many programs each test draws, and LOOPAX_SEED which ones.
-"""
-
-import contextlib
-import os
+"""Random kernels against plain Python and finite differences."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, reject, seed
-from hypothesis import settings as hypothesis_settings
+from hypothesis import reject
 from jax.extend.core import jaxpr_as_fun
 from support import backends
-from support.programs import programs
-
-from loopax._src.base import settings
+from support.programs import drawing, programs, running_on
 
 ITEMS = 21  # a full group of lanes, and a part of one
 IN_AXES = (0, 0, 0, 0, 0, None)
-
-
-def drawing(count, exact):
-    def decorate(test):
-        limits = hypothesis_settings(
-            max_examples=int(os.environ.get("LOOPAX_PROGRAMS", count)),
-            deadline=None,
-            database=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
-        return seed(int(os.environ.get("LOOPAX_SEED", 0)))(limits(given(program=programs(exact))(test)))
-
-    return decorate
 
 
 def each_item(kernel, arguments):
@@ -45,14 +22,6 @@ def each_item(kernel, arguments):
                 yield kernel.py_func(*item, table)
         except (IndexError, AssertionError, FloatingPointError):
             yield None
-
-
-def running_on(name, **changes):
-    """A long run leaves out the IR verifier, which takes a third of the time."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(backends.use(name))
-    stack.enter_context(settings.override(verify="LOOPAX_PROGRAMS" not in os.environ, **changes))
-    return stack
 
 
 def full_width(program):
@@ -129,13 +98,13 @@ def check_derivatives(program):
         agree(gradient, second(*point))
 
 
-@drawing(40, exact=True)
+@drawing(40, programs(exact=True))
 def test_values_equal_python(program):
     with jax.enable_x64():
         check_values(program)
 
 
-@drawing(15, exact=False)
+@drawing(15, programs(exact=False))
 def test_derivatives_equal_finite_differences(program):
     with jax.enable_x64():
         check_derivatives(program)

@@ -5,15 +5,21 @@ adds a product, which might fuse, and it mixes dtypes only where NumPy and JAX a
 in float64 and piecewise smooth, for derivatives.
 """
 
+import contextlib
 import itertools
 import linecache
 import math
+import os
 from typing import NamedTuple
 
 import numpy as np
+from hypothesis import HealthCheck, Phase, given, seed
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import loopax
+from loopax._src.base import settings
+from support import backends
 
 SMALL, LARGE, ROWS = 3, 20, 4
 _INTS = ["int8", "uint8", "int16", "int32", "int64"]
@@ -28,7 +34,7 @@ class Program(NamedTuple):
         return f"Program(seed={self.seed}, source='''\n{self.source}''')"
 
     def load(self, **options):
-        """The kernel `main(x, y, n, m, row, table)`. Only `table` is meant to be shared."""
+        """The kernel `main`."""
         name = f"<random kernel {next(_numbers)}>"
         linecache.cache[name] = (0, None, self.source.splitlines(keepends=True), name)
         scope = {"np": np, "math": math, "loopax": loopax}
@@ -36,6 +42,7 @@ class Program(NamedTuple):
         return loopax.kernel(scope["main"], **options)
 
     def arguments(self, items, exact):
+        """Of `main(x, y, n, m, row, table)`. Only `table` is meant to be shared."""
         rng = np.random.default_rng(self.seed)
         x, y = rng.uniform(-2, 2, (2, items))
         n, m = rng.integers(-3, 7, (2, items))
@@ -43,10 +50,50 @@ class Program(NamedTuple):
         return x.astype(np.float32 if exact else np.float64), y, n.astype(np.int32), m, row, table
 
 
-class _Writer:
+def drawing(count, strategy):
+    """LOOPAX_PROGRAMS sets how many programs the test draws, and LOOPAX_SEED which ones."""
+
+    def decorate(test):
+        limits = hypothesis_settings(
+            max_examples=int(os.environ.get("LOOPAX_PROGRAMS", count)),
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        return seed(int(os.environ.get("LOOPAX_SEED", 0)))(limits(given(program=strategy)(test)))
+
+    return decorate
+
+
+def running_on(name, **changes):
+    """A long run leaves out the IR verifier, which takes a third of the time."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(backends.use(name))
+    stack.enter_context(settings.override(verify="LOOPAX_PROGRAMS" not in os.environ, **changes))
+    return stack
+
+
+class Choices:
+    """What a writer of random programs starts from."""
+
+    def __init__(self, random):
+        self.random, self.lines = random, []
+
+    def pick(self, *options):
+        return options[self.random.randrange(len(options))]
+
+    def chance(self, percent):
+        return self.random.randrange(100) >= 100 - percent
+
+    def write(self, level, text):
+        self.lines.append("    " * level + text)
+
+
+class _Writer(Choices):
     def __init__(self, random, exact):
-        self.random, self.exact = random, exact
-        self.lines, self.names, self.budget = [], itertools.count(), 0
+        super().__init__(random)
+        self.exact, self.names, self.budget = exact, itertools.count(), 0
         self.floats = {"f": self.pick("float32", "float64") if exact else "float64", "g": "float64"}
         self.ints = (
             {"p": self.pick(*_INTS), "q": self.pick(*_INTS)} if exact else {"p": "int32", "q": "int64"}
@@ -54,12 +101,6 @@ class _Writer:
         self.arrays = {SMALL: ["a", "b"], LARGE: ["u", "v"]}
         self.counters = []  # Python integers, in [-3, 20]
         self.in_helper = True
-
-    def pick(self, *options):
-        return options[self.random.randrange(len(options))]
-
-    def chance(self, percent):
-        return self.random.randrange(100) >= 100 - percent
 
     # Expressions
 
@@ -140,9 +181,6 @@ class _Writer:
         return f"f, g, p, count, {self.pick('a', 'b')}, {self.pick('u', 'v')}{', before' * self.keeps_copy}"
 
     # Statements
-
-    def write(self, level, text):
-        self.lines.append("    " * level + text)
 
     def block(self, level, in_loop, most=3):
         for _ in range(1 + self.random.randrange(most)):
