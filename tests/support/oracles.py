@@ -8,6 +8,8 @@ import jax
 import numpy as np
 import pytest
 
+import loopax
+
 
 def same(got, want, rtol=0.0, atol=0.0):
     """Compares two pytrees. With no tolerance, leaves must be equal, with NaN equal to NaN."""
@@ -93,3 +95,12 @@ def load(path, source=None):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def kernel_of_rows(folder, rows):
+    """One kernel for many expressions. `rows` names the parameters of each, and it takes a list for each."""
+    lines = ["import cmath, jax", "import jax.numpy as jnp", "ROWS = []"]
+    for row, names in rows.items():
+        lines += ["@ROWS.append", "@loopax.kernel", f"def row({', '.join(names)}):", f"    return {row}"]
+    kernels = load(folder / f"rows{len(list(folder.iterdir()))}.py", "\n".join(lines)).ROWS
+    return loopax.kernel(lambda inputs: [k(*args) for k, args in zip(kernels, inputs, strict=True)])

@@ -165,7 +165,7 @@ def _power(cx: Context, x: Any, y: Any) -> Num:
     base = cast(cx, x, kind.dtype)
     if dtypes.is_int(kind.dtype):
         value = _product(b, base, n) if n is not None and n >= 0 else _integer_power(cx, base, y)
-    elif n is not None:
+    elif n is not None and abs(n) <= _LONGEST_PRODUCT:
         value = whole_power(b, base, n)
     elif isinstance(y, float) and y == 0.5:
         value = b.op("sqrt", base)

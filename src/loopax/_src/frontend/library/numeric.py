@@ -14,7 +14,7 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import arrays, iteration, scalars, ufuncs
-from loopax._src.frontend.context import Context
+from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, refused, rounding
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, unify
@@ -103,10 +103,11 @@ def _scaled(factor: float) -> Rule:
 
 
 def _log(cx: Context, x: Any, base: Any = None) -> Num:
-    log = _float_op("log")
     if base is None:
-        return log(cx, x)
-    return scalars.binary(cx, "truediv", log(cx, x), math.log(base) if is_static(base) else log(cx, base))
+        return _float_op("log")(cx, x)
+    kind = _float_kind(cx, x, base)
+    divisor = run_static(math.log, base) if is_static(base) else scalars.apply(cx, "log", kind, base)
+    return scalars.apply(cx, "div", kind, scalars.apply(cx, "log", kind, x), divisor)
 
 
 def _hypot(cx: Context, x: Any, *rest: Any) -> Num:
@@ -114,12 +115,11 @@ def _hypot(cx: Context, x: Any, *rest: Any) -> Num:
 
 
 def _dist(cx: Context, p: Any, q: Any) -> Any:
-    differences = iteration.zip_(cx, p, q, strict=True)
-
     def add(length: Any, pair: tuple[Any, Any]) -> Num:
-        return _hypot(cx, length, scalars.binary(cx, "sub", *(as_python_float(cx, x) for x in pair)))
+        x, y = (as_python_float(cx, z) for z in pair)
+        return _hypot(cx, length, scalars.apply(cx, "sub", _float_kind(cx, length, x, y), x, y))
 
-    return builtins.reduce(cx, add, differences, 0.0)
+    return builtins.reduce(cx, add, iteration.zip_(cx, p, q, strict=True), 0.0)
 
 
 def _magnitudes(cx: Context, x: Any, y: Any) -> tuple[Kind, ir.Value, ir.Value]:
@@ -158,7 +158,8 @@ def _lcm(cx: Context, x: Any, y: Any) -> Num:
 def _of_python_ints(rule: Rule, identity: int) -> Rule:
     def over_all(cx: Context, *xs: Any) -> Any:
         given = [x if dtypes.is_float(kind_of(cx, x).dtype) else builtins.to_int(cx, x) for x in xs]
-        return functools.reduce(functools.partial(rule, cx), given if given[1:] else [*given, identity])
+        padded = given if given[1:] else [*given, identity]
+        return builtins.to_int(cx, functools.reduce(functools.partial(rule, cx), padded))
 
     return over_all
 
@@ -232,6 +233,13 @@ def _sign(cx: Context, x: Any) -> Num:
     rest = b.op("stop_gradient", b.op("abs", value)) if dtypes.is_float(kind.dtype) else value  # 0 or NaN
     return Num(
         b.op("select", b.op("lt", value, 0), -1, b.op("select", b.op("lt", 0, value), 1, rest)), kind.weak
+    )
+
+
+def _square(cx: Context, x: Any) -> Num:
+    kind = kind_of(cx, x)
+    return scalars.apply(
+        cx, "mul", Kind(dtypes.INT8) if kind == Kind(BOOL) else scalars.common(cx, x, 0), x, x
     )
 
 
@@ -337,7 +345,7 @@ UFUNCS: dict[str, Rule] = {
     "negative": lambda cx, x: scalars.unary(cx, "neg", x),
     "positive": lambda cx, x: scalars.unary(cx, "pos", x),
     "invert": lambda cx, x: scalars.unary(cx, "invert", _strong_bool(x)),
-    "square": lambda cx, x: scalars.binary(cx, "mul", x, x),
+    "square": _square,
     "minimum": _extremum("min"),
     "maximum": _extremum("max"),
     "fmin": _skipping_nan("min"),
@@ -401,6 +409,7 @@ def _product(cx: Context, iterable: Any, *, start: Any = 1) -> Any:
 FUNCTIONS: dict[Hashable, Rule] = {
     **{getattr(math, name): _constant_first(getattr(math, name), rule) for name, rule in _MATH.items()},
     **{getattr(np, name): _constant_first(getattr(np, name), _mapped(rule)) for name, rule in UFUNCS.items()},
+    np.modf: lambda cx, x: tuple(_mapped(lambda cx, z, k=k: _modf(cx, z)[k])(cx, x) for k in (0, 1)),
     math.prod: _product,
     math.dist: _dist,
 }

@@ -22,7 +22,7 @@ from loopax._src.frontend.values import Access, AnyArray, Complex, Num, is_stati
 
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
-    1: """angle argsort average conj conjugate count_nonzero diff frexp median modf nanmax nanmean
+    1: """angle argsort average conj conjugate count_nonzero diff frexp median nanmax nanmean
         nanmin nansum pad ptp repeat roll sinc sort std tile trace tril triu var iscomplex isreal
         linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
     2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
@@ -33,7 +33,7 @@ _ARRAY_KEYWORDS = ("prepend", "append", "values", "v", "x")
 _JOINS = "column_stack concatenate hstack stack vstack"
 _VIEWS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip fliplr flipud matrix_transpose
     moveaxis squeeze swapaxes"""
-_CMATH = "exp log10 sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
+_CMATH = "exp sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
 
 
 def _find(module: Any, path: str) -> Any:
@@ -116,15 +116,25 @@ def _running(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _convolve(a: Any, v: Any, mode: str = "full", *, late: bool = False) -> Any:
-    """JAX's would take integers for floats. Where "same" has two middles, `late` takes the second."""
+    """JAX's takes integers for floats, and multiplies an infinity by its padding, which gives NaN.
+
+    Where "same" has two middles, `late` takes the second.
+    """
     dtype = jnp.result_type(a, v)
     long, short = sorted((jnp.atleast_1d(x).astype(dtype) for x in (a, v)), key=len, reverse=True)
-    if dtype == dtypes.BOOL:
-        return _convolve(long.astype(int), short.astype(int), mode, late=late) > 0
+    if long.ndim > 1 or short.ndim > 1 or not short.size:
+        raise ValueError("it takes two vectors that are not empty")
     extra = len(short) - 1
-    before = (extra + 1 - late) // 2
-    padding = {"full": (extra, extra), "same": (before, extra - before), "valid": (0, 0)}[mode]
-    return jax.lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), [padding])[0, 0]
+    middle = (extra + 1 - late) // 2
+    before, after = {"full": (extra, extra), "same": (middle, extra - middle), "valid": (0, 0)}[mode]
+    padded = jnp.pad(long, (before, after))
+
+    def entry(start: Any) -> Any:
+        places = start - before + jnp.arange(len(short))
+        terms = jax.lax.dynamic_slice(padded, [start], short.shape) * short[::-1]
+        return jnp.sum(terms, where=(places >= 0) & (places < len(long))).astype(dtype)
+
+    return jax.lax.map(entry, jnp.arange(len(padded) - extra))
 
 
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
@@ -133,11 +143,8 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 
 def _polyval(p: Any, x: Any) -> Any:
     """JAX's would take integers for floats."""
-    dtype = jnp.result_type(p, x)
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.polyval(p, x)
-    start = jnp.zeros(jnp.broadcast_shapes(p.shape[1:], jnp.shape(x)), dtype)
-    return jax.lax.scan(lambda y, coefficient: (y * x + coefficient, None), start, p)[0]
+    start = jnp.zeros(jnp.broadcast_shapes(p.shape[1:], jnp.shape(x)), jnp.result_type(p, x))
+    return jax.lax.scan(lambda y, coefficient: (y * x + coefficient, None), start, p, unroll=16)[0]
 
 
 def _cholesky(a: Any) -> Any:
@@ -166,9 +173,21 @@ def _of_complex(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda z: function(z if jnp.iscomplexobj(z) else z + 0j)
 
 
+def _complex_log10(z: Any) -> Any:
+    log = _complex_log(z)
+    return jax.lax.complex(log.real / math.log(10), log.imag / math.log(10))
+
+
 def _complex_log(z: Any, base: Any = None) -> Any:
     log = _of_complex(jnp.log)
     return log(z) if base is None else log(z) / log(base)
+
+
+def _rect(r: Any, phi: Any) -> Any:
+    phi = jnp.where((r == 0) & ~jnp.isfinite(phi), 0, phi)
+    return jax.lax.complex(
+        r * jnp.cos(phi), jnp.where(jnp.isinf(r) & (phi == 0), phi * jnp.sign(r), r * jnp.sin(phi))
+    )
 
 
 def _complex(cx: Context, real: Any = 0.0, imag: Any = 0.0) -> Any:
@@ -210,9 +229,10 @@ _OF_PYTHON_NUMBERS: dict[Any, Callable[..., Any]] = {
     math.remainder: _remainder,
     **{getattr(cmath, name): _of_complex(getattr(jnp, name)) for name in _CMATH.split()},
     cmath.log: _complex_log,
+    cmath.log10: _complex_log10,
     cmath.phase: jnp.angle,
     cmath.polar: lambda z: (jnp.abs(z), jnp.angle(z)),
-    cmath.rect: lambda r, phi: r * jnp.exp(1j * phi),
+    cmath.rect: _rect,
 }
 
 FUNCTIONS: dict[Hashable, Rule] = {

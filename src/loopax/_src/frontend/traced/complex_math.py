@@ -1,5 +1,6 @@
 """Elementwise primitives on complex numbers, in real arithmetic."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,9 +53,14 @@ def _times(size: Any, factor: Any) -> Any:
     return jnp.where(factor == 0, factor, size * factor)
 
 
+def _angle(z: Any, at_limit: Any) -> Any:
+    """The imaginary part. A function that has reached its limit ignores it, even if it is not finite."""
+    return jnp.where(at_limit & ~jnp.isfinite(z.imag), 0, z.imag)
+
+
 def _exp(z: Any) -> Any:
-    size = lax.exp(z.real)
-    return lax.complex(size * lax.cos(z.imag), _times(size, lax.sin(z.imag)))
+    size, angle = lax.exp(z.real), _angle(z, z.real == -math.inf)
+    return lax.complex(size * lax.cos(angle), _times(size, lax.sin(angle)))
 
 
 def _expm1(z: Any) -> Any:
@@ -62,8 +68,14 @@ def _expm1(z: Any) -> Any:
     return lax.complex(real, _exp(z).imag)
 
 
+def _scaled(z: Any, factor: Any) -> Any:
+    return lax.complex(z.real * factor, z.imag * factor)
+
+
 def _log(z: Any) -> Any:
-    return lax.complex(lax.log(abs(z)), lax.atan2(z.imag, z.real))
+    huge = abs(z) == math.inf  # which it can be for finite parts
+    size = lax.log(abs(_scaled(z, jnp.where(huge, 0.5, 1)))) + jnp.where(huge, math.log(2), 0)
+    return lax.complex(size, lax.atan2(z.imag, z.real))
 
 
 def _log1p(z: Any) -> Any:
@@ -74,9 +86,12 @@ def _log1p(z: Any) -> Any:
 
 def _sqrt(z: Any) -> Any:
     x, y = z.real, z.imag
-    large = lax.sqrt(abs(z) / 2 + abs(x) / 2)
-    small = jnp.where(large == 0, 0, abs(y) / (2 * large))
-    return lax.complex(jnp.where(x < 0, small, large), jnp.copysign(jnp.where(x < 0, large, small), y))
+    root = jnp.where(abs(z) > 1, 0.5, 2)  # scaled by its square, the sum neither overflows nor is flushed
+    w = _scaled(z, root * root)
+    large = lax.sqrt((abs(w) + abs(w.real)) / 2) / root
+    small = jnp.where((large == 0) | jnp.isinf(y), y, y / (2 * large))
+    sign = jnp.copysign(1, lax.stop_gradient(y))
+    return lax.complex(jnp.where(x < 0, sign * small, large), jnp.where(x < 0, sign * large, small))
 
 
 def _sinh(z: Any) -> Any:
@@ -88,7 +103,7 @@ def _cosh(z: Any) -> Any:
 
 
 def _tanh(z: Any) -> Any:
-    t, u = lax.tanh(z.real), lax.tan(z.imag)
+    t, u = lax.tanh(z.real), lax.tan(_angle(z, jnp.isinf(z.real)))
     size = 1 + (t * u) ** 2
     return lax.complex(t * (1 + u * u) / size, u / lax.cosh(z.real) ** 2 / size)
 

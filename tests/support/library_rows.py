@@ -1,0 +1,115 @@
+"""A call of every function and method that kernels know, as source text.
+
+The names in a row stand for its arguments: `a`, `b` and `c` are scalars, `v` and `w` vectors of 4, `m` a 3 by
+4 matrix, and `s` a symmetric, positive definite matrix of 3 by 3. `b` and `w` have the second dtype of a
+pair, and the others the first. `n` is an int32 of any size.
+"""
+
+
+def _each(form, module, names):
+    return [form.format(module + name) for name in names.split()]
+
+
+def _lines(text):
+    return [row.strip() for line in text.strip().splitlines() for row in line.split(";")]
+
+
+# These give Python's own numbers.
+PYTHON = [
+    *_each("{}(a)", "math.", "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan"),
+    *_each("{}(a)", "math.", "sinh cosh tanh asinh acosh atanh erf erfc gamma lgamma fabs degrees radians"),
+    *_each("{}(a)", "math.", "floor ceil trunc isnan isinf isfinite isqrt modf frexp hypot gcd lcm"),
+    *_each("{}(a, b)", "math.", "atan2 copysign fmod pow log hypot gcd lcm isclose remainder nextafter"),
+    *_each("{}(a)", "", "int float bool round complex"),
+    *_each("round(float(a), {})", "", "0 1 2 10 -1 -2 400 -400"),
+    *_lines("""
+        math.hypot(a, b, c); math.gcd(a, b, c); math.ldexp(a, int(n)); math.dist(v, w)
+        math.dist((a, c), (b, 1))
+        math.isclose(a, b, rel_tol=0.5, abs_tol=2); math.log(a, 3); math.pow(a, 2); math.atan2(-1, a)
+        a.item(); v[:1].item(); a.item() - b.item(); complex(a, b); len(v); any(v); all(v)
+        -math.fabs(a) * 0.5 + 1; max(math.fabs(a), 1.0); math.fabs(a) ** 1; math.fabs(a) if b else 2.0
+    """),
+]
+
+COMPLEX = [
+    *_each("{}(complex(a, c))", "cmath.", "exp log log10 sqrt sin cos tan sinh cosh tanh"),
+    *_each("{}(complex(a, c))", "cmath.", "phase polar isnan isinf isfinite"),
+    *_lines("cmath.sqrt(a); cmath.log(a, 2); cmath.phase(a); cmath.rect(a, c); abs(complex(a, c))"),
+]
+
+SCALARS = [
+    *_each("{}(a)", "np.", "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan"),
+    *_each("{}(a)", "np.", "sinh cosh tanh arcsinh arccosh arctanh fabs rint floor ceil trunc round around"),
+    *_each("{}(a)", "np.", "isnan isinf isfinite signbit abs degrees rad2deg radians deg2rad logical_not"),
+    *_each("{}(a)", "np.", "negative positive invert square sign reciprocal angle conj frexp modf sinc"),
+    *_each("{}(a)", "np.", "iscomplex isreal real imag nan_to_num"),
+    *_each("{}(a)", "jnp.", "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"),
+    *(
+        row
+        for form in ("{}(a, b)", "{}(a, 3)")
+        for names in (
+            "add subtract multiply divide floor_divide remainder divmod power float_power fmod gcd lcm",
+            "left_shift right_shift bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor",
+            "equal not_equal less less_equal greater greater_equal minimum maximum fmin fmax isclose",
+            "copysign arctan2 hypot heaviside logaddexp logaddexp2 nextafter",
+        )
+        for row in _each(form, "np.", names)
+    ),
+    *_each("{}(a, b)", "", "min max divmod pow"),
+    *_each("a ** {}", "", "2 3 -1 -2 -3 -12 16 17 -17"),
+    *_lines("""
+        abs(a); round(a, 1); min(a, b, 3); np.round(a, 2); np.round(a, -1); a.round(1); np.ldexp(a, n)
+        np.clip(a, b, c); a.clip(1, 100); np.where(c, a, b); np.isclose(a, 300); np.less(a, 300)
+        a.conj(); a.conjugate(); a.astype(np.float32); a.view(a.dtype)
+        np.less(float(a), 1) + np.less(float(b), 1)
+    """),
+]
+
+_REDUCTIONS = "sum prod mean min max any all argmin argmax std var cumsum cumprod"
+
+# Of one array, or of none.
+ARRAYS = [
+    *_each("{}(v)", "np.", _REDUCTIONS),
+    *_each("m.{}(1)", "", _REDUCTIONS),
+    *_each("{}(v)", "np.", "amin amax average count_nonzero diff median nanmax nanmean nanmin nansum ptp"),
+    *_each("{}(v)", "np.", "sort diag linalg.norm zeros_like ones_like atleast_1d atleast_2d flip"),
+    *_each("{}(m)", "np.", "trace tril triu diag diagonal fliplr flipud matrix_transpose transpose ravel"),
+    *_each("{}(m)", "np.", "squeeze copy array asarray ascontiguousarray shape ndim size linalg.norm"),
+    *_each("m.{}()", "", "copy ravel flatten transpose diagonal squeeze trace"),
+    *_each("{}(s)", "np.linalg.", "det inv slogdet cholesky"),
+    *_each("{}(v)", "", "sum min max tuple list math.prod"),
+    *_lines("""
+        np.modf(v); np.linalg.matrix_power(s, 3); np.linalg.norm(v, 1); np.linalg.norm(v, np.inf)
+        v[np.argsort(v)]; v[v.argsort()]; np.pad(v, 1); np.pad(v, 2, 'edge'); np.repeat(v, 2); v.repeat(2)
+        np.roll(v, n); np.tile(v, 2); np.broadcast_to(v, (2, 4)); np.expand_dims(v, 0); np.moveaxis(m, 0, 1)
+        np.swapaxes(m, 0, 1); m.swapaxes(0, 1); np.reshape(m, (2, 6)); m.reshape(-1); np.full_like(v, c)
+        np.full(2, a); np.zeros(2, a.dtype); np.ones(2, a.dtype); np.eye(2, 3, 1, a.dtype)
+        np.identity(2, a.dtype); np.empty(2, a.dtype)[:0]; np.empty_like(v)[:0]; np.arange(1, 9, 3, a.dtype)
+        (lambda x: (x.sort(), x)[1])(v.copy()); (lambda x: (x.fill(a), x)[1])(v.copy())
+        [x for _, x in enumerate(v)]; list(reversed(v)); [v[i] for i in range(2)]
+    """),
+]
+
+# Of several arrays or numbers, whose dtypes meet.
+COMBINING = [
+    *_each(
+        "{}(v, w)", "np.", "allclose append array_equal convolve correlate dot inner kron matmul outer vdot"
+    ),
+    *_each("{}(v, 300)", "np.", "append convolve dot inner kron outer"),
+    *_each("{}((v, w))", "np.", "column_stack concatenate hstack stack vstack"),
+    *(
+        f"np.{name}({args}, '{mode}')"
+        for name in ("convolve", "correlate")
+        for args in ("v, w[:2]", "v[:2], w")
+        for mode in ("full", "same", "valid")
+    ),
+    *_lines("""
+        np.convolve(v, w[:3], 'same'); np.correlate(v[:3], w, 'same'); np.cross(v[:3], w[:3]); m.dot(w)
+        np.tensordot(m, w, 1); np.einsum('ij,j', m, w); np.linalg.solve(s, w[:3]); np.average(v, weights=w)
+        np.polyval(v, b); np.polyval(v, 3); np.polyval(v, w); np.polyval([1, 2, 300], a); sum(m); sum(v, b)
+        np.searchsorted(np.sort(v), b); np.sort(v).searchsorted(300); np.interp(b, np.arange(4) + 0.25, v)
+        np.array_equal(v[0], 256); np.allclose(v, 256); np.hstack((v, 300)); np.diff(v, prepend=300)
+        np.array([a, b]); np.array([a, 300]); np.linspace(a, b, 3); list(zip(v, w))
+        np.arange(0.5, 9, 1.75, a.dtype); np.arange(-3, 3, 0.5, dtype=int) + n
+    """),
+]
