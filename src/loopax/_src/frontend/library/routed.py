@@ -23,7 +23,7 @@ from loopax._src.frontend.values import Access, AnyArray, Complex, Num, is_stati
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
     1: """angle argsort average conj conjugate count_nonzero diff frexp median nanmax nanmean
-        nanmin nansum pad ptp repeat roll sinc sort std tile trace tril triu var iscomplex isreal
+        nanmin nansum pad ptp repeat roll sort std tile trace tril triu var iscomplex isreal
         linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
     2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
         searchsorted tensordot vdot linalg.solve""",
@@ -163,6 +163,18 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     return jnp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
 
 
+def _sinc(x: Any) -> Any:
+    """Near 0 the derivative of the quotient cancels, so Taylor's series stands in."""
+    far = jnp.sinc(x)
+    x = jnp.asarray(x, far.dtype)
+    near = abs(x) < 0.3
+    square = (math.pi * jnp.where(near, x, 0)) ** 2
+    series = jnp.zeros_like(x)
+    for k in reversed(range(10)):
+        series = 1 / math.factorial(2 * k + 1) - square * series
+    return jnp.where(near, series, far)
+
+
 def _reciprocal(x: Any) -> Any:
     if not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
         raise KernelError("np.reciprocal of an integer truncates.", "Write 1 / x.")
@@ -220,6 +232,7 @@ _OTHERS: dict[Any, tuple[Callable[..., Any], int]] = {
     np.linalg.cholesky: (_cholesky, 1),
     np.einsum: (_einsum, 0),
     np.nan_to_num: (_nan_to_num, 1),
+    np.sinc: (_sinc, 1),
     np.reciprocal: (_reciprocal, 1),
 }
 
