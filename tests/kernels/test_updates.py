@@ -30,6 +30,12 @@ def centered(a):
 def plain_center(a):
     a -= a.mean()
 
+def first(m):
+    return m[0]
+
+def doubled(a):
+    return a * 2
+
 def plain_centered(a):
     a -= a.mean()
     return jnp.abs(a)
@@ -59,6 +65,9 @@ def define(tmp_path, body):
         "both = {'x': x}\nx *= 2\nreturn both",
         "y = x\nfor _ in range(n):\n  y += 1\nreturn x",
         "def first():\n  return x[0]\ny = x\ny *= 2\nreturn first()",
+        "row = first(m[::-1])\nrow += 1\nreturn m",
+        "row = first(m[:, None] * 1)\nsame = doubled(row)\nrow = same\nrow += 1\nreturn same",
+        "y = doubled(x)\nplain_center(y)\nreturn y",
         "[center(row) for row in m]\nreturn m",
     ],
 )
@@ -97,6 +106,8 @@ def test_an_update_that_another_name_misses_is_warned_of(tmp_path, body):
         "s = 0.0\nfor row in m:\n  row /= row.sum()\n  s += row[0]\nreturn s",
         "old = new = jnp.abs(x)\nfor _ in range(n):\n  new += 1\nreturn new - old",
         "y = jnp.abs(x)\nplain_center(y)\nreturn y",
+        "m = m.copy()\nrow = first(m)\nrow += 1\nm *= 2\nreturn m, row",
+        "y = doubled(x)\ny += 1\nreturn x, y",
         "m = m.copy()\nfor row in m:\n  row /= row.sum()\nreturn m",
     ],
 )

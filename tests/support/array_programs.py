@@ -41,6 +41,10 @@ def blend(a, b):
     return a * 2 + b
 
 
+def backwards(a):
+    return a[::-1]
+
+
 def bump(a):
     a += 1
     return a * 2
@@ -136,7 +140,7 @@ class _Writer(Choices):
         if dtype == self.first and self.chance(25):
             matrix, row = self.pick("m", "w"), self.index(ROWS)
             name = self.pick(f"{matrix}[{row}]", f"{matrix}.T[:, {row}]")
-        return self.pick(name, name, name, f"{name}[::-1]", f"{name}[:]")
+        return self.pick(name, name, name, name, f"{name}[::-1]", f"{name}[:]", f"backwards({name})")
 
     def leaf(self, dtype):
         given = ["x", f"t[{self.index(ROWS)}]"] if dtype == self.first else ["y"]
@@ -310,7 +314,16 @@ class _Writer(Choices):
         if self.has_helper and not self.in_helper and self.chance(20):
             views = [self.view(dtype) for dtype in [self.first] * 3 + [self.second] * 2]
             return f"c = helper(x, y, t, n, i, {', '.join(views)}, {self.pick('m, w', 'w, w')}, d, s)"
-        return self.pick(self.binding, self.update, self.update, lambda _: self.other_update())(dtype)
+        kinds = [self.binding, self.update] * 2 + [lambda _: self.other_update(), self.interrupted]
+        return self.pick(*kinds)(dtype)
+
+    def interrupted(self, dtype):
+        """A call writes to an array between the making of an expression of it and its use."""
+        source, cut = self.pick(*self.vectors[dtype]), self.pick("", "[i:]", "[:n]")
+        early = self.pick(f"({source}{cut} + 1)", f"({source}{cut} + 1)", f"{source}{cut}")
+        call = self.pick(f"rotate({source})", f"bump({source}){cut}")
+        both = self.pick(f"{early} - {call}", f"np.maximum({early}, {call})", f"({early}, {call})[0]")
+        return f"{self.view(dtype)}{cut or '[:]'} = {both}"
 
     def hazard(self, level, in_loop):
         """Names an expression, changes what it was made of, and only then uses it."""
@@ -367,7 +380,9 @@ class _Writer(Choices):
         return self.pick("a", "b[::-1]", "a + b") if self.in_helper else "a, b, c, p, q, m, w, d.sum(), s"
 
     def program(self):
-        self.write(0, "from support.array_programs import add_into, blend, bump, rotate, scramble, total")
+        self.write(
+            0, "from support.array_programs import add_into, backwards, blend, bump, rotate, scramble, total"
+        )
         if self.chance(25):
             self.in_helper, self.has_helper, self.budget = True, True, 3
             self.write(0, "@loopax.kernel")

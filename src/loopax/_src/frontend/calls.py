@@ -16,7 +16,7 @@ from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
 from loopax._src.frontend.frame import Closure, Deferred, Frame
 from loopax._src.frontend.source import Inlined, assigned_names, source_of
-from loopax._src.frontend.values import Access, Dynamic, Opaque, Unreachable, Unset
+from loopax._src.frontend.values import Dynamic, Unreachable, Unset
 
 _LIBRARIES = ("jax", "loopax", "numba", "numpy", "scipy", "dataclasses", "collections")
 
@@ -54,9 +54,8 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
     result = library.call(cx, callee, args, keywords)
-    if (helper := _undecorated(callee)) and traced.updates_an_argument(cx, helper, args, keywords):
-        return _call_updating(cx, helper, args, keywords, result)
-    return result
+    helper = _undecorated(callee)
+    return result if helper is None else _restore_sharing(cx, helper, args, keywords, result)
 
 
 def _undecorated(callee: Any) -> Any:
@@ -70,27 +69,27 @@ def _undecorated(callee: Any) -> Any:
     return None if package in _LIBRARIES else callee
 
 
-def _call_updating(
+def _restore_sharing(
     cx: Context, helper: Any, args: Sequence[Any], keywords: dict[str, Any], result: Any
 ) -> Any:
-    """JAX's trace, which gave `result`, dropped an update. So the helper is compiled as a kernel would be."""
+    """JAX's trace gave `result`. If that drops an update or a view, the helper is inlined as a kernel is."""
+    sharing = traced.sharing_of(cx, helper, args, keywords, result)
+    if not (sharing.updates or sharing.reaches_a_local):
+        return result
     try:
         with cx.b.inside():  # thrown away
             _call_from_source(cx, helper, None, args, keywords)
     except KernelError:
         if not jax.tree.leaves(result):
             raise
+        act = "updates an argument in place" if sharing.updates else "returns a view of an argument"
         cx.warn(
-            f"`{helper.__name__}` updates an argument in place, which is lost when JAX traces it.",
-            "Return the new value, or decorate it with loopax.kernel.",
+            f"`{helper.__name__}` {act}, but JAX traces it on a copy.",
+            "Return new arrays from it, or decorate it with loopax.kernel.",
         )
         return result
-    given = jax.tree.leaves((getattr(helper, "__self__", None), args, keywords))
-    if any(
-        isinstance(x, Opaque) or getattr(x, "access", None) in (Access.MUTABLE, Access.MIXED) for x in given
-    ):
-        return _call_from_source(cx, helper, None, args, keywords)
-    return result  # on read-only arrays `+=` rebinds either way, and the trial has reported what that loses
+    # On read-only arrays `+=` rebinds either way, and the trial has reported what that loses.
+    return _call_from_source(cx, helper, None, args, keywords) if sharing.reaches_a_local else result
 
 
 def _call_from_source(

@@ -31,7 +31,7 @@ class Context:
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.copy_statements: dict[ir.Value, str] = {}  # what would make each read-only buffer writable
-        self.origins: dict[ir.Value, set[Array]] = {}  # of read-only buffers where paths meet: see aliases.py
+        self.origins: dict[ir.Value, set[Array]] = {}  # what read-only locals stand for: see aliases.py
         self.updated_copies: set[ir.Value] = set()  # what `+=` made of read-only arrays
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
         self.last_failure: tuple[str, Location | None] = ("", None)

@@ -3,6 +3,6 @@
 # The rule tables import the interpreter, so they must be the first to load.
 from loopax._src.frontend.traced.primitives import RULES  # isort: skip
 from loopax._src.frontend.traced.boundary import call, call_as_numpy
-from loopax._src.frontend.traced.writes import updates_an_argument
+from loopax._src.frontend.traced.sharing import sharing_of
 
-__all__ = ["RULES", "call", "call_as_numpy", "updates_an_argument"]
+__all__ = ["RULES", "call", "call_as_numpy", "sharing_of"]
