@@ -238,7 +238,7 @@ def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
     if isinstance(node, ast.UnaryOp):
         return operators.unary(cx, name, *xs)
     if _is_running_total(f, node):
-        updates.check_accumulator(cx, node.op, *xs)
+        updates.check_accumulator(cx, name, *xs)
     return operators.binary(cx, name, *xs)
 
 

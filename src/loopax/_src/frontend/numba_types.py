@@ -122,14 +122,14 @@ def boxed(cx: Context, x: Any) -> Any:
 def _greatest(x: ir.Value, depth: int = 6) -> int:
     """An upper bound. Where it fits a signed integer, the caller can take the result below zero."""
     limit = dtypes.bounds(x.dtype)[1]
-    if x.dtype != UINT64 or x.op is None or not depth:
+    if x.dtype != UINT64 or not depth:
         return limit
-    if x.op.kind == "convert" and dtypes.KINDS[x.op.args[0].dtype] == "u":
-        return _greatest(x.op.args[0])
-    if x.op.kind not in ("add", "mul", "and", "or", "xor", "floordiv", "mod", "shr"):
+    if (op := x.made_by("convert")) and dtypes.KINDS[op.args[0].dtype] == "u":
+        return _greatest(op.args[0])
+    if not (op := x.made_by("add", "mul", "and", "or", "xor", "floordiv", "mod", "shr")):
         return limit
-    first, second = (_greatest(operand, depth - 1) for operand in x.op.args)
-    return min(limit, first * second if x.op.kind == "mul" else first + second)
+    first, second = (_greatest(operand, depth - 1) for operand in op.args)
+    return min(limit, first * second if op.kind == "mul" else first + second)
 
 
 # Operators

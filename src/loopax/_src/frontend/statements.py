@@ -157,7 +157,7 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         if isinstance(target, ast.Subscript):
             arrays.put(cx, view, (), result)
         else:
-            updates.check_accumulator(cx, node.op, old, value)
+            updates.check_accumulator(cx, name, old, value)
             assign(f, target, ragged.stored(cx, result))
 
 

@@ -1,6 +1,5 @@
 """Augmented assignments that may not do what their author expects."""
 
-import ast
 from typing import Any
 
 from loopax._src.base import dtypes
@@ -49,9 +48,9 @@ def _peek(f: Frame, name: str) -> Any:
         return None
 
 
-def check_accumulator(cx: Context, op: ast.operator, total: Any, term: Any) -> None:
+def check_accumulator(cx: Context, name: str, total: Any, term: Any) -> None:
     """Warns where a Python number gathers 8- or 16-bit integers, which wrap as they do in NumPy."""
-    if cx.numba or not isinstance(op, ast.Add | ast.Sub | ast.Mult):
+    if cx.numba or name not in ("add", "sub", "mul"):
         return
     if not (is_number(total) and kind_of(cx, total).weak and isinstance(term, Num)):
         return
@@ -70,6 +69,5 @@ def check_accumulator(cx: Context, op: ast.operator, total: Any, term: Any) -> N
 
 
 def _may_have_wrapped(x: Num) -> bool:
-    op = x.value.op
-    op = op.args[0].op if op is not None and op.kind == "abs" else op
-    return op is not None and op.kind in ("add", "sub", "mul", "shl")
+    magnitude = x.value.made_by("abs")
+    return (magnitude.args[0] if magnitude else x.value).made_by("add", "sub", "mul", "shl") is not None
