@@ -67,6 +67,11 @@ def whole_arrays(x):
 
 
 @numba.njit
+def library(x, large):
+    return np.add(x, 100), np.maximum(x, 7) * x, large.cumsum() % 1001, large.sum() % 1001
+
+
+@numba.njit
 def windows(x, at):
     y = x.copy()
     for j in at:
@@ -100,6 +105,7 @@ CASES = [
     (below_the_best, U8),
     (built_ins, U8),
     (whole_arrays, U8),
+    (library, U8, np.int32([2**30, 2**30, 5])),
     (windows, U8, np.uint8([1, 0])),
     (difference, np.uint8(10), np.uint8(30)),
     (halved, np.int16(7)),

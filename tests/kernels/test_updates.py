@@ -179,6 +179,11 @@ def test_a_total_of_narrow_integers_warns(tmp_path, start, step, x, want):
         assert f(x, 0, 0) == want
 
 
+def test_the_built_in_sum_of_narrow_integers_warns():
+    with pytest.warns(UserWarning, match="can wrap"):
+        assert loopax.kernel(lambda x: sum(x))(np.uint8([200, 100])) == 44
+
+
 @pytest.mark.parametrize(
     ("start", "step", "want"),
     [("0", "s += int(v)", 350), ("0.0", "s += v", 350), ("np.uint8(0)", "s += v", 94), ("0", "s ^= v", 158)],

@@ -167,9 +167,14 @@ def widen(cx: Context, name: str, *xs: Any) -> tuple[Any, ...]:
 
 
 def arguments(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The same for the built-in functions that do arithmetic."""
+    """The same for the functions that do arithmetic."""
     if callee is sum and len(args) == 1:
         return [*args, Num(ir.Const(INT64, 0))]
+    if isinstance(callee, np.ufunc) and all(_is_integral(cx, x) for x in args):
+        kinds = [kind_of(cx, x) for x in args]
+        if not all(kind.weak for kind in kinds) and all(kind.dtype != UINT64 for kind in kinds):
+            literal = (kind == Kind(INT64, True, kind.span) for kind in kinds)
+            return [Num(cast(cx, x, INT64)) if weak else x for x, weak in zip(args, literal, strict=True)]
     return widen(cx, callee.__name__, *args) if callee is pow or callee is divmod else args
 
 

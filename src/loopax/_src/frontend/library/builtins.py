@@ -14,7 +14,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, lengths, operators, ragged, reductions, scalars
+from loopax._src.frontend import flow, iteration, lengths, operators, ragged, reductions, scalars, updates
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
 from loopax._src.frontend.library import creation, rounding
@@ -126,7 +126,12 @@ def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
         if not has_pairs(start):  # np.sum widens small integers, but `+` does not
             total = creation.convert(cx, total, scalars.common(cx, start, iterable).dtype)
         return operators.binary(cx, "add", start, total)
-    return reduce(cx, functools.partial(operators.binary, cx, "add"), iterable, start)
+
+    def add(total: Any, term: Any) -> Any:
+        updates.check_accumulator(cx, "add", total, term)
+        return operators.binary(cx, "add", total, term)
+
+    return reduce(cx, add, iterable, start)
 
 
 def _search(wanted: bool, cx: Context, iterable: Any) -> Any:

@@ -51,7 +51,9 @@ def _call(
 ) -> Any:
     export = closures.Export(name)
     make = export.add((callee, tuple(args), keywords))
-    wide = as_numpy and any(pairs.part_dtype(arrays.dtype_of(cx, x)).itemsize == 8 for x in export.values)
+    parts = [pairs.part_dtype(arrays.dtype_of(cx, x)) for x in export.values]
+    in_numbas_integers = cx.numba and not any(map(dtypes.is_float, parts))
+    wide = as_numpy and (in_numbas_integers or any(part.itemsize == 8 for part in parts))
     with jax.enable_x64(cx.x64 or wide):
         types = [type_of(cx, x) for x in export.values]
         key = (wide, *export.key, *types)
