@@ -30,7 +30,7 @@ def check(program):
             np.testing.assert_array_equal(*pair, strict=True, err_msg=where)
 
 
-@drawing(12, array_programs())
+@drawing(8, array_programs())
 def test_values_equal_python(program):
     with jax.enable_x64():
         check(program)

@@ -140,7 +140,7 @@ class _Writer(Choices):
         if dtype == self.first and self.chance(25):
             matrix, row = self.pick("m", "w"), self.index(ROWS)
             name = self.pick(f"{matrix}[{row}]", f"{matrix}.T[:, {row}]")
-        return self.pick(name, name, name, name, f"{name}[::-1]", f"{name}[:]", f"backwards({name})")
+        return self.pick(name, name, name, name, f"{name}[::-1]", f"{name}[:]", f"backwards({name})[:]")
 
     def leaf(self, dtype):
         given = ["x", f"t[{self.index(ROWS)}]"] if dtype == self.first else ["y"]
