@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from support import backends
+from support.compiled import compiled
 from support.oracles import agrees, check_derivatives, fails, same, stack
 
 import loopax
@@ -53,6 +54,9 @@ def test_a_stencil_is_right_at_its_edges_and_inside(k, columns):
     same(value, over_grid(k, u.shape, u))
     direction = integers(*u.shape)
     assert np.vdot(gradient, direction) == np.vdot(weights, over_grid(k, u.shape, direction))
+    interior = compiled(loopax.grid(k, u.shape), u).interior
+    # `wide` reaches too far for its test to fold, and gains only the lack of a mask.
+    assert ("if(" in interior or "select(" in interior) == (k is wide)
 
 
 @pytest.mark.parametrize("place", [3, 40, 98])
@@ -62,6 +66,7 @@ def test_the_first_failure_of_a_row_is_reported(place):
     at[place], at[99] = 1000, 2000
     with backends.use("simd"), fails("index 1000 "):
         loopax.grid(k, 100)(np.ones(100), at).block_until_ready()
+    assert "check(" in compiled(loopax.grid(k, 100), np.ones(100), at).interior
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(2, np.float32), (3, np.float64), (3, np.int8), (2, bool)])
@@ -70,6 +75,7 @@ def test_short_rows(size, dtype, x64):
     with backends.use("simd"):
         same(jax.vmap(jax.vmap(k))(rows), rows[..., ::-1])
         same(jax.vmap(jax.vmap(k), 1, 1)(rows.swapaxes(0, 1)), rows.swapaxes(0, 1)[..., ::-1])
+    assert f"load <{16 * size} x " in compiled(jax.vmap(jax.vmap(k)), rows).report.llvm
 
 
 @loopax.kernel
@@ -118,7 +124,9 @@ def test_a_histogram_of_few_or_most_items(share, dtype):
     with backends.use("simd"):
         summed = loopax.grid(histogram, 300, sum=True)
         same(summed(x, w), np.bincount((x[x < 1] * 64).astype(int), w[x < 1], 64))
-        assert not loopax.inspect(summed, x, w)[0].checks
+    code = compiled(summed, x, w)
+    assert not code.report.checks
+    assert code.calls("ctpop")  # which asks whether most lanes have a term
 
 
 def test_a_while_loop_evaluates_its_test_once_in_each_iteration(backend, x64):

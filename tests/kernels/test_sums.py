@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from support.compiled import compiled
 from support.oracles import same, stack
 
 import loopax
@@ -38,6 +39,12 @@ def test_every_kind_of_sum(backend):
 
     x = rng.integers(0, 12, 301).astype(np.int32)
     same(loopax.grid(tally, 301, sum=True)(x), summed_in_python(tally, 301, x))
+
+
+def test_each_lane_keeps_its_own_part_of_a_small_sum():
+    total = loopax.grid(loopax.kernel(lambda i, x: x[i] * x[i]), 1000, sum=True)
+    for platform in ("cpu", "cuda"):
+        assert len(compiled(total, np.ones(1000), platform=platform).schedule.partials) == 1
 
 
 def test_only_the_returned_array_counts(backend):
