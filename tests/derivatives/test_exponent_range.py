@@ -20,8 +20,8 @@ _SAME = "sqrt exp expm1 log log10 log1p sin cos tan asin acos atan sinh cosh tan
 
 
 def _remainder(whole):
-    """With a larger quotient, a difference would straddle a jump."""
-    return lambda x, y: x - y * whole(x / y) if abs(x / y) < 2**60 else mp.nan
+    """With a larger quotient, a difference would straddle a jump. A tiny remainder may be flushed."""
+    return lambda x, y: x - y * whole(x / y) if abs(x / y) < 2**60 and abs(y) > 1e-30 else mp.nan
 
 
 _fmod = _remainder(lambda q: mp.sign(q) * mp.floor(abs(q)))
@@ -78,7 +78,7 @@ BINARY = {
     "x * y + 1": lambda x, y: x * y + 1,
     "x / y": lambda x, y: x / y,
     "x ** y": _power,
-    "x % y": lambda x, y: _remainder(mp.floor)(x, y) if abs(y) > 1e-30 else mp.nan,  # or it may be flushed
+    "x % y": _remainder(mp.floor),
     "math.fmod(x, y)": _fmod,
     "math.remainder(x, y)": _remainder(mp.nint),
     "math.atan2(x, y)": mp.atan2,

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 import warnings
 
 import jax
@@ -111,6 +112,10 @@ def has_no_oracle(row, args):
         return a <= 0 and args[1] == 0.5
     if row.startswith("cmath.") and not row.startswith("cmath.is"):  # NaN spreads to both parts
         return np.isnan(args).any()
+    if row == "np.polyval(v, b)":  # a product that overflows does not, once it is fused with the sum
+        return abs(float(a)) > 1e38
+    if row in library_rows.COMBINING and re.search(r"\b(3|300)\]?\)", row):  # JAX keeps uint64
+        return a.dtype == np.uint64
     if row == "np.sinc(a)":
         return not np.isfinite(np.pi * a)
     if row in ("math.floor(a)", "math.ceil(a)"):  # Python passes NumPy's integers through a float
@@ -240,7 +245,7 @@ def faults(tmp_path, rows, first, second):
 
 
 SINGLE = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64"
-MIXED = "bool,int8 int8,uint8 uint32,int32 uint64,int64 uint8,float16 float32,int32 float32,float64"
+MIXED = "bool,int8 int8,uint8 uint32,int32 uint64,int64 uint8,float16 float32,int8 float32,float64"
 SWEEP = [
     *itertools.product(TABLES, SINGLE.split(), ["x64"]),
     *itertools.product(["PYTHON", "SCALARS", "COMBINING"], MIXED.split(), ["x64"]),

@@ -27,7 +27,7 @@ PYTHON = [
         math.dist((a, c), (b, 1))
         math.isclose(a, b, rel_tol=0.5, abs_tol=2); math.log(a, 3); math.pow(a, 2); math.atan2(-1, a)
         a.item(); v[:1].item(); a.item() - b.item(); complex(a, b); len(v); any(v); all(v)
-        -math.fabs(a) * 0.5 + 1; max(math.fabs(a), 1.0); math.fabs(a) ** 1; math.fabs(a) if b else 2.0
+        -math.fabs(a) * 0.5 + 1; max(math.fabs(a), 1.0); math.fabs(a) ** 1; math.fabs(a) if c else 2.0
     """),
 ]
 
@@ -105,7 +105,7 @@ COMBINING = [
     ),
     *_lines("""
         np.convolve(v, w[:3], 'same'); np.correlate(v[:3], w, 'same'); np.cross(v[:3], w[:3]); m.dot(w)
-        np.tensordot(m, w, 1); np.einsum('ij,j', m, w); np.linalg.solve(s, w[:3]); np.average(v, weights=w)
+        np.tensordot(m, w, 1); np.einsum('ij,j', m, w); np.linalg.solve(s, w[:3]); np.average(v, 0, w > 0)
         np.polyval(v, b); np.polyval(v, 3); np.polyval(v, w); np.polyval([1, 2, 300], a); sum(m); sum(v, b)
         np.searchsorted(np.sort(v), b); np.sort(v).searchsorted(300); np.interp(b, np.arange(4) + 0.25, v)
         np.array_equal(v[0], 256); np.allclose(v, 256); np.hstack((v, 300)); np.diff(v, prepend=300)

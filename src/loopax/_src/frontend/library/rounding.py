@@ -17,7 +17,9 @@ def round_to(cx: Context, x: Any, decimals: Any, exact: bool = False) -> Any:
     b, digits, kind = cx.b, static_int(decimals), kind_of(cx, x)
     if digits is None or (digits < 0 and not dtypes.is_float(kind.dtype)):
         raise KernelError("This rounding is not supported.", "Scale the number, round it, and scale it back.")
-    if not dtypes.is_float(kind.dtype):
+    if kind.dtype == dtypes.BOOL:  # Python gives an int, and NumPy a float
+        return kind.number(cast(cx, x, cx.int if exact else dtypes.FLOAT32))
+    if dtypes.is_int(kind.dtype):
         return x
     value, scale = cast(cx, x, kind.dtype), ir.Const(kind.dtype, float(f"1e{abs(digits)}"))
     forth, back = ("mul", "div") if digits >= 0 else ("div", "mul")

@@ -27,9 +27,8 @@ _TWINS = {
         linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
     2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
         searchsorted tensordot vdot linalg.solve""",
-    3: "interp",
 }
-_ARRAY_KEYWORDS = ("prepend", "append", "values", "v", "x")
+_ARRAY_KEYWORDS = ("prepend", "append", "values", "weights", "v", "x")
 _JOINS = "column_stack concatenate hstack stack vstack"
 _VIEWS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip fliplr flipud matrix_transpose
     moveaxis squeeze swapaxes"""
@@ -147,6 +146,13 @@ def _polyval(p: Any, x: Any) -> Any:
     return jax.lax.scan(lambda y, coefficient: (y * x + coefficient, None), start, p, unroll=16)[0]
 
 
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
+    """JAX would round integers in `fp` to float32, even for a result of float64."""
+    if not jnp.issubdtype(fp.dtype, jnp.inexact):
+        fp = fp.astype(jnp.result_type(x, xp, fp, 0.0))
+    return jnp.interp(x, xp, fp, left, right, period)
+
+
 def _cholesky(a: Any) -> Any:
     """NumPy reads only the lower triangle, where JAX averages the two."""
     return jnp.linalg.cholesky(jnp.tril(a) + jnp.tril(a, -1).conj().mT)
@@ -228,6 +234,7 @@ _OTHERS: dict[Any, tuple[Callable[..., Any], int]] = {
     np.cumprod: (_running(jnp.cumprod), 1),
     np.convolve: (_convolve, 2),
     np.correlate: (_correlate, 2),
+    np.interp: (_interp, 3),
     np.polyval: (_polyval, 2),
     np.linalg.cholesky: (_cholesky, 1),
     np.einsum: (_einsum, 0),

@@ -75,7 +75,11 @@ def _scaled(z: Any, factor: Any) -> Any:
 def _log(z: Any) -> Any:
     huge = abs(z) == math.inf  # which it can be for finite parts
     size = lax.log(abs(_scaled(z, jnp.where(huge, 0.5, 1)))) + jnp.where(huge, math.log(2), 0)
-    return lax.complex(size, lax.atan2(z.imag, z.real))
+    # Next to the unit circle, the rounded modulus has lost the digits that matter.
+    is_flat = abs(z.imag) < abs(z.real)
+    long, short = jnp.where(is_flat, z.real, z.imag), jnp.where(is_flat, z.imag, z.real)
+    near = lax.log1p((long - 1) * (long + 1) + short * short) / 2
+    return lax.complex(jnp.where(abs(size) < 0.3, near, size), lax.atan2(z.imag, z.real))
 
 
 def _log1p(z: Any) -> Any:
