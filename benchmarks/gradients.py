@@ -10,6 +10,8 @@ import report
 from report import megabytes, ms, ratio, table
 from workloads import FIRST, SCALING, find
 
+from loopax._src.runtime.handler import HANDLER
+
 _M_MMAP_THRESHOLD = -3
 
 
@@ -27,6 +29,7 @@ def _watch_memory(names):
     libc.mallopt(_M_MMAP_THRESHOLD, 2**14)  # or malloc would hide a buffer in pages that it had kept
     for name in names:
         call = _gradient(find(name))
+        HANDLER.free_kept_memory()
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = resident("VmRSS")

@@ -42,7 +42,7 @@ def squared_error(x, y):
     for i in prange(len(x)):
         u = x[i] * y[i] + float32(1)
         total += u * u
-    return float32(total)
+    return np.array(total, np.float32)  # a scalar would reach Python as a float64
 
 
 def softmax_rows(x):

@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding as llvm
 
 from loopax._src.base import abi
-from loopax._src.runtime import execute, parallel, xla
+from loopax._src.runtime import execute, worker, xla
 
 
 def _facts():
@@ -50,7 +50,7 @@ def test_structures_match_the_header():
 
 @pytest.mark.parametrize(
     ("structure", "type_"),
-    [(execute.Buffer, abi.BUFFER), (execute.Plan, abi.PLAN), (parallel.Worker, abi.WORKER)],
+    [(execute.Buffer, abi.BUFFER), (execute.Plan, abi.PLAN), (worker.Worker, abi.WORKER)],
 )
 def test_structures_match_the_entry_abi(structure, type_):
     data = llvm.create_target_data("e-i64:64")
@@ -61,4 +61,4 @@ def test_structures_match_the_entry_abi(structure, type_):
 
 def test_the_byte_counts_of_the_entry_abi():
     assert ctypes.sizeof(execute.Buffer) == abi.BUFFER_BYTES
-    assert parallel.Worker.message.offset == abi.MESSAGE_OFFSET
+    assert worker.Worker.message.offset == abi.MESSAGE_OFFSET

@@ -41,7 +41,7 @@ def test_every_changed_byte_and_every_cut_is_noticed():
     [
         (lambda code: b"", "damaged"),
         (lambda code: code[:-1], "damaged"),
-        (lambda code: code[:6] + b"\2" + code[7:], "version 2.*upgrade loopax"),
+        (lambda code: code[:6] + b"\3" + code[7:], "version 3.*upgrade loopax"),
         (lambda code: pack("", optimise=False), "could not load"),
         (
             lambda code: payload(

@@ -13,12 +13,13 @@ proportion to the call's length, and a tick has the next call timed precisely.
 """
 
 import ctypes
-from ctypes import c_int64
 
 from loopax._src.base import abi
-from loopax._src.runtime import parallel, xla
-from loopax._src.runtime.parallel import ALIGNMENT, STACK_BYTES, Job
-from loopax._src.runtime.words import Code, Layout, Module, Record, Word, layout
+from loopax._src.runtime import fork, memory, parallel, team, worker, xla
+from loopax._src.runtime.memory import ALIGNMENT
+from loopax._src.runtime.parallel import Job
+from loopax._src.runtime.words import Code, Module, Record, Word, words_layout
+from loopax._src.runtime.worker import STACK_BYTES, Caller, Site
 
 TINY_NS, TINY_CHUNKS = 4_000, 4
 CHUNK_NS = 4_000  # the shortest chunk worth claiming
@@ -40,27 +41,18 @@ _SUMMED_AS = {
     xla.F64: "double",
 }
 
-
-def _words(name: str, fields: str) -> Layout:
-    return layout(name, **dict.fromkeys(fields.split(), c_int64))
-
-
-# One place in a compiled program that calls a payload. Its shapes never change.
-# `releases` points to a counter: see Note [Freeing machine code].
-Site = _words("Site", "plan run modes in_order cores measured_ns releases")
-Buffer = _words("Buffer", "data dims")
-Plan = _words("Plan", "units cost scratch_bytes")
+Buffer = words_layout("Buffer", "data dims")
+Plan = words_layout("Plan", "units cost scratch_bytes")
 # `offset` is the place of a summed result within each copy.
-Result = _words("Result", "mode dtype data bytes offset")
-Call = _words(
-    "Call", "frame run buffers operands results result_count units chunks threads copies copy_bytes"
-)
-Blocks = _words("Blocks", "call result")
+Result = words_layout("Result", "mode dtype data bytes offset")
+Call = words_layout("Call", "caller run buffers operands results result_count units chunks copies copy_bytes")
+Blocks = words_layout("Blocks", "call result")
 
 
 def define(module: Module) -> None:
     """Defines `XLA_FFI_Error* execute(XLA_FFI_CallFrame*, Site*)`."""
     parallel.define(module)
+    fork.define(module)
     for dtype in (xla.S32, xla.S64, xla.F32, xla.F64):
         _adder(module, _SUMMED_AS[dtype], xla.ITEM_BYTES[dtype])
     for function in (
@@ -69,8 +61,9 @@ def define(module: Module) -> None:
         _each_block,
         _run_units,
         _describe,
-        _thread_count,
+        _count_threads,
         _report,
+        _run_many,
         _execute,
     ):
         function(module)
@@ -95,7 +88,7 @@ def _block(c: Code) -> tuple[Record, Record, Word, Word]:
 
 
 def _zero_block(module: Module) -> None:
-    c = Code(module, "zero_block", 3)
+    c = Code(module, "zero_block", 4)
     _, result, start, size = _block(c)
     c.call("memset", result["data"] + start, 0, size)
     c.ret()
@@ -106,7 +99,7 @@ def _copy_of(call: Record, result: Record, chunk: Word) -> Word:
 
 
 def _add_block(module: Module) -> None:
-    c = Code(module, "add_block", 3)
+    c = Code(module, "add_block", 4)
     call, result, start, size = _block(c)
     adder = c.address_of("add_float")
     for dtype, type_ in _SUMMED_AS.items():
@@ -126,19 +119,19 @@ def _each_block(module: Module) -> None:
             blocks = c.local(Blocks, call=call.address, result=result.address)
             count = result["bytes"].round_up(BLOCK_BYTES) // BLOCK_BYTES
             with c.when(count == 1):
-                c.call(task, blocks.address, 0, 0)
+                c.call(task, blocks.address, 0, 1, 0)
             with c.when(count > 1):
-                job = c.local(Job, task=task, context=blocks.address, chunks=count, scratch_bytes=0)
-                job.set(threads=call["threads"], in_order=0, clock=parallel.CLOCK)
+                job = c.local(Job, task=task, context=blocks.address, count=count, chunks=count)
+                job.set(scratch_bytes=0, in_order=0, clock=team.CLOCK)
                 job.set(expected_ns=result["bytes"] * passes // (8 * BYTES_PER_NS))
-                c.call("parallel_for", call["frame"], job.address)
+                c.call("parallel_for", call["caller"], job.address)
     c.ret()
 
 
 def _run_units(module: Module) -> None:
-    """run_units(Call*, chunk, Worker*): the task that runs the payload."""
-    c = Code(module, "run_units", 3)
-    call, chunk, worker = c.args[0].view(Call), c.args[1], c.args[2]
+    """run_units(Call*, chunk, chunk + 1, Worker*): the task that runs the payload."""
+    c = Code(module, "run_units", 4)
+    call, chunk, own = c.args[0].view(Call), c.args[1], c.args[3]
     buffers = c.variable(call["buffers"])
     with c.when((chunk > 0) & (call["copy_bytes"] > 0)):
         size = (call["operands"] + call["result_count"]) * ctypes.sizeof(Buffer)
@@ -150,14 +143,13 @@ def _run_units(module: Module) -> None:
                 buffers.load().view(Buffer, call["operands"] + index)["data"] = copy
     share, rest = call["units"] // call["chunks"], call["units"] % call["chunks"]
     begin, end = (k * share + c.min(k, rest) for k in (chunk, chunk + 1))
-    c.ret(c.select(c.call_int(call["run"], buffers.load(), begin, end, worker) != 0, parallel.FAILED, 0))
+    c.ret(c.call_int(call["run"], buffers.load(), begin, end, own))
 
 
 def _describe(module: Module) -> None:
-    """describe(Call*, modes): fills the buffers and results. Zeroes small results, and counts the rest."""
-    c = Code(module, "describe", 2)
-    call, modes = c.args[0].view(Call), c.args[1]
-    frame = call["frame"].view(xla.CallFrame)
+    """describe(Call*, CallFrame*, modes): fills the tables. Zeroes small results, and counts the rest."""
+    c = Code(module, "describe", 3)
+    call, frame, modes = c.args[0].view(Call), c.args[1].view(xla.CallFrame), c.args[2]
     item_bytes = c.constant(bytes(xla.ITEM_BYTES.get(dtype, 1) for dtype in range(256)))
     large = c.variable(0)
 
@@ -185,16 +177,18 @@ def _describe(module: Module) -> None:
     c.ret(large.load())
 
 
-def _thread_count(module: Module) -> None:
-    """thread_count(CallFrame*, cores). XLA's pool may be larger than the machine, or absent."""
-    c = Code(module, "thread_count", 2)
-    frame, cores = c.args[0].view(xla.CallFrame), c.args[1]
-    threads = c.variable(1)
-    error, _ = xla.emit_call(frame, "ThreadPool_NumThreads", ctx=frame["ctx"], num_threads=threads)
-    with c.when(error != 0):
-        xla.emit_call(frame, "Error_Destroy", error=error)
-        c.ret(1)
-    c.ret(c.max(c.min(threads.load(), cores), 1))
+def _count_threads(module: Module) -> None:
+    """count_threads(Caller*): fills and gives `threads`. XLA's pool may exceed the machine, or be absent."""
+    c = Code(module, "count_threads", 1)
+    caller = c.args[0].view(Caller)
+    with c.when(caller["threads"] == 0):
+        frame, threads = caller["frame"].view(xla.CallFrame), c.variable(1)
+        error, _ = xla.emit_call(frame, "ThreadPool_NumThreads", ctx=frame["ctx"], num_threads=threads)
+        with c.when(error != 0):
+            xla.emit_call(frame, "Error_Destroy", error=error)
+            threads.store(1)
+        caller["threads"] = c.max(c.min(threads.load(), caller["site"].view(Site)["cores"]), 1)
+    c.ret(caller["threads"])
 
 
 def _summed_chunks(c: Code, threads: Word, copy_bytes: Word, estimate_ns: Word) -> Word:
@@ -213,9 +207,9 @@ def _free_chunks(c: Code, threads: Word, measured_ns: Word) -> Word:
 
 
 def _report(module: Module) -> None:
-    """report(CallFrame*, message): gives XLA's error for a failed unit."""
-    c = Code(module, "report", 2)
-    frame, message = c.args[0].view(xla.CallFrame), c.args[1]
+    """report(CallFrame*, status, message): gives XLA's error for a failed unit."""
+    c = Code(module, "report", 3)
+    frame, status, message = c.args[0].view(xla.CallFrame), c.args[1], c.args[2]
     # A message that fills its buffer may have been cut inside a character, which JAX could not decode.
     end = c.variable(message + (abi.MESSAGE_BYTES - 1))
     end.load().store(0, bits=8)
@@ -224,46 +218,23 @@ def _report(module: Module) -> None:
         with c.loop(lambda: ((end.load().load(bits=8) & 0xC0) == 0x80) & (end.load() > message)):
             end.store(end.load() - 1)
         end.load().store(0, bits=8)
-    c.ret(xla.emit_call(frame, "Error_Create", message=message, errc=xla.INVALID_ARGUMENT)[0])
+    code = c.select(status == worker.NO_MEMORY, xla.RESOURCE_EXHAUSTED, xla.INVALID_ARGUMENT)
+    c.ret(xla.emit_call(frame, "Error_Create", message=message, errc=code)[0])
 
 
-def _execute(module: Module) -> None:
-    c = Code(module, "execute", 2)
-    frame, site = c.args[0].view(xla.CallFrame), c.args[1].view(Site)
-
-    def out_of_memory() -> None:
-        message = c.constant(b"MemoryError: loopax could not allocate a call's working memory\0")
-        c.ret(xla.emit_call(frame, "Error_Create", message=message, errc=xla.RESOURCE_EXHAUSTED)[0])
-
-    operands, result_count = frame["args_size"], frame["rets_size"]
-    call = c.local(Call, frame=frame.address, run=site["run"], operands=operands, result_count=result_count)
-    call.set(buffers=c.stack((operands + result_count) * ctypes.sizeof(Buffer)))
-    call.set(results=c.stack(result_count * ctypes.sizeof(Result)), chunks=1, threads=1, copy_bytes=0)
-    large_results = c.call("describe", call.address, site["modes"])
-    plan = c.local(Plan)
-    c.call(site["plan"], call["buffers"], plan.address)
+def _run_many(module: Module) -> None:
+    """run_many(Call*, Plan*): runs the units in chunks, and gives XLA's error or null."""
+    c = Code(module, "run_many", 2)
+    call, plan = c.args[0].view(Call), c.args[1].view(Plan)
+    caller = call["caller"].view(Caller)
+    site, message = caller["site"].view(Site), c.stack(abi.MESSAGE_BYTES)
     units, copy_bytes, measured_ns = plan["units"], call["copy_bytes"], site.at("measured_ns").atomic_load()
+    call.set(run=site["run"], units=units, chunks=1, copies=c.stack(STACK_BYTES, ALIGNMENT))
 
-    with c.when((units > 1) | (large_results > 0)):
-        call["threads"] = c.call("thread_count", frame.address, site["cores"])
-    with c.when(large_results > 0):
-        c.call("each_block", call.address, c.address_of("zero_block"), abi.ZEROED, BLOCK_BYTES, 1)
-    with c.when(units <= 0):
-        c.ret()
-    stack = c.stack(STACK_BYTES, ALIGNMENT)
-    with c.when((units == 1) & (plan["scratch_bytes"] >= 0) & (plan["scratch_bytes"] <= STACK_BYTES)):
-        # A step of a loop in JAX, say: a job would cost it more than the rest of the call.
-        worker = c.local(parallel.Worker, scratch=stack, tape=0, tape_bytes=0)
-        failed = c.call_int(site["run"], call["buffers"], 0, 1, worker.address)
-        parallel.stop_worker(c, worker, stack)
-        with c.when(failed != 0):
-            c.ret(c.call("report", frame.address, worker.at("message")))
-        c.ret()
-
-    job = c.local(Job, task=c.address_of("run_units"), context=call.address, expected_ns=0)
+    job = c.local(Job, ALIGNMENT, task=c.address_of("run_units"), context=call.address, expected_ns=0)
     tiny = (measured_ns > 0) & (measured_ns < TINY_NS)
-    job["clock"] = c.select(tiny, parallel.COARSE_CLOCK, parallel.CLOCK)
-    threads = call["threads"]
+    job["clock"] = c.select(tiny, team.COARSE_CLOCK, team.CLOCK)
+    threads = c.call("count_threads", caller.address)
     with c.when(threads > 1):
         estimate_ns = c.min(c.max(plan["cost"], 1), c.word(MAX_NS) // units) * units
         job["expected_ns"] = c.select(measured_ns == 0, estimate_ns, measured_ns)
@@ -271,12 +242,16 @@ def _execute(module: Module) -> None:
         with c.when(copy_bytes > 0):
             call["chunks"] = c.min(units, _summed_chunks(c, threads, copy_bytes, estimate_ns))
     chunks = call["chunks"]
-    call.set(units=units, copies=c.call("allocate", (chunks - 1) * copy_bytes, stack))
-    with c.when(call["copies"] == 0):
-        out_of_memory()
+    copies_bytes = (chunks - 1) * copy_bytes
+    with c.when(copies_bytes > STACK_BYTES):
+        call["copies"] = c.call("allocate", copies_bytes)
+        with c.when(call["copies"] == 0):
+            c.call("strcpy", message, c.constant(worker.NO_MEMORY_MESSAGE))
+            c.ret(c.call("report", caller["frame"], worker.NO_MEMORY, message))
 
-    job.set(chunks=chunks, threads=threads, in_order=site["in_order"], scratch_bytes=plan["scratch_bytes"])
-    status = c.call("parallel_for", frame.address, job.address)
+    job.set(count=chunks, chunks=chunks, message=message)
+    job.set(in_order=site["in_order"], scratch_bytes=plan["scratch_bytes"])
+    status = c.call("parallel_for", caller.address, job.address)
     with c.when((status == 0) & (chunks > 1)):
         busy_ns = c.select(tiny, c.min(job["busy_ns"], TINY_NS), job["busy_ns"])
         remembered = c.max(busy_ns, measured_ns // 2) | 1
@@ -284,9 +259,37 @@ def _execute(module: Module) -> None:
             site.at("measured_ns").atomic("xchg", remembered)
         with c.when(copy_bytes > 0):
             c.call("each_block", call.address, c.address_of("add_block"), abi.SUMMED, 0, chunks * 2)
-    parallel.deallocate(c, call["copies"], stack)
-    with c.when(status == parallel.NO_MEMORY):
-        out_of_memory()
+    with c.when(copies_bytes > STACK_BYTES):
+        memory.deallocate(c, call["copies"])
     with c.when(status != 0):
-        c.ret(c.call("report", frame.address, job.at("message")))
+        c.ret(c.call("report", caller["frame"], status, message))
     c.ret()
+
+
+def _execute(module: Module) -> None:
+    c = Code(module, "execute", 2)
+    frame, site = c.args[0].view(xla.CallFrame), c.args[1].view(Site)
+    caller = c.local(Caller, frame=frame.address, site=site.address)
+    caller.set(threads=0, leader=0, team=0, unshared_ns=0, solo_ns=0)
+    operands, result_count = frame["args_size"], frame["rets_size"]
+    call = c.local(Call, caller=caller.address, operands=operands, result_count=result_count, copy_bytes=0)
+    call.set(buffers=c.stack((operands + result_count) * ctypes.sizeof(Buffer)))
+    call.set(results=c.stack(result_count * ctypes.sizeof(Result)))
+    with c.when(c.call("describe", call.address, frame.address, site["modes"]) > 0):
+        c.call("count_threads", caller.address)
+        c.call("each_block", call.address, c.address_of("zero_block"), abi.ZEROED, BLOCK_BYTES, 1)
+    plan, error = c.local(Plan), c.variable(0)
+    c.call(site["plan"], call["buffers"], plan.address)
+
+    with c.when(plan["units"] > 1):
+        error.store(c.call("run_many", call.address, plan.address))
+    with c.when(plan["units"] == 1):
+        # A step of a loop in JAX, say: a job would cost it more than the rest of the call.
+        own = worker.start(c, caller.address, site["grows_tape"])
+        caller["leader"] = own.address
+        status = worker.run(own, plan["scratch_bytes"], site["run"], call["buffers"], 0, 1)
+        worker.stop(own)
+        with c.when(status != 0):
+            error.store(c.call("report", frame.address, status, own.at("message")))
+    team.dismiss(caller)
+    c.ret(error.load())

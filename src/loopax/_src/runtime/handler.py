@@ -94,8 +94,8 @@ class Handler:
         """The caller holds the lock."""
         if not self._shared.execute_program:
             native = str(sites.module(ctypes.addressof(self._shared)))
-            program, section, insert = machine.load_support(native, sites.FUNCTIONS)
-            self._insert = _Function(insert)
+            program, section, insert, trim = machine.load_support(native, sites.FUNCTIONS)
+            self._insert, self._trim = _Function(insert), _Function(trim)
             self._shared.execute_section, self._shared.execute_program = section, program
         return self._libraries.new_site(contents, cores())
 
@@ -122,6 +122,10 @@ class Handler:
                 node = sites.Node(digest=tuple(contents.digest), site=self._new_site(contents))
                 self._nodes[contents.digest] = node
                 self._insert(ctypes.addressof(node))
+
+    def free_kept_memory(self) -> int:
+        """Frees the working memory that is kept between calls, and gives its size in bytes."""
+        return self._trim(0) if self._shared.execute_program else 0
 
     def _load_section(self, frame: Any) -> int:
         """The first call of a payload in a section that another process lowered."""

@@ -10,7 +10,8 @@ the code whose sites have all been deleted.
 import ctypes
 
 from loopax._src.base import abi
-from loopax._src.runtime import execute, machine, payload
+from loopax._src.runtime import machine, payload
+from loopax._src.runtime.worker import Site
 
 FOREIGN_PREFIX = "loopax_foreign_"
 
@@ -24,6 +25,7 @@ class _Library:
         if not all(name in foreign for name in imports):
             raise payload.PayloadError("it is a numba_call of another process: compile the program here")
         self.code = machine.link(object_file, _NAMES, {name: foreign[name] for name in imports})
+        self.grows_tape = "realloc" in undefined
         self.sites, self.releases = 0, ctypes.c_int64()
 
 
@@ -43,7 +45,7 @@ class Libraries:
         library.sites += 1
         addresses = (library.code[name] for name in _NAMES)
         releases = ctypes.addressof(library.releases)
-        return execute.Site(*addresses, in_order=contents.in_order, cores=cores, releases=releases)
+        return Site(*addresses, contents.in_order, library.grows_tape, cores=cores, releases=releases)
 
     def _unload_unused(self) -> None:
         unused = [digest for digest, each in self._by_digest.items() if each.releases.value == each.sites]

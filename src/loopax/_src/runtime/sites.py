@@ -8,6 +8,7 @@ from ctypes import c_int64, c_uint8
 
 from loopax._src.runtime import execute, payload, xla
 from loopax._src.runtime.words import Code, Module, Word, layout
+from loopax._src.runtime.worker import Site
 
 _BUCKETS = 256
 
@@ -21,10 +22,10 @@ Shared = layout(
     execute_section=c_int64,
     buckets=c_int64 * _BUCKETS,
 )
-Node = layout("Node", next=c_int64, digest=c_uint8 * payload.DIGEST_BYTES, site=execute.Site)
+Node = layout("Node", next=c_int64, digest=c_uint8 * payload.DIGEST_BYTES, site=Site)
 
 ENTRIES = ("program_entry", "section_entry", "delete_site")
-FUNCTIONS = ("execute_program", "execute_section", "insert")
+FUNCTIONS = ("execute_program", "execute_section", "insert", "trim")
 
 
 def entry_module(shared_address: int) -> Module:
@@ -51,7 +52,7 @@ def entry_module(shared_address: int) -> Module:
 def _delete_site(module: Module) -> None:
     """delete_site(Site*): XLA calls it when it destroys the executable."""
     c = Code(module, "delete_site", 1)
-    site = c.args[0].view(execute.Site)
+    site = c.args[0].view(Site)
     site["releases"].atomic("add", 1)
     c.call("free", site.address)
     c.ret()

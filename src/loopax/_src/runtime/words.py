@@ -21,6 +21,11 @@ def layout(name: str, /, **fields: Any) -> Layout:
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
+def words_layout(name: str, fields: str) -> Layout:
+    """A structure of words, from their names."""
+    return layout(name, **dict.fromkeys(fields.split(), ctypes.c_int64))
+
+
 def _arithmetic(opcode: str) -> Callable[[Word, Word | int], Word]:
     return lambda x, y: x.code.emit(f"{opcode} {x.type} {x}, {y}", x.type)
 
@@ -40,7 +45,7 @@ class Word:
 
     __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
     __floordiv__, __mod__ = _arithmetic("sdiv"), _arithmetic("srem")
-    __and__, __or__ = _arithmetic("and"), _arithmetic("or")
+    __and__, __or__, __rshift__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("ashr")
     __lt__, __le__ = _comparison("slt"), _comparison("sle")
     __gt__, __ge__ = _comparison("sgt"), _comparison("sge")
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
@@ -108,11 +113,15 @@ class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Code] = {}
         self.called: dict[str, str] = {}  # the declaration of each function that is called by name
-        self.constants: list[str] = []
+        self.globals: list[str] = []
+
+    def reserve(self, name: str, size: int) -> None:
+        """Adds a variable of `size` bytes, which start as zeros."""
+        self.globals.append(f"@{name} = private global [{size} x i8] zeroinitializer, align 64")
 
     def __str__(self) -> str:
         declarations = (text for name, text in self.called.items() if name not in self.functions)
-        return "\n".join([*self.constants, *declarations, *map(str, self.functions.values())])
+        return "\n".join([*self.globals, *declarations, *map(str, self.functions.values())])
 
 
 class Code:
@@ -142,8 +151,8 @@ class Code:
 
     def constant(self, data: bytes) -> Word:
         """The address of read-only bytes."""
-        name, escaped = f"constant{len(self.module.constants)}", "\\" + data.hex("\\")
-        self.module.constants.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}"')
+        name, escaped = f"constant{len(self.module.globals)}", "\\" + data.hex("\\")
+        self.module.globals.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}"')
         return self.address_of(name)
 
     def stack(self, size: Word | int, align: int = 8) -> Word:
@@ -153,8 +162,8 @@ class Code:
             self._slots.append(self.lines.pop())
         return self.emit(f"ptrtoint ptr {slot} to i64")
 
-    def local(self, layout: Layout, **fields: Word | int) -> Record:
-        return self.stack(ctypes.sizeof(layout)).view(layout).set(**fields)
+    def local(self, layout: Layout, align: int = 8, /, **fields: Word | int) -> Record:
+        return self.stack(ctypes.sizeof(layout), align).view(layout).set(**fields)
 
     def variable(self, initial: Word | int) -> Word:
         """The address of a mutable word."""
@@ -186,22 +195,40 @@ class Code:
     def max(self, x: Word, y: Word | int) -> Word:
         return self.select(x > y, x, y)
 
+    def _label(self) -> str:
+        return f"block{next(self._numbers)}"
+
     @contextlib.contextmanager
-    def when(self, condition: Word, afterwards: str | None = None) -> Iterator[None]:
-        """An `if`. Its body goes on to the label `afterwards`, or else to what follows."""
-        body, end = (f"block{next(self._numbers)}" for _ in range(2))
+    def when(self, condition: Word) -> Iterator[None]:
+        body, end = self._label(), self._label()
         self.lines += [f"br i1 {condition}, label %{body}, label %{end}", f"{body}:"]
         yield
         if not self.lines[-1].startswith("ret "):
-            self.lines.append(f"br label %{afterwards or end}")
+            self.lines.append(f"br label %{end}")
         self.lines.append(f"{end}:")
 
     @contextlib.contextmanager
-    def loop(self, condition: Callable[[], Word]) -> Iterator[None]:
-        head = f"block{next(self._numbers)}"
+    def loop(self, condition: Callable[[], Word] | None = None) -> Iterator[str]:
+        """A `while`. It gives the label that `leave_if` takes."""
+        head, body, end = self._label(), self._label(), self._label()
         self.lines += [f"br label %{head}", f"{head}:"]
-        with self.when(condition(), afterwards=head):
-            yield
+        if condition:
+            self.lines += [f"br i1 {condition()}, label %{body}, label %{end}", f"{body}:"]
+        yield end
+        self.lines += [f"br label %{head}", f"{end}:"]
+
+    def leave_if(self, condition: Word, end: str) -> None:
+        """A `break`."""
+        rest = self._label()
+        self.lines += [f"br i1 {condition}, label %{end}, label %{rest}", f"{rest}:"]
+
+    @contextlib.contextmanager
+    def locked(self, lock: Word) -> Iterator[None]:
+        """Holds the spin lock at an address."""
+        with self.loop(lambda: lock.atomic("xchg", 1) != 0):
+            self.call_int("sched_yield")
+        yield
+        lock.atomic("xchg", 0)
 
     @contextlib.contextmanager
     def range(self, start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
