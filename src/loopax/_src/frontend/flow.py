@@ -168,6 +168,7 @@ def loop(
     count: ir.Value,
     test: Callable[[Env], ir.Value] | None,
     body: Callable[[Env, ir.Value], State],
+    origin: ir.Origin | None = None,
 ) -> State:
     """Runs `body` at most `count` times, while `test` holds. Items that end by `break` are not resumed.
 
@@ -218,7 +219,7 @@ def loop(
     trailer.build({}, scope.param)
     with b.inside(scope):
         yields = [b.op("and", _taken(cx, end, NEXT), again), *header.fill(cx, end), *trailer.fill(cx, end)]
-    results = iter(b.close_loop(count, go, inits, scope.finish(yields)))
+    results = iter(b.close_loop(count, go, inits, scope.finish(yields), origin=origin))
     state = trailer.build(
         header.build({NEXT: {**env, **unset}}, lambda _: next(results)), lambda _: next(results)
     )

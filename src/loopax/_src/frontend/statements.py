@@ -20,6 +20,7 @@ from loopax._src.frontend import (
     lengths,
     numba_types,
     operators,
+    origins,
     ragged,
     ufuncs,
     updates,
@@ -189,7 +190,8 @@ def _while(f: Frame, node: ast.While) -> State:
         return expressions.condition(f, node.test)
 
     names = assigned_names(*node.body)
-    state = flow.loop(f.cx, f.env, names, ir.FOREVER, test, lambda env, _: block(f, node.body, env))
+    origin = ir.Origin(f.cx.b.location, variables=tuple(names))
+    state = flow.loop(f.cx, f.env, names, ir.FOREVER, test, lambda env, _: block(f, node.body, env), origin)
     return _after_loop(f, node, state)
 
 
@@ -210,7 +212,8 @@ def _for(f: Frame, node: ast.For) -> State:
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
         names = assigned_names(node.target, *node.body)
-        state = flow.loop(cx, env, names, iteration.count_of(cx, items), None, body)
+        origin = origins.of_for(node, cx.b.location, names, functools.partial(expressions.evaluate, f))
+        state = flow.loop(cx, env, names, iteration.count_of(cx, items), None, body, origin)
     return _after_loop(f, node, state)
 
 

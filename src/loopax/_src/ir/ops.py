@@ -220,6 +220,9 @@ class Origin:
 
     location: Location | None
     is_prange: bool = False
+    variables: tuple[str, ...] = field(default=(), compare=False)  # those that the loop assigns
+    reason: str = field(default="", compare=False)  # why its iterations must run in order
+    is_tested: bool = field(default=False, compare=False)  # they need not, if a run-time test passes
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, lengths, pairs, reductions, traced, views
+from loopax._src.frontend import arrays, iteration, lengths, origins, pairs, reductions, traced, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
 from loopax._src.frontend.library import builtins, creation, numeric, refused, routed, sliced
@@ -149,7 +149,7 @@ def _find(callee: Any) -> Rule | None:
     if _is_listed(callee):
         return FUNCTIONS[callee]
     name, owner = getattr(callee, "__name__", None), getattr(callee, "__self__", None)
-    if name == "prange" and callee.__module__.startswith("numba."):
+    if origins.is_prange(callee):
         return iteration.range_
     if isinstance(owner, str) or (
         isinstance(owner, dict | tuple | list | int | float) and name in _PURE_METHODS
