@@ -39,6 +39,8 @@ class Word:
 
     def __init__(self, code: Code, name: str, type_: str = "i64") -> None:
         self.code, self.name, self.type = code, name, type_
+        # For an address, the same as a `ptr`, if it is at hand. LLVM folds that into the access.
+        self.pointer: Word | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -54,15 +56,13 @@ class Word:
         return (self + (power_of_two - 1)) & -power_of_two
 
     def _pointer(self) -> str:
-        return f"ptr {self.code.emit(f'inttoptr i64 {self} to ptr')}"
+        return f"ptr {self.pointer or self.code.emit(f'inttoptr i64 {self} to ptr', 'ptr')}"
 
     def load(self, bits: int = 64) -> Word:
-        x = self.code.emit(f"load i{bits}, {self._pointer()}")
-        return x if bits == 64 else self.code.emit(f"sext i{bits} {x} to i64")
+        return self.code.load(self._pointer(), bits)
 
     def store(self, x: Word | int, bits: int = 64) -> None:
-        x = x if bits == 64 else self.code.emit(f"trunc i64 {x} to i{bits}")
-        self.code.lines.append(f"store i{bits} {x}, {self._pointer()}")
+        self.code.store(self._pointer(), x, bits)
 
     def add_from(self, source: Word, type_: str) -> None:
         """Adds the number or vector of LLVM's `type_` at `source` to the one at this address."""
@@ -87,19 +87,25 @@ class Record:
     """A structure in memory, whose fields are read and written by name."""
 
     def __init__(self, layout: Layout, address: Word) -> None:
-        self.layout, self.address = layout, address
+        self.layout, self.address, self._base = layout, address, address._pointer()
 
     def at(self, field: str) -> Word:
         return self.address + getattr(self.layout, field).offset
+
+    def _pointer(self, field: str) -> str:
+        offset = getattr(self.layout, field).offset
+        if not offset:
+            return self._base
+        return f"ptr {self.address.code.emit(f'getelementptr i8, {self._base}, i64 {offset}', 'ptr')}"
 
     def _bits(self, field: str) -> int:
         return 8 * getattr(self.layout, field).size
 
     def __getitem__(self, field: str) -> Word:
-        return self.at(field).load(self._bits(field))
+        return self.address.code.load(self._pointer(field), self._bits(field))
 
     def __setitem__(self, field: str, x: Word | int) -> None:
-        self.at(field).store(x, self._bits(field))
+        self.address.code.store(self._pointer(field), x, self._bits(field))
 
     def set(self, **fields: Word | int) -> Record:
         for field, x in fields.items():
@@ -143,6 +149,14 @@ class Code:
         self.lines.append(f"{name} = {instruction}")
         return Word(self, name, type_)
 
+    def load(self, pointer: str, bits: int) -> Word:
+        x = self.emit(f"load i{bits}, {pointer}")
+        return x if bits == 64 else self.emit(f"sext i{bits} {x} to i64")
+
+    def store(self, pointer: str, x: Word | int, bits: int) -> None:
+        x = x if bits == 64 else self.emit(f"trunc i64 {x} to i{bits}")
+        self.lines.append(f"store i{bits} {x}, {pointer}")
+
     def word(self, x: int) -> Word:
         return Word(self, str(x))
 
@@ -160,7 +174,9 @@ class Code:
         slot = self.emit(f"alloca i8, i64 {size}, align {align}")
         if isinstance(size, int):  # at the entry, it is part of the frame
             self._slots.append(self.lines.pop())
-        return self.emit(f"ptrtoint ptr {slot} to i64")
+        address = self.emit(f"ptrtoint ptr {slot} to i64")
+        address.pointer = slot
+        return address
 
     def local(self, layout: Layout, align: int = 8, /, **fields: Word | int) -> Record:
         return self.stack(ctypes.sizeof(layout), align).view(layout).set(**fields)
