@@ -5,6 +5,7 @@ import functools
 
 import jax
 
+from loopax._src import ir
 from loopax._src.base import settings
 from loopax._src.foreign.ptx import emulate
 from support import gpu_free
@@ -34,8 +35,8 @@ class GpuStandIn:
 
 
 _SETTINGS = {
-    "scalar": {"lanes": 1},
-    "simd": {"lanes": 16},
+    "scalar": {"lanes": 1, "spread": ir.Spreading()},
+    "simd": {"lanes": 16, "spread": ir.Spreading(lanes=16, threads=True)},
     "ptx": {"gpu_stand_in": GpuStandIn},
     "gpu": {},
 }

@@ -49,6 +49,10 @@ def define_plan_of_one_unit(module: ll.Module) -> None:
     b.ret_void()
 
 
+def field_of(b: ll.IRBuilder, worker: ll.Value, field: int) -> ll.Value:
+    return b.gep(worker, [I32(0), I32(field)], source_etype=WORKER)
+
+
 def message_of(b: ll.IRBuilder, worker: ll.Value) -> ll.Value:
     """Where a failure's message goes."""
-    return b.gep(worker, [I32(0), I32(MESSAGE)], source_etype=WORKER)
+    return field_of(b, worker, MESSAGE)

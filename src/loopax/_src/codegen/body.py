@@ -4,7 +4,7 @@ Note [Masks]. A uniform value is an LLVM scalar, and any other a vector. Uniform
 branches. Varying control flow narrows the mask of active lanes, and skips a region that has none, so code
 always runs for at least one item. That makes a uniform load safe with no mask. Inactive lanes compute
 garbage, which never reaches memory, a check or a result. Where every lane is known to be active, the mask
-is None. A consecutive value is held as a scalar: its distance from the grid's index along the lanes. That
+is None. A consecutive value is held as a scalar: its distance from the index along the lanes. That
 does not change along a row, so an address is a fixed base plus the group's position.
 """
 
@@ -40,7 +40,7 @@ class Body:
         fail: Fail | None,
     ) -> None:
         self.memory, self.b, self.schedule, self.lanes = memory, memory.b, memory.schedule, memory.lanes
-        self.masks = Masks(self.b, self.lanes, self.schedule.mask_bits)
+        self.masks = Masks(self.b, self.lanes, memory.group.mask_bits)
         self.mask = self.entry_mask = mask and self.masks.hold(mask)
         self.tape, self.fail = tape, fail
         indices = self.schedule.program.indices
@@ -71,8 +71,7 @@ class Body:
         return llvm.splat(self.b, self._held(x), self.lanes) if varying else self._held(x)
 
     def _consecutive(self, distance: ll.Value) -> ll.Value:
-        assert self.schedule.axis is not None
-        position = llvm.resize(self.b, self.memory.coordinates[self.schedule.axis], distance.type)
+        position = llvm.resize(self.b, self.memory.group.position, distance.type)
         return vectors.consecutive(self.b, self.b.add(distance, position), self.lanes)
 
     def _like(self, xs: Sequence[ir.Value], models: Sequence[ir.Value]) -> list[ll.Value]:
@@ -122,14 +121,16 @@ class Body:
         return None
 
     def _index(self, x: ir.Value) -> ll.Value:
-        index = self.schedule.lane_index
+        index = self.memory.group.counter
         if index is not None and index.dtype == INT32 and self.schedule.spread(x) == Spread.CONSECUTIVE:
-            # Both it and the grid's index lie in [0, 2**31), so their distance has not wrapped.
+            # Both it and the lanes' index lie in [0, 2**31), so their distance has not wrapped.
             return self._consecutive(llvm.resize(self.b, self._held(x), I64, signed=True))
         return self.widened.get(x) or self._get(x)
 
     def _alloc(self, op: ir.Alloc) -> None:
-        self.memory.locals[op.buffer] = new_local(self.memory.frame, op.buffer, self.mask, op.zeroed)
+        self.memory.locals[op.buffer] = new_local(
+            self.memory.frame, self.lanes, op.buffer, self.mask, op.zeroed
+        )
 
     def _load(self, op: ir.Load) -> list[ll.Value]:
         return [self.memory.load(op.buffer, self._index(op.index), self.schedule.spread(op.index), self.mask)]
@@ -139,15 +140,15 @@ class Body:
         self.memory.write(op.buffer, index, spread, self._get(op.value), self.mask, op.combine)
 
     def _transfer(self, op: ir.Transfer) -> None:
-        self.memory.transfer(op)
+        self.memory.transfer(op, self._get(op.start))
 
     def _push(self, op: ir.Push) -> None:
         assert self.tape is not None
-        self.tape.push(op, [self._get(x) for x in op.values])
+        self.tape.push(op, self.lanes, [self._get(x) for x in op.values])
 
     def _pop(self, op: ir.Pop) -> list[ll.Value]:
         assert self.tape is not None
-        return self.tape.pop(op)
+        return self.tape.pop(op, self.lanes)
 
     def _not(self, x: ll.Value) -> ll.Value:
         return self.masks.logic("not", x) if llvm.lanes_of(x.type) > 1 else self.b.not_(x)

@@ -7,16 +7,12 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from loopax._src import ir
-from loopax._src.base import abi, dtypes, llvm
-from loopax._src.base.errors import printable
-from loopax._src.base.llvm import F64, I32, I64, PTR
-from loopax._src.codegen import group, vectors
-from loopax._src.codegen.frame import Frame, Machine, Scratch
-from loopax._src.codegen.tape import Stack
-from loopax._src.codegen.vectors import Mask
-
-_CYCLES_PER_NANOSECOND = 4  # as the cost model counts them: it ignores that ops overlap
-_LONGEST_LINE = 120
+from loopax._src.base import abi, llvm
+from loopax._src.base.llvm import I1, I32, I64, PTR
+from loopax._src.codegen import group
+from loopax._src.codegen.frame import Frame
+from loopax._src.codegen.maps import Host, needs_care
+from loopax._src.codegen.scratch import Machine, Scratch
 
 _Run = Callable[[ll.Value], None]
 
@@ -37,7 +33,15 @@ def emit(schedule: ir.Schedule) -> CpuCode:
         param: _field(b, buffers, abi.BUFFER, abi.DATA, k) for k, param in enumerate(schedule.buffer_order)
     }
     memory = _field(b, worker, abi.WORKER, abi.SCRATCH)
-    b.ret(work.call(b, pointers, memory, _sizes(b, schedule, buffers), begin, end, worker))
+    sizes = _sizes(b, schedule, buffers)
+    if schedule.forks:  # the runtime then knows of one unit, which stands for all
+        begin, end = I64(0), _units(b, schedule, sizes)
+    call = functools.partial(work.call, b, work.arguments(pointers), memory, sizes, begin, end, worker)
+    status = call(I1(0))
+    if needs_care(schedule.program.body) and not schedule.flags:  # see Note [The first failure]
+        with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
+            call(I1(1))
+    b.ret(status)
 
     abi.define_results(module, schedule.modes.values())
     return CpuCode(str(module), scratch.size)
@@ -65,14 +69,18 @@ def _groups_in_row(b: ll.IRBuilder, schedule: ir.Schedule, sizes: Sequence[ll.Va
     return b.udiv(b.add(size, I64(schedule.lanes - 1)), I64(schedule.lanes))
 
 
+def _units(b: ll.IRBuilder, schedule: ir.Schedule, sizes: Sequence[ll.Value]) -> ll.Value:
+    rows = (size for axis, size in enumerate(sizes) if axis != schedule.axis)
+    return functools.reduce(b.mul, rows, _groups_in_row(b, schedule, sizes))
+
+
 def _plan(module: ll.Module, scratch: Scratch) -> None:
     schedule, function = scratch.schedule, ll.Function(module, abi.PLAN_TYPE, abi.PLAN_NAME)
     b, (buffers, plan) = ll.IRBuilder(function.append_basic_block()), function.args
-    sizes = _sizes(b, schedule, buffers)
-    rows = (size for axis, size in enumerate(sizes) if axis != schedule.axis)
+    units = _units(b, schedule, _sizes(b, schedule, buffers))
     fields = {
-        abi.UNITS: functools.reduce(b.mul, rows, _groups_in_row(b, schedule, sizes)),
-        abi.COST: I64(int(min(1 + schedule.cycles / _CYCLES_PER_NANOSECOND, 1e12))),
+        abi.UNITS: llvm.intrinsic(b, "umin", units, I64(1)) if schedule.forks else units,
+        abi.COST: I64(int(min(1 + schedule.cycles / ir.CYCLES_PER_NANOSECOND, 1e12))),
         abi.SCRATCH_BYTES: I64(scratch.size),
     }
     for field, value in fields.items():
@@ -82,24 +90,10 @@ def _plan(module: ll.Module, scratch: Scratch) -> None:
 
 def _work(module: ll.Module, scratch: Scratch) -> Frame:
     """Runs the units from `begin` to `end`, one row of groups along the lanes' axis at a time."""
-    frame = Frame(module, "work", scratch, scratch.locals, [I64, I64, PTR])
+    frame = Frame(module, "work", scratch, scratch.locals, [I64, I64, PTR, I1])
     frame.function.attributes.add("noinline")
-    b, schedule, (begin, end, worker) = frame.b, frame.schedule, frame.extras
-    name, axis = schedule.program.name, schedule.axis
-
-    def abort(op: ir.Check, values: list[ll.Value], lanes: Mask) -> None:
-        picked = [
-            b.extract_element(x, vectors.first_lane(b, lanes)) if llvm.lanes_of(x.type) > 1 else x
-            for x in values
-        ]
-        text = list(op.failure.text)
-        text[0] = f"{op.failure.error}: {text[0]}"
-        text[-1] += _origin(name, op)
-        _report(b, worker, text, list(zip(picked, op.values, strict=True)))
-
-    def out_of_memory() -> None:
-        _report(b, worker, [f"MemoryError: no memory is left for the tape of the kernel {name}"], [])
-
+    b, schedule, (begin, end, worker, carefully) = frame.b, frame.schedule, frame.extras
+    axis, host = schedule.axis, Host(worker, carefully)
     in_row = _groups_in_row(b, schedule, frame.sizes)
     with llvm.counting(b, b.udiv(begin, in_row), b.udiv(b.add(end, b.sub(in_row, I64(1))), in_row)) as row:
         position = group.coordinates(frame, row, [other for other in range(schedule.rank) if other != axis])
@@ -115,10 +109,8 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
             frame,
             first,
             last,
-            lambda unit: group.run_group(
-                frame, at(unit), partials, abort, lambda: Stack(frame, worker, out_of_memory)
-            ),
-            lambda unit: group.run_interior(frame, at(unit), partials, abort),
+            lambda unit: group.run_group(frame, at(unit), partials, host),
+            lambda unit: group.run_interior(frame, at(unit), partials, host),
         )
         group.finish_partials(frame, position, partials)
     b.ret(I32(0))
@@ -145,34 +137,3 @@ def _each_unit(frame: Frame, first: ll.Value, last: ll.Value, general: _Run, ins
         is_first = b.icmp_unsigned("==", turn, I32(0))
         run(general, b.select(is_first, first, stop), b.select(is_first, start, last))
         run(inside, b.select(is_first, start, stop), stop)
-
-
-def _origin(kernel: str, op: ir.Check) -> str:
-    lines, location = [], op.location
-    while location is not None:
-        lines.append(f"\n  {location}\n    {printable(location.text.strip(), _LONGEST_LINE)}")
-        location = location.caller
-    return f"\nin the loopax kernel {kernel}, innermost call first:{''.join(lines)}"
-
-
-def _report(
-    b: ll.IRBuilder, worker: ll.Value, text: list[str], values: list[tuple[ll.Value, ir.Value]]
-) -> None:
-    """Writes a message, with values between the pieces of `text`, and returns failure."""
-    template, args = text[0].replace("%", "%%"), []
-    for (x, source), piece in zip(values, text[1:], strict=True):
-        if dtypes.is_float(source.dtype):
-            spec, arg = ("%.15g", x) if x.type == F64 else ("%.7g", b.fpext(x, F64))
-        elif source.dtype == dtypes.BOOL:
-            spec, arg = "%s", b.select(x, llvm.text(b.module, "True"), llvm.text(b.module, "False"))
-        else:
-            signed = dtypes.is_signed(source.dtype)
-            spec, arg = "%lld" if signed else "%llu", llvm.resize(b, x, I64, signed)
-        template += spec + piece.replace("%", "%%")
-        args.append(arg)
-    snprintf = b.module.globals.get("snprintf") or ll.Function(
-        b.module, ll.FunctionType(I32, [PTR, I64, PTR], var_arg=True), "snprintf"
-    )
-    message = abi.message_of(b, worker)
-    b.call(snprintf, [message, I64(abi.MESSAGE_BYTES), llvm.text(b.module, template), *args])
-    b.ret(I32(1))

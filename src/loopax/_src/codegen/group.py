@@ -1,5 +1,6 @@
 """What the CPU and a GPU do alike for a group of lanes: start it, give it a tape, count its failures."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir as ll
@@ -7,9 +8,10 @@ from llvmlite import ir as ll
 from loopax._src import ir
 from loopax._src.base import llvm
 from loopax._src.base.llvm import I32, I64
-from loopax._src.codegen import vectors
+from loopax._src.codegen import messages
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
+from loopax._src.codegen.maps import Host, HostBody, new_stack
 from loopax._src.codegen.memory import Local, Memory, new_local
 from loopax._src.codegen.tape import Ring, Stack
 from loopax._src.codegen.vectors import Mask
@@ -27,7 +29,10 @@ def coordinates(frame: Frame, flat: ll.Value, axes: Sequence[int]) -> list[ll.Va
 
 
 def start_partials(frame: Frame) -> dict[ir.Value, Local]:
-    return {output: new_local(frame, output, None, zeroed=True) for output in frame.schedule.partials}
+    return {
+        output: new_local(frame, frame.schedule.lanes, output, None, zeroed=True)
+        for output in frame.schedule.partials
+    }
 
 
 def finish_partials(
@@ -39,7 +44,7 @@ def finish_partials(
     """Adds each lane's partial sums to the outputs. `combine` may first sum across threads."""
     if not partials:
         return
-    b, memory = frame.b, Memory(frame, position, {})
+    b, memory = frame.b, Memory.of_item(frame, position, {})
     for output, local in partials.items():
         with llvm.counting(b, I32(0), I32(output.buffer.size)) as i:
             partial = memory.load_local(local, i, None)
@@ -50,17 +55,16 @@ def run_group(
     frame: Frame,
     position: Sequence[ll.Value],
     partials: dict[ir.Value, Local],
-    abort: Fail | None = None,
-    growing: Callable[[], Stack] | None = None,
+    host: Host | None = None,
 ) -> None:
-    """Runs the items from `position` on. A failed check goes to `abort`, unless the schedule has flags.
+    """Runs the items from `position` on. A failed check ends the run, unless the schedule has flags.
 
     With flags, a group in which lanes fail starts again without them. Items are pure, so that is safe,
     and it keeps failures out of the masks and the tape.
     """
     b, schedule = frame.b, frame.schedule
-    memory = Memory(frame, position, partials)
-    mask = _entry_mask(memory)
+    memory = Memory.of_item(frame, position, partials)
+    mask = memory.group.entry_mask(b)
     failures: list[tuple[Mask, ll.Block]] = []
     if schedule.flags:
         before, start, failed = b.block, b.append_basic_block(), b.append_basic_block()
@@ -72,8 +76,12 @@ def run_group(
         failures.append((lanes, b.block))
         b.branch(failed)
 
-    tape = _tape(frame, position, mask, growing)
-    Body(memory, mask, tape, count_failure if schedule.flags else abort).run(schedule.program.body)
+    tape = _tape(frame, position, mask, host)
+    if host is None:
+        body = Body(memory, mask, tape, count_failure)
+    else:
+        body = HostBody(memory, mask, tape, count_failure if schedule.flags else _abort(frame, host), host)
+    body.run(schedule.program.body)
     if not schedule.flags:
         return
     done = b.append_basic_block()
@@ -92,29 +100,24 @@ def run_group(
 
 
 def run_interior(
-    frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], abort: Fail
+    frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], host: Host
 ) -> None:
     assert frame.schedule.interior is not None
-    body = Body(Memory(frame, position, partials, is_full=True), None, None, abort)
+    body = Body(Memory.of_item(frame, position, partials, is_full=True), None, None, _abort(frame, host))
     body.run(frame.schedule.interior.body)
 
 
-def _entry_mask(memory: Memory) -> Mask:
-    b, lanes = memory.b, memory.lanes
-    if lanes == 1:
-        return None
-    left = b.trunc(llvm.intrinsic(b, "umin", memory.items_left(), I64(lanes)), I32)
-    return b.icmp_signed("<", vectors.iota(I32, lanes), llvm.splat(b, left, lanes))
+def _abort(frame: Frame, host: Host) -> Fail:
+    return functools.partial(messages.failed_check, frame, host.worker)
 
 
-def _tape(
-    frame: Frame, position: Sequence[ll.Value], mask: Mask, growing: Callable[[], Stack] | None
-) -> Stack | Ring | None:
+def _tape(frame: Frame, position: Sequence[ll.Value], mask: Mask, host: Host | None) -> Stack | Ring | None:
     tape = frame.schedule.tape
     if tape is None:
         return None
     if tape.kind != "ring":
-        return growing() if growing and tape.kind == "growing" else Stack(frame, None, lambda: None)
+        assert host is not None
+        return new_stack(frame, host.worker)
     if tape.replay is None:
         return Ring(frame)
     state = [*position, *([mask] if mask else [])]
@@ -123,9 +126,11 @@ def _tape(
     rerun.function.attributes.add("noinline")
     stop, *place = rerun.extras
     lanes = place.pop() if mask else None
-    Body(Memory(rerun, place, {}), lanes, Ring(rerun, stop=stop), None).run(tape.replay)
+    Body(Memory.of_item(rerun, place, {}), lanes, Ring(rerun, stop=stop), None).run(tape.replay)
     rerun.b.ret(I32(0))
     return Ring(
         frame,
-        lambda stop: rerun.call(frame.b, frame.pointers, frame.scratch_pointer, frame.sizes, stop, *state),
+        lambda stop: rerun.call(
+            frame.b, rerun.arguments(frame.pointers), frame.scratch_pointer, frame.sizes, stop, *state
+        ),
     )

@@ -4,8 +4,11 @@ A local array interleaves its lanes, so a uniform index is one vector access. A 
 layout: nothing is broadcast or transposed, and the sizes of the launch's axes are read at run time.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from llvmlite import ir as ll
@@ -15,7 +18,8 @@ from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, constant
 from loopax._src.codegen import rows, scalar, vectors
-from loopax._src.codegen.frame import Frame, local_bytes
+from loopax._src.codegen.frame import Frame
+from loopax._src.codegen.scratch import local_bytes
 from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
 
@@ -30,12 +34,29 @@ class Local(NamedTuple):
 
 
 class _Item(NamedTuple):
-    """Where the first lane's item lies in a parameter."""
+    """Where the first lane's item lies in a parameter, or in any array from outside a map."""
 
     pointer: ll.Value
     runs: list[tuple[int, ll.Value]]  # the size and stride of each run of the item's own dimensions
     lane_stride: ll.Value | None
-    layout: ir.Layout
+    is_dense: bool = True
+    lanes_are_adjacent: bool = False
+
+
+class Group(NamedTuple):
+    """Lanes that run neighbouring items, or neighbouring iterations of a map."""
+
+    lanes: int
+    mask_bits: int
+    counter: ir.Value | None  # the value that counts along the lanes, if the program has one
+    position: ll.Value  # of the first lane
+    left: ll.Value | None  # how many have work, if that may be fewer than all
+
+    def entry_mask(self, b: ll.IRBuilder) -> Mask:
+        if self.left is None:
+            return None
+        left = b.trunc(llvm.intrinsic(b, "umin", self.left, I64(self.lanes)), I32)
+        return b.icmp_signed("<", vectors.iota(I32, self.lanes), llvm.splat(b, left, self.lanes))
 
 
 def combiner(b: ll.IRBuilder, kind: str, dtype: DType) -> Callable[[ll.Value, ll.Value], ll.Value]:
@@ -47,10 +68,10 @@ def neutral_of(kind: str, dtype: DType) -> float:
     return -0.0 if kind == "add" and dtypes.is_float(dtype) else ir.reductions.identity(kind, dtype).value
 
 
-def new_local(frame: Frame, buffer: ir.Value, owners: Mask, zeroed: bool) -> Local:
-    b, lanes, element = frame.b, frame.schedule.lanes, scalar.memory_type(buffer.dtype)
+def new_local(frame: Frame, lanes: int, buffer: ir.Value, owners: Mask, zeroed: bool) -> Local:
+    b, element = frame.b, scalar.memory_type(buffer.dtype)
     if buffer in frame.placed:
-        pointer, sharers = frame.pointers[buffer], frame.machine.sharers
+        pointer, sharers = frame.pointers[buffer], frame.machine.sharers if frame.machine.gpu else lanes
         if frame.machine.gpu:
             pointer = llvm.offset(b, pointer, element, thread_index(b))
     else:
@@ -74,59 +95,71 @@ def thread_index(b: ll.IRBuilder) -> ll.Value:
     return llvm.call(b, "llvm.nvvm.read.ptx.sreg.tid.x", I32)
 
 
+def _locate(frame: Frame, coordinates: Sequence[ll.Value], param: ir.Value) -> _Item:
+    b, schedule, layout = frame.b, frame.schedule, frame.schedule.layouts[param]
+    type_ = I32 if frame.machine.gpu and not schedule.wide else I64
+    stride, start, lane_stride = type_(1), type_(0), None
+    runs: list[tuple[int, ll.Value]] = []
+    own, joins = list(layout.shape), False
+    for dim in reversed(range(layout.rank)):
+        if dim in layout.dims:
+            axis = layout.dims.index(dim)
+            size, joins = llvm.resize(b, frame.sizes[axis], type_), False
+            start = b.add(start, b.mul(llvm.resize(b, coordinates[axis], type_), stride))
+            if axis == schedule.axis and schedule.lanes > 1:
+                lane_stride = stride
+        else:
+            size = type_(extent := own.pop())
+            if joins:
+                runs[-1] = (runs[-1][0] * extent, runs[-1][1])
+            elif extent > 1:
+                runs.append((extent, stride))
+                joins = True
+        stride = b.mul(stride, size)
+    pointer = llvm.offset(b, frame.pointers[param], scalar.memory_type(param.dtype), start)
+    are_adjacent = schedule.axis is not None and layout.is_innermost(schedule.axis)
+    return _Item(pointer, runs, lane_stride, layout.is_dense, are_adjacent)
+
+
+@dataclass
 class Memory:
-    def __init__(
-        self,
+    frame: Frame
+    coordinates: Sequence[ll.Value]  # of the first lane's item
+    group: Group
+    items: dict[ir.Value, _Item]
+    locals: dict[ir.Value, Local]
+
+    def __post_init__(self) -> None:
+        self.b, self.schedule, self.lanes = self.frame.b, self.frame.schedule, self.group.lanes
+        self.offset_type = I64 if self.schedule.wide else I32
+
+    @classmethod
+    def of_item(
+        cls,
         frame: Frame,
         coordinates: Sequence[ll.Value],
         locals_: dict[ir.Value, Local],
         is_full: bool = False,
-    ) -> None:
-        """`coordinates` place the first lane. `locals_` outlive the group, and stand in for outputs.
+    ) -> Memory:
+        """For a group of the launch's lanes. `locals_` outlive it, and may stand in for outputs."""
+        schedule, position, left = frame.schedule, I64(0), None
+        if schedule.axis is not None and schedule.lanes > 1:
+            position = coordinates[schedule.axis]
+            left = None if is_full else frame.b.sub(frame.sizes[schedule.axis], position)
+        group = Group(schedule.lanes, schedule.mask_bits, schedule.lane_index, position, left)
+        items = {param: _locate(frame, coordinates, param) for param in schedule.layouts}
+        return cls(frame, coordinates, group, items, dict(locals_))
 
-        In a group that `is_full`, every lane is known to have an item.
-        """
-        self.frame, self.b, self.schedule = frame, frame.b, frame.schedule
-        self.lanes = self.schedule.lanes
-        self.offset_type = I64 if self.schedule.wide else I32
-        self.coordinates, self.is_full = coordinates, is_full
-        self.locals = dict(locals_)
-        self.items = {param: self._locate(param, layout) for param, layout in self.schedule.layouts.items()}
-
-    def items_left(self) -> ll.Value:
-        """In this row, from the first lane's on."""
-        axis = self.schedule.axis
-        assert axis is not None
-        return self.b.sub(self.frame.sizes[axis], self.coordinates[axis])
-
-    def _locate(self, param: ir.Value, layout: ir.Layout) -> _Item:
-        b, type_ = self.b, self.offset_type if self.frame.machine.gpu else I64
-        stride, start, lane_stride = type_(1), type_(0), None
-        runs: list[tuple[int, ll.Value]] = []
-        own, joins = list(layout.shape), False
-        for dim in reversed(range(layout.rank)):
-            if dim in layout.dims:
-                axis = layout.dims.index(dim)
-                size, joins = llvm.resize(b, self.frame.sizes[axis], type_), False
-                start = b.add(start, b.mul(llvm.resize(b, self.coordinates[axis], type_), stride))
-                if axis == self.schedule.axis and self.lanes > 1:
-                    lane_stride = stride
-            else:
-                size = type_(extent := own.pop())
-                if joins:
-                    runs[-1] = (runs[-1][0] * extent, runs[-1][1])
-                elif extent > 1:
-                    runs.append((extent, stride))
-                    joins = True
-            stride = b.mul(stride, size)
-        pointer = llvm.offset(b, self.frame.pointers[param], scalar.memory_type(param.dtype), start)
-        return _Item(pointer, runs, lane_stride, layout)
+    def across(self, group: Group) -> Memory:
+        """For the lanes of a map, which share every array of the item."""
+        shared = {buffer: _Item(local.pointer, [], None) for buffer, local in self.locals.items()}
+        return Memory(self.frame, self.coordinates, group, self.items | shared, {})
 
     def _item_offset(self, item: _Item, index: ll.Value) -> ll.Value:
         b = self.b
         type_ = self.offset_type if self.frame.machine.gpu or llvm.lanes_of(index.type) > 1 else I64
         rest = llvm.resize(b, index, type_)
-        if item.layout.is_dense:
+        if item.is_dense:
             return rest
         offset = constant(rest.type, 0)
         for position, (size, stride) in enumerate(item.runs):
@@ -165,13 +198,13 @@ class Memory:
             pointer = llvm.offset(b, item.pointer, element, self._item_offset(item, index))
             if item.lane_stride is None:
                 return single(pointer)
-            assert self.schedule.axis is not None
-            if not item.layout.is_innermost(self.schedule.axis):
+            if not item.lanes_are_adjacent:
                 return scatter()
+            left = self.group.left
             return contiguous(
-                pointer, I1(1) if self.is_full else b.icmp_unsigned(">=", self.items_left(), I64(self.lanes))
+                pointer, I1(1) if left is None else b.icmp_unsigned(">=", left, I64(self.lanes))
             )
-        if spread == Spread.VARYING or item.lane_stride is not None or not item.layout.is_dense:
+        if spread == Spread.VARYING or item.lane_stride is not None or not item.is_dense:
             return scatter()
         first = b.extract_element(index, I32(0))
         pointer = llvm.offset(b, item.pointer, element, first)
@@ -218,7 +251,7 @@ class Memory:
             x = combiner(b, combine, dtype)(old, x) if combine else x
             x = b.select(mask, x, old) if blends else x
         raw = scalar.to_memory(b, x, dtype)
-        if blends and self.schedule.mask_bits > 1 and dtype.itemsize >= 4:
+        if blends and self.group.mask_bits > 1 and dtype.itemsize >= 4:
             raw = vectors.fence(b, raw)  # or LLVM makes it AVX's masked store, which is slow on AMD
         if scattered:
             vectors.scatter(b, local.pointer, offset, raw)
@@ -228,7 +261,7 @@ class Memory:
     def _readable(self, param: ir.Value, offsets: ll.Value, mask: Mask) -> ll.Value:
         """Brings the offsets of inactive lanes inside the array."""
         b, item = self.b, self.items[param]
-        is_table = item.lane_stride is None and item.layout.is_dense and param.buffer.nbytes <= _CACHED_BYTES
+        is_table = item.lane_stride is None and item.is_dense and param.buffer.nbytes <= _CACHED_BYTES
         if mask is None or not is_table:
             return where(b, mask, offsets, 0)
         # A clamp does not wait for the mask. In a larger array, its stray reads would miss the cache.
@@ -279,13 +312,13 @@ class Memory:
             else:
                 vectors.store(b, pointer, updated(functools.partial(vectors.load, b, pointer, element), raw))
 
-        def single(pointer: ll.Value) -> None:  # with several lanes, this can only be a sum
-            one(
-                pointer,
-                raw
-                if self.lanes == 1
-                else scalar.to_memory(b, vectors.total(b, where(b, mask, x, neutral), add), dtype),
-            )
+        def single(pointer: ll.Value) -> None:
+            if self.lanes == 1:
+                one(pointer, raw)
+            elif combine:
+                one(pointer, scalar.to_memory(b, vectors.total(b, where(b, mask, x, neutral), add), dtype))
+            else:  # only one iteration of a map may store there
+                one(pointer, b.extract_element(raw, vectors.first_lane(b, mask)))
 
         def contiguous(pointer: ll.Value, is_inside: ll.Value) -> None:
             read = functools.partial(vectors.masked_load, b, pointer, raw.type, mask, is_inside)
@@ -307,17 +340,19 @@ class Memory:
 
         self._reach(buffer, index, spread, mask, single, contiguous, scattered)
 
-    def transfer(self, op: ir.Transfer) -> None:
-        b, local, item, inward = self.b, self.locals[op.local], self.items[op.buffer], op.inward
+    def transfer(self, op: ir.Transfer, start: ll.Value) -> None:
+        b, local, item, left = self.b, self.locals[op.local], self.items[op.buffer], self.group.left
         element, size = scalar.memory_type(op.local.dtype), local.buffer.size
-        if self.is_full and self.schedule.has_short_rows(op.buffer):
-            rows.copy_adjacent(
-                b, item.pointer, local.pointer, ll.VectorType(element, self.lanes), size, inward
-            )
-            return
-        last = b.sub(self.items_left(), I64(1))
-        lanes = (
-            I64(k) if self.is_full else llvm.intrinsic(b, "umin", I64(k), last) for k in range(self.lanes)
+        offset = b.add(llvm.resize(b, start, I64, signed=True), b.mul(self.group.position, I64(op.stride)))
+        first, stride = llvm.offset(b, item.pointer, element, offset), item.lane_stride or I64(op.stride)
+        are_short = (
+            op.stride == size <= ir.SHORT_ROW if op.stride else self.schedule.has_short_rows(op.buffer)
         )
-        starts = [llvm.offset(b, item.pointer, element, b.mul(lane, item.lane_stride)) for lane in lanes]
-        rows.copy_tiles(b, starts, local.pointer, element, size, inward)
+        if left is None and are_short:
+            rows.copy_adjacent(b, first, local.pointer, ll.VectorType(element, self.lanes), size, op.inward)
+            return
+        lanes = [I64(k) for k in range(self.lanes)]
+        if left is not None:
+            lanes = [llvm.intrinsic(b, "umin", lane, b.sub(left, I64(1))) for lane in lanes]
+        starts = [llvm.offset(b, first, element, b.mul(lane, stride)) for lane in lanes]
+        rows.copy_tiles(b, starts, local.pointer, element, size, op.inward)

@@ -14,8 +14,9 @@ from loopax._src.base import llvm
 from loopax._src.base.errors import KernelError
 from loopax._src.base.llvm import I8, I32, I64, PTR
 from loopax._src.codegen import group
-from loopax._src.codegen.frame import Frame, Machine, Scratch
+from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import thread_index
+from loopax._src.codegen.scratch import Machine, Scratch
 
 WARP = 32
 _BLOCK = 128
@@ -91,7 +92,7 @@ def _module(scratch: Scratch) -> str:
         for axis, size in enumerate(schedule.sizes)
     ]
     mine = llvm.offset(b, args[-1], I8, b.mul(b.zext(_register(b, "ctaid"), I64), I64(scratch.size)))
-    work.call(b, pointers, mine, sizes)
+    work.call(b, work.arguments(pointers), mine, sizes)
     b.ret_void()
     return str(module)
 

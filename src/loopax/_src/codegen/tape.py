@@ -64,14 +64,11 @@ class Stack:
         b.store(capacity, self._field(abi.TAPE_BYTES))
         self._reload(used)
 
-    def _layout(self, values: Sequence[ir.Value]) -> tuple[list[int], int]:
-        return ir.record_layout(values, self.schedule.spreads, self.schedule.lanes)
-
     def _is_bits(self, value: ir.Value) -> bool:
         return value.dtype == BOOL and value in self.schedule.spreads
 
-    def push(self, op: ir.Push, xs: Sequence[ll.Value]) -> None:
-        b, (offsets, size) = self.b, self._layout(op.values)
+    def push(self, op: ir.Push, lanes: int, xs: Sequence[ll.Value]) -> None:
+        b, (offsets, size) = self.b, ir.record_layout(op.values, self.schedule.spreads, lanes)
         if self.worker is not None:
             full = b.icmp_unsigned(">", llvm.offset(b, self.top.get(), I8, I64(size)), self.end.get())
             with b.if_then(full, likely=False):
@@ -86,23 +83,23 @@ class Stack:
             b.store(raw, llvm.offset(b, top, I8, I64(offset)), align=1)
         self.top.set(llvm.offset(b, top, I8, I64(size)))
 
-    def pop(self, op: ir.Pop) -> list[ll.Value]:
-        b, (offsets, size) = self.b, self._layout(op.values)
+    def pop(self, op: ir.Pop, lanes: int) -> list[ll.Value]:
+        b, (offsets, size) = self.b, ir.record_layout(op.values, self.schedule.spreads, lanes)
         top, values = self.top.set(llvm.offset(b, self.top.get(), I8, I64(-size))), []
         for result, offset in zip(op.values, offsets, strict=True):
-            pointer, lanes = llvm.offset(b, top, I8, I64(offset)), self.schedule.lanes
+            pointer = llvm.offset(b, top, I8, I64(offset))
             if self._is_bits(result):
                 values.append(
                     b.bitcast(b.load(pointer, typ=ll.IntType(lanes), align=1), ll.VectorType(I1, lanes))
                 )
             else:
-                raw = b.load(pointer, typ=_stored_type(self.schedule, result), align=1)
+                raw = b.load(pointer, typ=_stored_type(self.schedule, result, lanes), align=1)
                 values.append(scalar.from_memory(b, raw, result.dtype))
         return values
 
 
-def _stored_type(schedule: ir.Schedule, value: ir.Value) -> ll.Type:
-    return llvm.vector_of(scalar.memory_type(value.dtype), schedule.lanes if value in schedule.spreads else 1)
+def _stored_type(schedule: ir.Schedule, value: ir.Value, lanes: int) -> ll.Type:
+    return llvm.vector_of(scalar.memory_type(value.dtype), lanes if value in schedule.spreads else 1)
 
 
 class Ring:
@@ -134,17 +131,17 @@ class Ring:
             b, self.base, ll.ArrayType(I8, self.tape.slot_bytes * self.frame.machine.sharers), slot
         )
 
-    def push(self, op: ir.Push, xs: Sequence[ll.Value]) -> None:
+    def push(self, op: ir.Push, lanes: int, xs: Sequence[ll.Value]) -> None:
         b, position = self.b, self.position.get()
         for k, (arg, x) in enumerate(zip(op.values, xs, strict=True)):
-            raw = llvm.splat(b, scalar.to_memory(b, x, arg.dtype), self.frame.schedule.lanes)
+            raw = llvm.splat(b, scalar.to_memory(b, x, arg.dtype), lanes)
             vectors.store(b, self._slot(position, k), raw)
         position = self.written.set(self.position.set(b.add(position, I64(len(xs)))))
         if self.stop is not None:
             with b.if_then(b.icmp_signed(">=", position, self.stop), likely=False):
                 b.ret(I32(0))
 
-    def pop(self, op: ir.Pop) -> list[ll.Value]:
+    def pop(self, op: ir.Pop, lanes: int) -> list[ll.Value]:
         b, end = self.b, self.position.get()
         position = self.position.set(b.sub(end, I64(len(op.values))))
         if self.replay is not None:
@@ -152,6 +149,6 @@ class Ring:
                 b.icmp_signed("<", position, b.sub(self.written.get(), I64(self.tape.size))), likely=False
             ):
                 self.replay(self.written.set(end))
-        types = [_stored_type(self.frame.schedule, result) for result in op.values]
+        types = [_stored_type(self.frame.schedule, result, lanes) for result in op.values]
         raws = (vectors.load(b, self._slot(position, k), type_) for k, type_ in enumerate(types))
         return [scalar.from_memory(b, raw, result.dtype) for raw, result in zip(raws, op.values, strict=True)]

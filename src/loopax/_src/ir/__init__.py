@@ -44,14 +44,25 @@ from loopax._src.ir.ops import (
 from loopax._src.ir.printer import show
 from loopax._src.ir.prune import prune
 from loopax._src.ir.rewrite import Rewriter, fields_of, splice
-from loopax._src.ir.schedule import Interior, Layout, Schedule, Spread, Tape, record_layout
+from loopax._src.ir.schedule import (
+    CYCLES_PER_NANOSECOND,
+    SHORT_ROW,
+    Interior,
+    Layout,
+    Schedule,
+    Spread,
+    Tape,
+    record_layout,
+)
 from loopax._src.ir.uses import Graph, free_values, homes, is_pure, use_counts
 from loopax._src.ir.verify import Stage, verify
 
 __all__ = [
+    "CYCLES_PER_NANOSECOND",
     "ELEMENTWISE",
     "FALSE",
     "FOREVER",
+    "SHORT_ROW",
     "TRUE",
     "Access",
     "Alloc",

@@ -67,7 +67,7 @@ class Row(NamedTuple):
 
 
 def row_of(
-    indices: Iterable[Value], counter: Value, inside: Container[Value], counts: Mapping[Value | None, int]
+    indices: Iterable[Value], counter: Value, inside: Container[object], counts: Mapping[Value | None, int]
 ) -> Row | None:
     """The row that holds all these indices of loads and stores, in one iteration of a loop.
 

@@ -186,9 +186,9 @@ def _in_runs(
     """One map stores the state of each run of blocks, and a second combines those."""
     empty, dtype = reductions.empty_state(op), op.counter.dtype
     state_kinds = _state_kinds(op.kinds)
-    blocks = _ceiling(b, count, Const(count.dtype, BLOCK))
+    blocks = ceiling(b, count, BLOCK)
     is_flat = most is not None and most <= BLOCK * BLOCK
-    per_run = Const(count.dtype, 1) if is_flat else _ceiling(b, blocks, Const(count.dtype, BLOCK))
+    per_run = Const(count.dtype, 1) if is_flat else ceiling(b, blocks, BLOCK)
     most_runs = -(-most // BLOCK) if most is not None and is_flat else BLOCK
     stored = [b.alloc(x.dtype, most_runs) for x in empty]
 
@@ -226,7 +226,7 @@ def _in_runs(
         for buffer, x in zip(stored, state, strict=True):
             b.store(buffer, r, x)
 
-    runs = blocks if is_flat else _ceiling(b, blocks, b.op("max", per_run, 1))
+    runs = blocks if is_flat else ceiling(b, blocks, b.op("max", per_run, 1))
     b.map(runs, run, bound=most_runs, origin=op.origin)
     state = reduce_states(runs, lambda r: [b.load(x, r) for x in stored], width, bound=most_runs)
     totals = results_of(b, op, count, inits, state)
@@ -241,7 +241,7 @@ def _state_kinds(kinds: Sequence[str]) -> list[tuple[str, ...]]:
     return [own for kind in kinds for own in ([(kind, "pick"), ("pick",)] if kind in SEARCHES else [(kind,)])]
 
 
-def _ceiling(b: Builder, n: Value, divisor: Value) -> Value:
+def ceiling(b: Builder, n: Value, divisor: Value | int) -> Value:
     """n / divisor, rounded up. It is 0 if n is not positive."""
     rounded = b.op("add", b.op("floordiv", b.op("sub", n, 1), divisor), 1)
     return b.op("select", b.op("lt", 0, n), rounded, 0)
@@ -298,7 +298,7 @@ def product_as_maps(b: Builder, op: ops.Product) -> list[Value]:
             length = b.op("min", b.op("sub", depth, start), DEPTH)
             return [TRUE, b.op("add", totals[0], b.loop(length, TRUE, [zero], step, bound=DEPTH)[0])]
 
-        (total,) = b.loop(_ceiling(b, depth, Const(depth.dtype, DEPTH)), TRUE, [zero], run)
+        (total,) = b.loop(ceiling(b, depth, DEPTH), TRUE, [zero], run)
         b.store(target.buffer, element(b, target, i, j), total, "add" if op.adds else None)
 
     return b.map(target.shape[0], lambda i: b.map(target.shape[1], lambda j: entry(i, j)))

@@ -143,12 +143,16 @@ class Product(Op):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Transfer(Op):
-    """Moves each lane's row between `buffer`, from `start` on, and a local whose lanes are interleaved."""
+    """Moves each lane's row between `buffer` and a local whose lanes are interleaved.
+
+    In a map, the row starts at `start + stride * counter`. Otherwise it is the lane's own item.
+    """
 
     local: Value
     buffer: Value
     start: Value
     inward: bool
+    stride: int = 0
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -310,6 +314,8 @@ class Spreading:
 
     lanes: int = 1
     threads: bool = False
+    mask_bits: int = 1  # as in a `Schedule`
+    cycles: int = 1  # a rough cost of one group of lanes
 
 
 @dataclass(frozen=True, slots=True, eq=False)

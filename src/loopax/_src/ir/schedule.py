@@ -3,13 +3,18 @@
 import enum
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from loopax._src.base import abi
 from loopax._src.base.dtypes import BOOL
 from loopax._src.ir.core import Block, Program, Value
+from loopax._src.ir.ops import Map, Spreading
 
-_SHORT_ROW = 3
+SHORT_ROW = 3
+"""Rows of up to this many elements, if they lie end to end, move in one access."""
+
+CYCLES_PER_NANOSECOND = 4
+"""As the cost model counts them: it ignores that ops overlap."""
 
 
 @dataclass(frozen=True)
@@ -81,23 +86,33 @@ class Schedule:
     """The grid's axes come after those of `vmap`. Lanes, or GPU threads, are neighbours along `axis`."""
 
     program: Program
+    _: KW_ONLY
     layouts: dict[Value, Layout]
     sizes: tuple[int | None, ...]  # None where an array has the axis, so that its size is read at run time
     axis: int | None
     lanes: int
     mask_bits: int  # the width of a comparison's lanes on this CPU
     wide: bool  # some array needs 64-bit offsets
-    spreads: dict[Value, Spread]  # of the values that are not uniform
+    spreads: dict[Value, Spread] = field(default_factory=dict)  # of the values that are not uniform
     modes: dict[Value, int]  # of each output: abi.WRITTEN, ZEROED or SUMMED
     partials: tuple[Value, ...]  # small summed outputs, which each lane first sums for itself
-    flags: tuple[Value, ...]  # outputs that count failed items; without any, a failure ends the launch
-    tape: Tape | None
-    cycles: float  # a rough cost of one group of lanes
+    flags: tuple[Value, ...] = ()  # outputs that count failed items; without any, a failure ends the launch
+    tape: Tape | None = None
+    cycles: float = 0  # a rough cost of one group of lanes
     interior: Interior | None = None
 
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+    @property
+    def spreadings(self) -> list[Spreading]:
+        return [op.spreading for op in self.program.body.find(Map) if op.spreading]
+
+    @property
+    def forks(self) -> bool:
+        """Whether its maps have the threads, so that its items run one after another."""
+        return any(spreading.threads for spreading in self.spreadings)
 
     @property
     def lane_index(self) -> Value | None:
@@ -114,7 +129,7 @@ class Schedule:
         layout = self.layouts[param]
         last = max((dim for dim in layout.dims if dim is not None), default=None)
         is_last = self.axis is not None and last is not None and layout.dims[self.axis] == last
-        return is_last and layout.is_dense and 1 < param.buffer.size <= _SHORT_ROW
+        return is_last and layout.is_dense and 1 < param.buffer.size <= SHORT_ROW
 
     def spread(self, value: Value) -> Spread:
         return self.spreads.get(value, Spread.UNIFORM)

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from loopax._src import ir
-from loopax._src.lower import lanes
+from loopax._src.lower import costs
 from loopax._src.lower.ranges import remove_checks
 
 _MOST_OPS = 600  # the second body takes as long to compile as the first
@@ -31,7 +31,7 @@ def with_interior(
         stop - before < 2 * plan.lanes
         or plan.tape is not None
         or len(ops) > _MOST_OPS
-        or lanes.local_bytes(program) * plan.lanes > _MOST_LOCAL_BYTES
+        or costs.local_bytes(program.body) * plan.lanes > _MOST_LOCAL_BYTES
         or (index is None and overhead < _LEAST_GAIN * plan.cycles)
     ):
         return plan

@@ -1,108 +1,109 @@
-"""Chooses the axis that SIMD lanes run along, and how many there are, by a rough model of cost."""
+"""Chooses the axis of a launch that SIMD lanes run along, and how many there are."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from loopax._src import ir
-from loopax._src.base import dtypes
 from loopax._src.ir import Spread
-from loopax._src.lower.trips import weighted
+from loopax._src.lower import costs
+
+MOST_GROUP_BYTES = 2**26
+"""Of the local arrays of a group of lanes."""
 
 _MOST_LANES = 32
-_MOST_GROUP_BYTES = 2**26  # of local arrays
 _CACHED_BYTES = 2**14  # of local arrays, that leave room in the first cache for twice as many
+_SHORT_AXIS = 128
 
 
-def choose_axis(layouts: Sequence[ir.Layout], sizes: Sequence[int], enough: int) -> int | None:
-    """An axis that can fill `enough` lanes, and along which the most arrays are contiguous or shared."""
+def axes_to_try(layouts: Sequence[ir.Layout], sizes: Sequence[int], enough: int) -> list[int]:
+    """First an axis that can fill `enough` lanes, and along which the most arrays are contiguous or shared.
+
+    If that is short, its last group wastes many lanes, so a much longer axis is worth a try too.
+    """
 
     def merit(axis: int) -> tuple[int, int, int]:
         strided = sum(layout.dims[axis] is not None and not layout.is_innermost(axis) for layout in layouts)
         return min(sizes[axis], enough), -strided, axis
 
-    return max(range(len(sizes)), key=merit, default=None)
+    if not sizes:
+        return []
+    first, longest = max(range(len(sizes)), key=merit), sizes.index(max(sizes))
+    return [first, longest] if sizes[first] < _SHORT_AXIS and sizes[longest] > 4 * sizes[first] else [first]
 
 
-def working_bits(program: ir.Program) -> int:
-    """The width of the float type that does most of the work."""
-    work = {32: 0.0, 64: 0.0}
-    for op, weight in weighted(program.body):
-        if isinstance(op, ir.Apply) and dtypes.is_float(op.args[-1].dtype):
-            work[max(32, 8 * op.args[-1].dtype.itemsize)] += weight
-    return max(work, key=work.__getitem__)
-
-
-def local_bytes(program: ir.Program) -> int:
-    return sum(op.buffer.buffer.nbytes for op in program.body.find(ir.Alloc))
-
-
-def best(
-    program: ir.Program, place: Callable[[int], ir.Schedule], items: int, vector_bits: int
-) -> ir.Schedule:
-    """The schedule, of those that `place` makes for a number of lanes, that should be fastest.
-
-    Two registers of lanes hide the latency of one. One lane wins where loads scatter and trips differ.
-    """
-    lanes = 2 * vector_bits // working_bits(program)
+def usual(block: ir.Block, items: float, vector_bits: int) -> int:
+    """Two registers of lanes hide the latency of one, if there are so many items."""
+    lanes = 2 * vector_bits // costs.working_bits(block)
     while lanes > 4 and lanes >= 2 * items:
         lanes //= 2
-    single = place(1)
-    if items <= 2 or local_bytes(program) * lanes > _MOST_GROUP_BYTES:
-        return single
-    plan = place(lanes)
-    if plan.cycles / min(lanes, items) > single.cycles:
-        return single
-    return place(2 * lanes) if items >= 64 * lanes and _gains_from_doubling(plan) else plan
+    return lanes
 
 
-def _gains_from_doubling(plan: ir.Schedule) -> bool:
+def mask_bits(block: ir.Block, vector_bits: int) -> int:
+    return 1 if vector_bits >= 512 else costs.working_bits(block)
+
+
+def gains_from_doubling(block: ir.Block, model: costs.Model, items: float) -> bool:
     """Four registers help a long chain of arithmetic. A tight loop that lanes leave would spill its masks."""
-    ops = list(plan.program.body.walk())
-    bodies = [op.body for op in ops if isinstance(op, ir.Loop) and _stretch(plan, op) > 1]
+    ops = list(block.walk())
+
+    def is_tight(loop: ir.Repeat) -> bool:
+        gathers = any(map(model.scatters, loop.body.find(ir.Load)))
+        return not gathers and sum(model.op(op) for op in loop.inner() if not op.regions) < 30
+
     return (
-        plan.lanes < _MOST_LANES
+        model.lanes < _MOST_LANES
+        and items >= 64 * model.lanes
         and len(ops) < 400
-        and local_bytes(plan.program) * plan.lanes <= _CACHED_BYTES
-        and not plan.program.body.has(ir.Push)
-        and plan.cycles - sum(_cost(plan, op) for op in ops if isinstance(op, ir.Transfer)) > 60
-        and not any(_is_tight(plan, body) for body in bodies)
+        and costs.local_bytes(block) * model.lanes <= _CACHED_BYTES
+        and not block.has(ir.Push)
+        and model.block(block) - sum(map(model.op, block.find(ir.Transfer))) > 60
+        and not any(is_tight(loop) for loop in block.find(ir.Repeat) if model.stretch(loop) > 1)
     )
 
 
-def _is_tight(plan: ir.Schedule, body: ir.Block) -> bool:
-    ops = list(body.walk())
-    gathers = any(isinstance(op, ir.Load) and _scatters(plan, op.buffer, op.index) for op in ops)
-    return not gathers and sum(_cost(plan, op) for op in ops) < 30
+class LaunchModel(costs.Model):
+    def __init__(self, plan: ir.Schedule) -> None:
+        super().__init__(plan.lanes, plan.spreads)
+        self.plan = plan
+
+    def scatters(self, op: ir.Access) -> bool:
+        plan = self.plan
+        layout, spread = plan.layouts.get(op.buffer), plan.spread(op.index)
+        if layout is None or plan.axis is None or plan.lanes == 1:
+            return spread != Spread.UNIFORM
+        if layout.dims[plan.axis] is None:
+            return spread == Spread.VARYING
+        return spread != Spread.UNIFORM or not layout.is_innermost(plan.axis)
 
 
-def cycles(plan: ir.Schedule) -> float:
-    """What one group of lanes costs."""
-    ops = weighted(plan.program.body, lambda loop: _stretch(plan, loop))
-    return sum(_cost(plan, op) * weight for op, weight in ops)
+def best(
+    program: ir.Program,
+    place: Callable[[int, int], ir.Schedule],
+    axes: Sequence[int],
+    sizes: Sequence[int],
+    vector_bits: int,
+    cycles_alone: float,
+) -> ir.Schedule | None:
+    """The fastest of the schedules that `place` makes for an axis and a number of lanes.
 
-
-def _stretch(plan: ir.Schedule, loop: ir.Repeat) -> float:
-    """How much longer the slowest lane stays in a loop than the average one."""
-    if loop.count in plan.spreads:
-        return 2
-    return 1.2 if isinstance(loop, ir.Loop) and (loop.go in plan.spreads or loop.again in plan.spreads) else 1
-
-
-def _cost(plan: ir.Schedule, op: ir.Op) -> float:
-    if isinstance(op, ir.Apply):
-        return ir.ELEMENTWISE[op.kind].cost * (1 if op.results[0] in plan.spreads else 0.5)
-    if isinstance(op, ir.Transfer) or (isinstance(op, ir.Alloc) and op.zeroed):
-        return (op.operands or op.results)[0].buffer.size * plan.lanes / 4
-    if isinstance(op, ir.Load | ir.Store):
-        if _scatters(plan, op.buffer, op.index):
-            return plan.lanes * (1.4 if isinstance(op, ir.Load) else 3)
-        return 4 if plan.spread(op.index) == Spread.MOSTLY_CONSECUTIVE else 1
-    return 2 if plan.lanes > 1 else 1
-
-
-def _scatters(plan: ir.Schedule, buffer: ir.Value, index: ir.Value) -> bool:
-    layout, spread = plan.layouts.get(buffer), plan.spread(index)
-    if layout is None or plan.axis is None or plan.lanes == 1:
-        return spread != Spread.UNIFORM
-    if layout.dims[plan.axis] is None:
-        return spread == Spread.VARYING
-    return spread != Spread.UNIFORM or not layout.is_innermost(plan.axis)
+    There is none if an item is faster alone: where loads scatter and trips differ, or its maps fill lanes.
+    """
+    nbytes, items = costs.local_bytes(program.body), math.prod(sizes)
+    found, least = None, cycles_alone * items / costs.CORES
+    for axis in axes:
+        lanes = usual(program.body, sizes[axis], vector_bits)
+        if sizes[axis] <= 2 or nbytes * lanes > MOST_GROUP_BYTES:
+            continue
+        plan = place(axis, lanes)
+        groups = items // sizes[axis] * math.ceil(sizes[axis] / lanes)
+        sharers = min(groups, costs.CORES) if cycles_alone * items > costs.FORK_CYCLES else costs.CORES
+        cycles = (
+            plan.cycles * costs.cache_penalty(costs.local_bytes(plan.program.body) * lanes) * groups / sharers
+        )
+        if cycles <= least:
+            found, least = plan, cycles
+    if found is None or found.axis is None:
+        return None
+    doubles = gains_from_doubling(found.program.body, LaunchModel(found), sizes[found.axis])
+    return place(found.axis, 2 * found.lanes) if doubles else found

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from loopax._src import ir
 from loopax._src.base import abi, dtypes, limits
-from loopax._src.lower.trips import weighted
+from loopax._src.lower.costs import weighted
+from loopax._src.lower.staging import MOST_STAGED_BYTES
 
-_MOST_STAGED_BYTES = 2**21  # of one parameter, for a whole group of lanes
+_LARGE_BYTES = 2**18
 _LONG_ITEM = 300  # ops, beside which a few gathers cost nothing, and they compile faster than a copy
 
 
@@ -41,6 +42,8 @@ class Placement(ir.Rewriter):
         super().__init__()
         self.modes: dict[ir.Value, int] = {}
         self._dropped: set[ir.Op] = set()
+        self._in_place: set[ir.Value] = set()  # locals that an output stands in for
+        self._has_threads = lanes == 1 and not gpu
         self._summed: set[ir.Value] = set()
         self._stand_ins: dict[ir.Value, ir.Value] = {}
         self._copies_out: list[tuple[ir.Value, ir.Value]] = []
@@ -50,7 +53,7 @@ class Placement(ir.Rewriter):
         work = 0.0
         for op, weight in weighted(program.body):
             work += weight
-            if not (isinstance(op, ir.Store) and op.combine):
+            if not (op.combine if isinstance(op, ir.Store) else isinstance(op, ir.Product) and op.adds):
                 stored.update(op.writes)
             for used in (*op.reads, *op.writes):
                 traffic[used] += weight * (1 if isinstance(op, ir.Load | ir.Store) else used.buffer.size)
@@ -63,7 +66,7 @@ class Placement(ir.Rewriter):
         def is_staged(param: ir.Value) -> bool:
             layout, buffer = layouts[param], param.buffer
             in_rows = axis is not None and layout.dims[axis] is not None and not layout.is_innermost(axis)
-            fits = buffer.size > 1 and buffer.nbytes * lanes <= _MOST_STAGED_BYTES
+            fits = buffer.size > 1 and buffer.nbytes * lanes <= MOST_STAGED_BYTES
             return lanes > 1 and in_rows and layout.is_dense and fits and traffic[param] >= buffer.size / 2
 
         for op in copies:
@@ -88,10 +91,9 @@ class Placement(ir.Rewriter):
                 self._copies_out.append((param, filled.source))
             elif filled and lanes == 1 and not gpu and layout.is_dense and filled.source not in self.env:
                 local = filled.source
-                assert isinstance(local.op, ir.Alloc)
-                self._dropped |= {filled, local.op}
+                self._dropped.add(filled)
+                self._in_place.add(local)
                 self.env[local] = param
-                self.modes[param] = abi.ZEROED if local.op.zeroed else abi.WRITTEN
             elif is_staged(param) or (param not in stored and buffer.size <= limits.SMALL):
                 self._stand_ins[param] = self.b.alloc(buffer.dtype, buffer.size, param not in stored)
                 self._copies_out.append((param, self._stand_ins[param]))
@@ -110,6 +112,10 @@ class Placement(ir.Rewriter):
         self.modes = {p: self.modes.get(p, abi.WRITTEN) for p in placed.params if p.buffer.kind == "out"}
         return dataclasses.replace(placed, body=self.b.scope.finish())
 
+    def _is_large(self, local: ir.Value) -> bool:
+        """Whether threads might share the work of zeroing it."""
+        return self._has_threads and local.buffer.nbytes >= _LARGE_BYTES
+
     def _transfer(self, local: ir.Value, param: ir.Value, inward: bool) -> None:
         self.b.emit(ir.Transfer(local, param, self.b.index(param, 0), inward))
 
@@ -126,6 +132,17 @@ class Placement(ir.Rewriter):
         if op in self._dropped:
             return []
         match op:
+            case ir.Alloc() if op.buffer in self._in_place or (op.zeroed and self._is_large(op.buffer)):
+                size = op.buffer.buffer.size
+                buffer = (
+                    self[op.buffer] if op.buffer in self._in_place else self.b.alloc(op.buffer.dtype, size)
+                )
+                if op.zeroed:
+                    self.b.map(size, lambda i: self.b.store(buffer, i, ir.Const(buffer.dtype, 0)))
+                return [buffer]
+            case ir.Product():
+                product = op.rename(lambda x: self._stand_ins.get(x) or self[x])
+                self.b.emit(dataclasses.replace(product, adds=op.adds or op.target.buffer in self._summed))
             case ir.Load():
                 return [self._load(op.buffer, self[op.index])]
             case ir.Store():

@@ -10,17 +10,20 @@ from loopax._src import ir
 from loopax._src.base import abi, limits, settings
 from loopax._src.base.errors import KernelError
 from loopax._src.ir import Stage
-from loopax._src.lower import failures, tape
+from loopax._src.lower import costs, failures, serial, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.flatten import flatten
-from loopax._src.lower.fuse import fix_widths, fuse
 from loopax._src.lower.interior import with_interior
+from loopax._src.lower.maps import spread_maps
 from loopax._src.lower.memory import Placement
+from loopax._src.lower.nests import reshape_nests
+from loopax._src.lower.options import Options
 from loopax._src.lower.owners import map_owned
 from loopax._src.lower.ranges import remove_checks
 from loopax._src.lower.references import resolve_references
 from loopax._src.lower.registers import promote, unroll
 from loopax._src.lower.reuse import reuse_across_iterations
+from loopax._src.lower.rounding import fix_widths, fuse
 from loopax._src.lower.spread import spreads
 from loopax._src.lower.stores import forward_stores, skip_zeroing
 from loopax._src.lower.sums import forward_sums
@@ -28,6 +31,7 @@ from loopax._src.lower.versions import version_loops
 
 _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32
+_FEW_ITEMS = 8  # they run one after another, if their maps can keep the threads busy
 
 
 def _run(program: ir.Program, stage: ir.Stage, *passes: Callable[[ir.Program], ir.Program]) -> ir.Program:
@@ -45,8 +49,8 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     program = _run(program, Stage.TRACED, ir.prune, sums)
     program = _run(program, Stage.PREPARED, resolve_references, unroll, promote)
     program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), remove_checks, ir.prune)
-    program = _run(program, Stage.PREPARED, forward_stores, fuse, ir.prune, fix_widths)
-    if (size := lane_choice.local_bytes(program)) >= limits.MAX_LOCAL_BYTES:
+    program = _run(program, Stage.PREPARED, forward_stores, reshape_nests, fuse, ir.prune, fix_widths)
+    if (size := costs.local_bytes(program.body)) >= limits.MAX_LOCAL_BYTES:
         raise KernelError(
             f"This kernel's local arrays take {size:,} bytes, past the limit of {limits.MAX_LOCAL_BYTES:,}.",
             "Give each item a part of them, with jax.vmap or loopax.grid.",
@@ -78,74 +82,109 @@ def schedule(
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
     program = _run(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)
-    program = ir.expand.serialize(program, lambda op: not isinstance(op, ir.Copy))
-    axis = lane_choice.choose_axis(layouts, known, 32 if target.gpu else target.vector_bits // 16)
     mapped = [
         any(layout.dims[k] is not None for layout in layouts)
         for k in range(len(sizes) - len(program.extents))
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
-    place = functools.partial(_place, program, layouts, fixed, axis, wide, target)
-    if axis is None or target.gpu or (on_error == "nan" and failures.sums_early(program, given, axis)):
-        plan = place(1)
-    elif forced := settings.current().lanes:
-        plan = place(forced)
-    else:
-        plan = lane_choice.best(program, place, known[axis], target.vector_bits)
-    if plan.lanes == 1 and not target.gpu:  # with lanes such checks are cheap, and a GPU waits for memory
-        plan = dataclasses.replace(plan, program=_run(plan.program, Stage.SCHEDULED, version_loops))
+    is_bounded = target.gpu or settings.current().ring_tape
+    site = _Site(program, layouts, fixed, known, wide, target, spreads_maps=not is_bounded)
+    axes = lane_choice.axes_to_try(layouts, known, 32 if target.gpu else target.vector_bits // 16)
+    can_restart = [
+        axis for axis in axes if on_error != "nan" or not failures.sums_early(program, given, axis)
+    ]
+    plan = (None if target.gpu else site.on_lanes(can_restart)) or site.place(axes[0] if axes else None, 1)
     if (target.gpu or on_error == "nan") and program.body.has(ir.Check):
         outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
         plan = failures.with_flags(
             plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
         )
-    plan = _with_tape(plan, target.gpu or settings.current().ring_tape, tape_bytes)
-    return plan if axis is None or plan.lanes == 1 else with_interior(plan, known[axis], _analysed)
+    plan = _with_tape(plan, is_bounded, tape_bytes)
+    return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
 
 
 def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
-    if plan.axis is None or plan.lanes == 1:
-        return {}
-    mapped = [param for param, layout in plan.layouts.items() if layout.dims[plan.axis] is not None]
-    return spreads(blocks, mapped, plan.lane_index)
+    if plan.axis is not None and plan.lanes > 1:
+        mapped = [param for param, layout in plan.layouts.items() if layout.dims[plan.axis] is not None]
+        return spreads(blocks, mapped, plan.lane_index)
+    found: dict[ir.Value, ir.Spread] = {}
+    for op in (
+        op for block in blocks for op in block.find(ir.Map) if op.spreading and op.spreading.lanes > 1
+    ):
+        found |= spreads([op.body], (), op.counter)
+    return found
 
 
 def _analysed(plan: ir.Schedule) -> ir.Schedule:
     """Finds what differs between lanes, flattens the short branches that do, and counts the cost."""
-    if plan.lanes > 1:
-        varying = _varying(plan, plan.program.body)
+    if varying := _varying(plan, plan.program.body):
         program = _run(
             plan.program, Stage.SCHEDULED, functools.partial(flatten, floats=True, varying=varying)
         )
-        plan = dataclasses.replace(plan, program=program, spreads=_varying(plan, program.body))
-    return dataclasses.replace(plan, cycles=lane_choice.cycles(plan))
+        varying = varying if program is plan.program else _varying(plan, program.body)
+        plan = dataclasses.replace(plan, program=program, spreads=varying)
+    return dataclasses.replace(plan, cycles=lane_choice.LaunchModel(plan).block(plan.program.body))
 
 
-def _place(
-    program: ir.Program,
-    layouts: Sequence[ir.Layout],
-    sizes: tuple[int | None, ...],
-    axis: int | None,
-    wide: bool,
-    target: Target,
-    lanes: int,
-) -> ir.Schedule:
-    placement = Placement(program, dict(zip(program.params, layouts, strict=True)), axis, lanes, target.gpu)
-    program = _run(ir.expand.serialize(placement.run(program), lambda op: True), Stage.SCHEDULED, promote)
-    by_param = dict(zip(program.params, layouts, strict=True))
-    # A lane keeps its partial sum for a run of items, in which these axes change.
-    moving = range(len(sizes)) if target.gpu else [axis] if axis is not None else []
-    partials = tuple(
-        output
-        for output, mode in placement.modes.items()
-        if mode == abi.SUMMED and 0 < output.buffer.size <= _LARGEST_PARTIAL
-        if all(by_param[output].dims[moved] is None for moved in moving)
-    )
-    mask_bits = 1 if target.vector_bits >= 512 else lane_choice.working_bits(program)
-    plan = ir.Schedule(
-        program, by_param, sizes, axis, lanes, mask_bits, wide, {}, placement.modes, partials, (), None, 0
-    )
-    return _analysed(plan)
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """A program and its launch, before lanes and threads are chosen."""
+
+    program: ir.Program
+    layouts: Sequence[ir.Layout]
+    sizes: tuple[int | None, ...]  # as in a `Schedule`
+    known: tuple[int, ...]  # the sizes to make choices for
+    wide: bool
+    target: Target
+    spreads_maps: bool
+
+    def _strided(self, program: ir.Program) -> set[ir.Value]:
+        return {x for x, layout in zip(program.params, self.layouts, strict=True) if not layout.is_dense}
+
+    def on_lanes(self, axes: Sequence[int]) -> ir.Schedule | None:
+        """A schedule with lanes along one of these axes of the launch, if that is best."""
+        forced, bits = settings.current().lanes, self.target.vector_bits
+        if not axes or forced == 1:
+            return None
+        if forced:
+            return self.place(axes[0], forced)
+        alone = Options(self.program, bits, self._strided(self.program)).block(self.program.body)
+        return lane_choice.best(self.program, self.place, axes, self.known, bits, alone)
+
+    def place(self, axis: int | None, lanes: int) -> ir.Schedule:
+        gpu, bits = self.target.gpu, self.target.vector_bits
+        by_param = dict(zip(self.program.params, self.layouts, strict=True))
+        placement = Placement(self.program, by_param, axis, lanes, gpu)
+        program = promote(placement.run(self.program))
+        if lanes == 1 and self.spreads_maps:
+            program = spread_maps(program, bits, math.prod(self.known) <= _FEW_ITEMS, self._strided(program))
+        else:
+            program = serial.serialize(program)
+        # With lanes a bounds check is cheap, and a GPU waits for memory.
+        program = _run(
+            program, Stage.SCHEDULED, version_loops if lanes == 1 and not gpu else lambda same: same
+        )
+        by_param = dict(zip(program.params, self.layouts, strict=True))
+        # A lane keeps its partial sum for a run of items, in which these axes change.
+        moving = range(len(self.sizes)) if gpu else [axis] if axis is not None else []
+        partials = tuple(
+            output
+            for output, mode in placement.modes.items()
+            if mode == abi.SUMMED and 0 < output.buffer.size <= _LARGEST_PARTIAL
+            if all(by_param[output].dims[moved] is None for moved in moving)
+        )
+        plan = ir.Schedule(
+            program,
+            layouts=by_param,
+            sizes=self.sizes,
+            axis=axis,
+            lanes=lanes,
+            mask_bits=lane_choice.mask_bits(program.body, bits),
+            wide=self.wide,
+            modes=placement.modes,
+            partials=partials,
+        )
+        return _analysed(plan)
 
 
 def _with_tape(plan: ir.Schedule, bounded: bool, tape_bytes: int | None) -> ir.Schedule:

@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from loopax._src import ir
+from loopax._src.base import limits
+
+_MOST_LOCALS = 64  # each takes a walk through the program
 
 
 def forward_stores(program: ir.Program) -> ir.Program:
@@ -29,13 +33,38 @@ def forward_stores(program: ir.Program) -> ir.Program:
 
 
 def skip_zeroing(program: ir.Program) -> ir.Program:
-    """Stores to an output whose every element is added to just once, as in many gradients."""
+    """Leaves unzeroed a local that is overwritten, and an output whose elements get one addition each."""
     counts, nests = ir.use_counts(program.body), _writes(program.body)
     rewriter = _Forward()
     for output in program.params:
         if counts[output] == 1 and any(op.combine and _fills(op, loops) for op, loops in nests[output]):
             rewriter.outputs[output] = output
-    return rewriter.run(program) if rewriter.outputs else program
+    zeroed = [op for op in program.body.find(ir.Alloc) if op.zeroed and op.buffer.buffer.size > limits.SMALL]
+    homes = ir.homes(program.body) if zeroed else {}
+    rewriter.unzeroed = {
+        op for op in zeroed[:_MOST_LOCALS] if overwrites(homes[op], op.buffer, op.buffer.buffer.size)
+    }
+    return rewriter.run(program) if rewriter.outputs or rewriter.unzeroed else program
+
+
+def overwrites(block: ir.Block, buffer: ir.Value, size: int) -> bool:
+    """Whether `block` surely stores to `size` neighbouring elements of `buffer`, before it reads any."""
+    runs: list[_Run] = []
+    for op in block.ops:
+        uses = [inner for inner in (op, *op.inner()) if buffer in inner.operands]
+        if any(not isinstance(use, ir.Store) or use.combine for use in uses):
+            if not runs and isinstance(op, ir.Copy) and op.target is buffer:
+                return True
+            break
+        nests = _writes(ir.Block((), (op,), ()))[buffer] if uses else ()
+        runs += filter(None, (_run_of(*nest) for nest in nests))
+    if len({run.base for run in runs}) != 1:
+        return False
+    runs.sort(key=lambda run: run.start)
+    end = runs[0].start
+    for run in runs:
+        end = max(end, run.start + run.length) if run.start <= end else end
+    return end - runs[0].start == size
 
 
 def _writes(body: ir.Block) -> defaultdict[ir.Value, list[tuple[ir.Store, list[ir.Repeat]]]]:
@@ -52,16 +81,30 @@ def _writes(body: ir.Block) -> defaultdict[ir.Value, list[tuple[ir.Store, list[i
     return found
 
 
-def _fills(store: ir.Store, loops: list[ir.Repeat]) -> bool:
-    """Whether the index counts through the whole buffer, as the digits of a number do."""
+class _Run(NamedTuple):
+    """Neighbouring elements, from the sum of `base` and `start` on."""
+
+    base: frozenset[tuple[ir.Value | None, int]]
+    start: int
+    length: int
+
+
+def _run_of(store: ir.Store, loops: list[ir.Repeat]) -> _Run | None:
+    """What the store covers, if its index counts through a run as the digits of a number do."""
     terms = ir.linear_form(store.index)
     digits = [(terms.pop(loop.counter, 0), loop.static_count or 0) for loop in loops]
     lowest, span = terms.pop(None, 0), 1
     for step, count in sorted(digits, key=lambda digit: abs(digit[0])):
         if abs(step) != span and count > 1:
-            return False
+            return None
         lowest, span = lowest + min(step, 0) * (count - 1), span * count
-    return not any(terms.values()) and lowest == 0 and span == store.buffer.buffer.size
+    base = frozenset(term for term in terms.items() if term[1])
+    inside = ir.homes(loops[0].body) if loops and base else {}
+    return None if any(x in inside for x, _ in base) else _Run(base, lowest, span)
+
+
+def _fills(store: ir.Store, loops: list[ir.Repeat]) -> bool:
+    return _run_of(store, loops) == (frozenset(), 0, store.buffer.buffer.size)
 
 
 class _Forward(ir.Rewriter):
@@ -69,10 +112,13 @@ class _Forward(ir.Rewriter):
         super().__init__()
         self.dropped: set[ir.Op] = set()
         self.outputs: dict[ir.Value, ir.Value] = {}
+        self.unzeroed: set[ir.Alloc] = set()
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if isinstance(op, ir.Store) and (output := self.outputs.get(op.buffer)):
             self.b.store(output, self[op.index], self.b.convert(self[op.value], output.dtype))
+        elif isinstance(op, ir.Alloc) and op in self.unzeroed:
+            return [self.b.alloc(op.buffer.dtype, op.buffer.buffer.size)]
         elif op not in self.dropped:
             return super().rewrite(op)
         return []

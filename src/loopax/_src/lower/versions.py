@@ -13,7 +13,10 @@ _MOST_OPS = 100  # in a longer body, the checks do not matter
 
 
 def version_loops(program: ir.Program) -> ir.Program:
-    sweeps = {op: found for op in program.body.find(ir.Loop) if (found := _sweeps(op))}
+    on_lanes = {
+        x for op in program.body.find(ir.Map) if op.spreading and op.spreading.lanes > 1 for x in op.inner()
+    }
+    sweeps = {op: found for op in program.body.find(ir.Loop) if op not in on_lanes and (found := _sweeps(op))}
     return _Version(sweeps).run(program) if sweeps else program
 
 

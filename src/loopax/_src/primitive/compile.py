@@ -37,12 +37,12 @@ class _Planned:
 
 def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
     # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
-    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None)
+    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks)
     return _Planned((dataclasses.replace(launch, sizes=()), settings.current(), decisions), plan)
 
 
 def cpu_payload(plan: ir.Schedule, code: cpu_codegen.CpuCode) -> bytes:
-    return payload.pack(code.llvm_ir, optimise=plan.lanes == 1)
+    return payload.pack(code.llvm_ir, optimise=plan.lanes == 1 and all(x.lanes == 1 for x in plan.spreadings))
 
 
 def gpu_code(launch: Launch, plan: ir.Schedule) -> ptx.GpuCode:

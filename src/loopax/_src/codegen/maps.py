@@ -1,0 +1,224 @@
+"""Emits the maps that are spread over the lanes and the threads of a CPU.
+
+Note [The first failure]. Lanes run a body op by op, so a later iteration may fail before an earlier one
+does. A run that has failed is therefore repeated `carefully`, with one iteration in each group, to find the
+failure that Python would meet first. Among threads, the runtime keeps that of the earliest chunk.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llvmlite import ir as ll
+
+from loopax._src import ir
+from loopax._src.base import abi, dtypes, llvm
+from loopax._src.base.dtypes import DType
+from loopax._src.base.llvm import I1, I8, I32, I64, PTR
+from loopax._src.codegen import messages, scalar, vectors
+from loopax._src.codegen.body import Body, Fail
+from loopax._src.codegen.frame import Frame
+from loopax._src.codegen.memory import Group, Local, Memory
+from loopax._src.codegen.scratch import Machine, Scratch
+from loopax._src.codegen.tape import Ring, Stack, Variable
+from loopax._src.codegen.vectors import Mask
+from loopax._src.ir import reductions
+
+_MOST_OPS_TWICE = 400  # a second body, for full groups, takes as long to compile as the first
+
+
+class Host(NamedTuple):
+    """What a function on the CPU knows of its run."""
+
+    worker: ll.Value
+    carefully: ll.Value
+
+
+def needs_care(block: ir.Block) -> bool:
+    return any(op.spreading and op.spreading.lanes > 1 and op.body.has(ir.Check) for op in block.find(ir.Map))
+
+
+def new_stack(frame: Frame, worker: ll.Value) -> Stack:
+    assert frame.schedule.tape is not None
+    grows = frame.schedule.tape.kind == "growing"
+    return Stack(frame, worker if grows else None, lambda: messages.no_memory_for_tape(frame, worker))
+
+
+class _Typed(NamedTuple):
+    value: ll.Value
+    dtype: DType
+
+
+class HostBody(Body):
+    """A body on the CPU. If it has one lane, it may hold maps."""
+
+    def __init__(self, memory: Memory, mask: Mask, tape: Stack | Ring | None, fail: Fail, host: Host) -> None:
+        super().__init__(memory, mask, tape, fail)
+        self.host = host
+
+    def _map(self, op: ir.Map) -> list[ll.Value]:
+        assert op.spreading is not None
+        b, count = self.b, llvm.resize(self.b, self._get(op.count), I64, dtypes.is_signed(op.count.dtype))
+        count = llvm.intrinsic(b, "smax", count, I64(0)) if op.static_count is None else I64(op.static_count)
+        if op.spreading.threads:
+            self._fork(op, count)
+            return []
+        return self._iterate(op, I64(0), count)
+
+    # Lanes
+
+    def _iterate(self, op: ir.Map, begin: ll.Value, end: ll.Value) -> list[ll.Value]:
+        """Runs the iterations from `begin`, which is a multiple of the lanes, to `end`."""
+        assert op.spreading is not None
+        b, lanes = self.b, op.spreading.lanes
+        if lanes == 1:
+            with llvm.counting(b, begin, end) as i:
+                self.values[op.counter] = llvm.resize(b, i, scalar.register_type(op.counter.dtype))
+                self._block(op.body)
+            return []
+        empty = reductions.empty_state(op)
+        state = [Variable(b, llvm.vector_of(scalar.register_type(x.dtype), lanes)) for x in empty]
+        for variable, x in zip(state, empty, strict=True):
+            variable.set(llvm.splat(b, self._get(x), lanes))
+        group = functools.partial(self._group, op, state)
+        has_checks = op.body.has(ir.Check) and not self.schedule.flags
+        carefully = self.host.carefully if has_checks else I1(0)
+        n = op.static_count or 0
+        if n >= lanes and not has_checks and (n % lanes == 0 or _is_idempotent(op)):
+            with llvm.counting(b, begin, end, I64(lanes)) as i:  # the last group overlaps the one before
+                group(llvm.intrinsic(b, "umin", i, I64(n - lanes)) if n % lanes else i, None)
+        else:
+            if (op.most or lanes) >= lanes and sum(1 for _ in op.inner()) <= _MOST_OPS_TWICE:
+                first, begin = begin, b.select(carefully, begin, b.and_(end, I64(-lanes)))
+                with llvm.counting(b, first, begin, I64(lanes)) as i:
+                    group(i, None)
+            step = b.select(carefully, I64(1), I64(lanes))
+            with llvm.counting(b, begin, end, step) as i:
+                group(i, llvm.intrinsic(b, "umin", b.sub(end, i), step))
+        return self._results(op, end, [_Typed(v.get(), x.dtype) for v, x in zip(state, empty, strict=True)])
+
+    def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
+        """Runs one group of lanes, of which `left` have an iteration, or else all."""
+        assert op.spreading is not None
+        b, lanes = self.b, op.spreading.lanes
+        group = Group(lanes, op.spreading.mask_bits, op.counter, position, left)
+        inner = Body(self.memory.across(group), group.entry_mask(b), self.tape, self.fail)
+        inner.values, inner.uses, inner.widened = self.values, self.uses, dict(self.widened)
+        self.values[op.counter] = scalar.register_type(op.counter.dtype)(0)
+        inner._block(op.body)
+        if op.kinds:
+            counter, *terms = (_Typed(inner._get(x, True), x.dtype) for x in (op.counter, *op.body.yields))
+            own = reductions.state_of(op.kinds, terms, counter)
+            old = [_Typed(variable.get(), x.dtype) for variable, x in zip(state, own, strict=True)]
+            new = reductions.combine(self._typed, op.kinds, old, own)
+            for variable, x, y in zip(state, new, old, strict=True):
+                variable.set(x.value if inner.mask is None else b.select(inner.mask, x.value, y.value))
+
+    def _typed(self, kind: str, *args: _Typed) -> _Typed:
+        source, result = args[-1].dtype, ir.ELEMENTWISE[kind].result
+        result = source if result is None else result
+        return _Typed(scalar.emit(self.b, kind, source, result, [x.value for x in args]), result)
+
+    def _results(self, op: ir.Map, count: ll.Value, state: list[_Typed]) -> list[ll.Value]:
+        """Combines the lanes, as Note [Order of sums] says."""
+        b, results = self.b, []
+        while state and state[0].value.type.count > 1:
+            halves = [[_Typed(half, x.dtype) for half in vectors.halves(b, x.value)] for x in state]
+            state = reductions.combine(self._typed, op.kinds, *zip(*halves, strict=True))
+        for kind, init, total in zip(op.kinds, op.inits, reductions.totals_of(op.kinds, state), strict=True):
+            x, start = b.extract_element(total.value, I32(0)), self._get(init)
+            if kind in reductions.FOLDS:
+                results.append(scalar.emit(b, kind, init.dtype, init.dtype, [start, x]))
+            else:
+                x = llvm.resize(b, x, start.type) if kind in reductions.SEARCHES else x
+                results.append(b.select(b.icmp_signed(">", count, I64(0)), x, start))
+        return results
+
+    # Threads
+
+    def _fork(self, op: ir.Map, count: ll.Value) -> None:
+        """Makes the body a task, and has the runtime share its groups of lanes among threads."""
+        assert op.spreading is not None
+        b, frame, lanes = self.b, self.memory.frame, op.spreading.lanes
+        free = ir.free_values(op.body)
+        shared = {x: self.memory.locals[x].pointer for x in free if x in self.memory.locals}
+        scalars = [x for x in free if not x.is_buffer]
+        # With flags, a failed check is no failure of the run. The task marks it here.
+        has_failed = llvm.stack(b, I8)
+        b.store(I8(0), has_failed)
+        extras = [count, self.host.carefully, has_failed, *self.memory.coordinates, *map(self._get, scalars)]
+        scratch = Scratch(self.schedule, Machine(gpu=False, sharers=lanes), op.body)
+        types = [I64, I64, PTR, *(x.type for x in extras)]
+        task = Frame(b.module, "map", scratch, scratch.locals, types, list(shared))
+        self._define_task(task, op, list(shared), scalars)
+
+        arrays = task.arguments(frame.pointers | shared)
+        context, entry = _entry(b, task, arrays, frame.sizes, extras)
+        groups = b.udiv(b.add(count, I64(lanes - 1)), I64(lanes))
+        cost = b.udiv(b.mul(groups, I64(op.spreading.cycles)), I64(ir.CYCLES_PER_NANOSECOND))
+        fork = b.load(abi.field_of(b, self.host.worker, abi.FORK), typ=ll.PointerType(abi.FORK_TYPE))
+        status = b.call(fork, [self.host.worker, entry, context, groups, cost, I64(scratch.size)])
+        with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
+            for check in list(op.body.find(ir.Check))[:1] if self.schedule.flags else ():
+                with b.if_then(b.icmp_unsigned("!=", b.load(has_failed, typ=I8), I8(0))):
+                    assert self.fail is not None
+                    self.fail(check, [], None)
+            b.ret(I32(1))
+
+    def _define_task(self, task: Frame, op: ir.Map, shared: list[ir.Value], scalars: list[ir.Value]) -> None:
+        assert op.spreading is not None
+        b, lanes, rank = task.b, I64(op.spreading.lanes), self.schedule.rank
+        begin, end, worker, count, carefully, has_failed, *rest = task.extras
+
+        def mark_failure(*_: object) -> None:
+            b.store_atomic(I8(1), has_failed, "monotonic", 1)
+            b.ret(I32(1))
+
+        fail: Fail = (
+            mark_failure if self.schedule.flags else functools.partial(messages.failed_check, task, worker)
+        )
+        memory = Memory.of_item(
+            task, rest[:rank], {x: Local(task.pointers[x], 1, x.buffer, None) for x in shared}
+        )
+        tape = new_stack(task, worker) if op.body.has(ir.Push) else None
+        body = HostBody(memory, None, tape, fail, Host(worker, carefully))
+        body.values.update(zip(scalars, rest[rank:], strict=True))
+        body.uses = self.uses
+        body._iterate(op, b.mul(begin, lanes), llvm.intrinsic(b, "umin", b.mul(end, lanes), count))
+        b.ret(I32(0))
+        task.function.attributes.add("noinline")
+
+
+def _is_idempotent(op: ir.Map) -> bool:
+    """Whether an iteration may run twice."""
+    own = {alloc.buffer for alloc in op.body.find(ir.Alloc)}
+    read = {buffer for inner in op.inner() for buffer in inner.reads}
+    read.update(store.buffer for store in op.body.find(ir.Store) if store.combine)
+    return not op.kinds and all(x in own or x not in read for inner in op.inner() for x in inner.writes)
+
+
+def _entry(
+    b: ll.IRBuilder,
+    task: Frame,
+    arrays: Sequence[ll.Value],
+    sizes: Sequence[ll.Value],
+    extras: Sequence[ll.Value],
+) -> tuple[ll.Value, ll.Function]:
+    """Packs a call's arguments into a context. Gives that, and the function that unpacks it."""
+    values = [*arrays, *sizes, *extras]
+    record = ll.LiteralStructType([x.type for x in values])
+
+    def field(b: ll.IRBuilder, context: ll.Value, k: int) -> ll.Value:
+        return b.gep(context, [I32(0), I32(k)], source_etype=record)
+
+    context = llvm.stack(b, record)
+    for k, x in enumerate(values):
+        b.store(x, field(b, context, k))
+    entry = ll.Function(b.module, abi.TASK_TYPE, b.module.get_unique_name("task"))
+    entry.linkage = "internal"
+    e, (given, begin, end, worker) = ll.IRBuilder(entry.append_basic_block()), entry.args
+    loaded = iter([e.load(field(e, given, k), typ=x.type) for k, x in enumerate(values)])
+    arrays, sizes = [next(loaded) for _ in arrays], [next(loaded) for _ in sizes]
+    scratch = e.load(abi.field_of(e, worker, abi.SCRATCH), typ=PTR)
+    e.ret(task.call(e, arrays, scratch, sizes, begin, end, worker, *loaded))
+    return context, entry

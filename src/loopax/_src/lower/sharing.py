@@ -1,0 +1,148 @@
+"""What a map needs before threads can share it: no reductions, and no updates that collide."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from loopax._src import ir
+from loopax._src.ir import affine, reductions
+from loopax._src.ir.expand import Terms, ceiling
+
+_MOST_TERMS = 4096
+_MOST_COPIES = 16
+_CYCLES_PER_ELEMENT = 2  # of work that it takes to pay for each element of a copy
+
+Body = Callable[[ir.Value], Sequence[ir.Value] | None]
+Emit = Callable[[ir.Value, Body], object]
+"""Emits a map with no reductions, given its count and its body."""
+
+
+def can_store_terms(op: ir.Map) -> bool:
+    is_short = op.most is not None and op.most <= _MOST_TERMS
+    goes_on = set(op.kinds) <= set(reductions.FOLDS) and (op.width == 1 or not reductions.has_order(op))
+    return is_short or goes_on
+
+
+def through_terms(
+    b: ir.Builder,
+    op: ir.Map,
+    count: ir.Value,
+    inits: Sequence[ir.Value],
+    terms: Terms,
+    emit: Emit,
+    reduce: Callable[[ir.Value, Sequence[ir.Value], Terms], list[ir.Value]],
+) -> list[ir.Value]:
+    """One map stores the terms, and `reduce` then combines them in the order of `op`."""
+    size = min(op.most or _MOST_TERMS, _MOST_TERMS)
+    arrays = [b.alloc(x.dtype, size) for x in op.body.yields]
+
+    def piece(start: ir.Value, length: ir.Value, totals: Sequence[ir.Value]) -> list[ir.Value]:
+        def store(i: ir.Value) -> list[ir.Value]:
+            for array, x in zip(arrays, terms(b.op("add", i, start)), strict=True):
+                b.store(array, i, x)
+            return []
+
+        emit(length, store)
+        return reduce(length, totals, lambda i: [b.load(array, i) for array in arrays])
+
+    def step(k: ir.Value, totals: list[ir.Value]) -> list[ir.Value]:
+        start = b.op("mul", k, size)
+        return [ir.TRUE, *piece(start, b.op("min", b.op("sub", count, start), size), totals)]
+
+    if op.most is not None and op.most <= size:
+        return piece(ir.Const(count.dtype, 0), count, inits)
+    return b.loop(ceiling(b, count, size), ir.TRUE, inits, step, bound=op.most and math.ceil(op.most / size))
+
+
+def collisions(op: ir.Map, counts: Mapping[ir.Value | None, int]) -> dict[ir.Value, str]:
+    """The buffers of which two iterations may update one element, with how they combine."""
+    inside = ir.homes(op.body)
+    stores: defaultdict[ir.Value, list[ir.Store]] = defaultdict(list)
+    read = {buffer for inner in op.inner() for buffer in inner.reads}
+    found = {}
+    for inner in op.inner():
+        if isinstance(inner, ir.Store) and inner.combine and inner.buffer not in inside:
+            stores[inner.buffer].append(inner)
+        elif isinstance(inner, ir.Product) and inner.adds and inner.target.buffer not in inside:
+            found[inner.target.buffer] = "add"
+    for buffer, updates in stores.items():
+        indices = [store.index for store in updates]
+        row = affine.row_of(indices, op.counter, inside, counts)
+        if not (row and row.is_private) and not _owns_column(op, indices, inside):
+            found[buffer] = "+".join({store.combine or "" for store in updates})
+    plain = {store.buffer for store in op.body.find(ir.Store) if not store.combine}
+    # A copy cannot stand in for a buffer that is also read or stored to.
+    return {buffer: "" if buffer in read or buffer in plain else kind for buffer, kind in found.items()}
+
+
+def _owns_column(
+    op: ir.Map, indices: Sequence[ir.Value], inside: Mapping[ir.Value | ir.Op, ir.Block]
+) -> bool:
+    """Whether the counter's part of the indices is less than a number that divides all that else moves."""
+    fixed, period = set(), 0
+    for terms in map(ir.linear_form, indices):
+        moving = {x for x in terms if x in inside and x is not op.counter}
+        period = math.gcd(period, *(terms[x] for x in moving))
+        fixed.add(frozenset((x, factor) for x, factor in terms.items() if x not in moving and factor))
+    step = abs(dict(next(iter(fixed))).get(op.counter, 0))
+    return len(fixed) == 1 and step > 0 and (period == 0 or step * ((op.most or math.inf) - 1) < period)
+
+
+def copies_for(colliding: Mapping[ir.Value, str], cycles: float, groups: float) -> int:
+    """How many parts to cut a map into, if each needs a copy of these buffers. One means none pays."""
+    if not set(colliding.values()) <= set(reductions.FOLDS):
+        return 1
+    affordable = cycles / (_CYCLES_PER_ELEMENT * sum(buffer.buffer.size for buffer in colliding) + 200)
+    return 1 << int(math.log2(max(min(affordable, groups, _MOST_COPIES), 1)))
+
+
+def with_copies(
+    rewriter: ir.Rewriter,
+    count: ir.Value,
+    colliding: Mapping[ir.Value, str],
+    parts: int,
+    spreading: ir.Spreading,
+    terms: Body,
+    emit: Emit,
+    fill: Emit,
+    origin: ir.Origin | None,
+) -> None:
+    """Each part of the iterations updates a copy of its own. The copies then meet in order.
+
+    `emit` emits a part's map, and `fill` a map that only moves elements.
+    """
+    b, originals = rewriter.b, {old: rewriter[old] for old in colliding}
+    kept = {old: b.alloc(old.dtype, parts * old.buffer.size) for old in colliding}
+    share = ceiling(b, count, parts)
+
+    def size_of(buffer: ir.Value) -> ir.Value:
+        return b.index(buffer, buffer.buffer.size)
+
+    def slot(old: ir.Value, part: ir.Value | int, i: ir.Value) -> ir.Value:
+        return b.op("add", b.index(kept[old], i), b.op("mul", b.index(kept[old], part), old.buffer.size))
+
+    def run(part: ir.Value) -> None:
+        own = {
+            old: b.alloc(old.dtype, old.buffer.size, zeroed=kind == "add") for old, kind in colliding.items()
+        }
+        for old, kind in colliding.items():
+            if kind != "add":
+                fill(size_of(old), lambda i: b.store(own[old], i, reductions.identity(kind, old.dtype)))  # noqa: B023
+        rewriter.env.update(own)
+        start = b.op("min", b.op("mul", b.convert(part, count.dtype), share), b.op("max", count, 0))
+        emit(b.op("min", b.op("sub", count, start), share), lambda i: terms(b.op("add", i, start)))
+        rewriter.env.update(originals)
+        for old in colliding:
+            fill(size_of(old), lambda i: b.store(kept[old], slot(old, part, i), b.load(own[old], i)))  # noqa: B023
+
+    b.map(parts, run, spreading=spreading, origin=origin)
+    for old, kind in colliding.items():
+
+        def merge(i: ir.Value, old: ir.Value = old, kind: str = kind) -> list[ir.Value]:
+            total = b.load(kept[old], slot(old, 0, i))
+            for part in range(1, parts):
+                total = b.op(kind, total, b.load(kept[old], slot(old, part, i)))
+            b.store(originals[old], i, total, kind)
+            return []
+
+        fill(size_of(old), merge)

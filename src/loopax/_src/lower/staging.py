@@ -1,0 +1,103 @@
+"""Rows that the lanes of a map each own. Reached in place, every element would be a gather or a scatter.
+
+Such a row is staged: moved to or from a local, whose lanes are interleaved, in transposed tiles.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+from loopax._src import ir
+from loopax._src.ir import affine
+from loopax._src.lower import costs
+from loopax._src.lower.stores import overwrites
+
+MOST_STAGED_BYTES = 2**21
+"""Of one array, for a whole group of lanes."""
+
+
+class Stage(NamedTuple):
+    buffer: ir.Value
+    row: affine.Row
+    accesses: list[ir.Access]
+    inward: bool
+    outward: bool
+
+    def cycles(self, lanes: int) -> float:
+        return (self.inward + self.outward) * costs.transfer_cycles(self.row.size, lanes)
+
+
+def plan(
+    op: ir.Map, lanes: int, counts: Mapping[ir.Value | None, int], strided: Container[ir.Value]
+) -> list[Stage]:
+    """The rows worth staging. `counts` bounds counters, and `strided` buffers are not in one piece."""
+    inside = ir.homes(op.body)
+    groups: defaultdict[ir.Value, dict[ir.Access, float]] = defaultdict(dict)
+    for access, weight in costs.weighted(op.body):
+        if (
+            isinstance(access, ir.Load | ir.Store)
+            and access.buffer not in inside
+            and access.buffer not in strided
+        ):
+            groups[access.buffer][access] = weight
+    stages = []
+    for buffer, weights in groups.items():
+        is_written = any(isinstance(access, ir.Store) for access in weights)
+        accesses = [x for x in weights if is_written or ir.linear_form(x.index)[op.counter] > 1]
+        row = affine.row_of((x.index for x in accesses), op.counter, inside, counts)
+        if row is None or row.stride < 2 or row.size < 2 or (is_written and not row.is_private):
+            continue
+        pays = sum(weights[x] for x in accesses) >= row.size / 2
+        if (
+            pays
+            and row.size * buffer.dtype.itemsize * lanes <= MOST_STAGED_BYTES
+            and _fits(row, op, buffer, counts)
+        ):
+            stages.append(Stage(buffer, row, accesses, not overwrites(op.body, buffer, row.size), is_written))
+    return stages
+
+
+def _fits(row: affine.Row, op: ir.Map, buffer: ir.Value, counts: Mapping[ir.Value | None, int]) -> bool:
+    """Whether each iteration's whole row exists. A branch might keep accesses from a part that does not."""
+    terms = [*row.base, (op.counter, row.stride)]
+    if any(x not in counts for x, _ in terms):
+        return False
+    ends = [factor * (counts[x] - 1) for x, factor in terms]
+    low, high = (row.start + sum(side(end, 0) for end in ends) for side in (min, max))
+    return low >= 0 and high + row.size <= buffer.buffer.size
+
+
+class Staging:
+    """Rewrites the accesses of one map's body, from its own making until `leave`."""
+
+    def __init__(self, rewriter: ir.Rewriter, op: ir.Map, stages: Sequence[Stage], first: ir.Value) -> None:
+        """The map that is being written starts at iteration `first` of `op`."""
+        self.first = first
+        self.rewriter, self.b, self.counter = rewriter, rewriter.b, op.counter
+        self.locals = {stage.buffer: self.b.alloc(stage.buffer.dtype, stage.row.size) for stage in stages}
+        self.stages = {access: stage for stage in stages for access in stage.accesses}
+        self._outward = [stage for stage in stages if stage.outward]
+        for stage in stages:
+            if stage.inward:
+                self._transfer(stage, inward=True)
+
+    def leave(self) -> None:
+        for stage in self._outward:
+            self._transfer(stage, inward=False)
+
+    def _sum(self, terms: Sequence[tuple[ir.Value | None, int]], buffer: ir.Value) -> ir.Value:
+        renamed = ((x and self.rewriter[x], factor) for x, factor in terms)
+        return affine.evaluate(self.b, renamed, buffer.buffer.index_type)
+
+    def _transfer(self, stage: Stage, inward: bool) -> None:
+        start = self._sum([*stage.row.base, (None, stage.row.start)], stage.buffer)
+        buffer = self.rewriter[stage.buffer]
+        start = self.b.op("add", start, self.b.op("mul", self.b.index(buffer, self.first), stage.row.stride))
+        self.b.emit(ir.Transfer(self.locals[stage.buffer], buffer, start, inward, stage.row.stride))
+
+    def place(self, access: ir.Access) -> tuple[ir.Value, ir.Value]:
+        """The local and the index in it that stand for those of `access`."""
+        stage, terms = self.stages[access], ir.linear_form(access.index)
+        terms.subtract({self.counter: stage.row.stride, None: stage.row.start, **dict(stage.row.base)})
+        local = self.locals[stage.buffer]
+        return local, self._sum([term for term in terms.items() if term[1]], local)
