@@ -122,11 +122,11 @@ class HostBody(Body):
     def _results(self, op: ir.Map, count: ll.Value, state: list[_Typed]) -> list[ll.Value]:
         """Combines the lanes, as Note [Order of sums] says."""
         b, results = self.b, []
-        while state and state[0].value.type.count > 1:
+        while state and llvm.lanes_of(state[0].value.type) > 1:
             halves = [[_Typed(half, x.dtype) for half in vectors.halves(b, x.value)] for x in state]
             state = reductions.combine(self._typed, op.kinds, *zip(*halves, strict=True))
         for kind, init, total in zip(op.kinds, op.inits, reductions.totals_of(op.kinds, state), strict=True):
-            x, start = b.extract_element(total.value, I32(0)), self._get(init)
+            x, start = total.value, self._get(init)
             if kind in reductions.FOLDS:
                 results.append(scalar.emit(b, kind, init.dtype, init.dtype, [start, x]))
             else:

@@ -139,12 +139,15 @@ def each_lane(b: ll.IRBuilder, mask: Mask, vectors: Sequence[ll.Value], body: Ca
 
 
 def halves(b: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:
+    """Those of two lanes are scalars."""
     half = x.type.count // 2
+    if half == 1:
+        return [b.extract_element(x, I32(k)) for k in (0, 1)]
     return [llvm.shuffle(b, x, x, range(start, start + half)) for start in (0, half)]
 
 
 def total(b: ll.IRBuilder, x: ll.Value, add: Callable[[ll.Value, ll.Value], ll.Value]) -> ll.Value:
     """The sum of the lanes, in a fixed order."""
-    while x.type.count > 1:
+    while llvm.lanes_of(x.type) > 1:
         x = add(*halves(b, x))
-    return b.extract_element(x, I32(0))
+    return x
