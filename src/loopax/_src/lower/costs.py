@@ -21,18 +21,21 @@ _TRIPS_BY_ARGUMENT = 200  # and at one whose length comes from a scalar argument
 _MOST_ANCESTORS = 32
 
 
-def _depends_on_data(x: ir.Value) -> bool:
-    """Whether more than counters and scalar arguments go into `x`."""
-    pending = [x]
+def _sources(x: ir.Value) -> list[ir.Op]:
+    """The ops that give the values from which `x` is computed, apart from constants and counters."""
+    pending, found = [x], []
     for _ in range(_MOST_ANCESTORS):
-        if not pending:
-            return False
-        op = pending.pop().op
+        op = pending.pop().op if pending else None
         if isinstance(op, ir.Apply):
             pending += op.args
-        elif op is not None and not (isinstance(op, ir.Load) and op.buffer.buffer.size == 1):
-            return True
-    return True
+        elif op is not None:
+            found.append(op)
+    return found
+
+
+def _depends_on_data(x: ir.Value) -> bool:
+    """Whether more than counters and scalar arguments go into `x`."""
+    return not all(isinstance(op, ir.Load) and op.buffer.buffer.size == 1 for op in _sources(x))
 
 
 def likely(count: ir.Value, bound: int | None = None) -> float:
@@ -108,7 +111,7 @@ class Model:
     def stretch(self, op: ir.Repeat) -> float:
         """How much longer the slowest lane stays in a loop than the average one."""
         if op.count in self.spreads:
-            return 2 if _depends_on_data(op.count) else 1.2
+            return 2 if _sources(op.count) else 1.2
         return 1.2 if isinstance(op, ir.Loop) and (op.go in self.spreads or op.again in self.spreads) else 1
 
     def op(self, op: ir.Op) -> float:
