@@ -101,10 +101,11 @@ class HostBody(Body):
         """Runs one group of lanes, of which `left` have an iteration, or else all."""
         assert op.spreading is not None
         b, lanes = self.b, op.spreading.lanes
-        group = Group(lanes, op.spreading.mask_bits, op.counter, position, left)
+        group = Group(lanes, op.spreading.mask_bits, op.counter, op.most or 2**31 - 1, position, left)
         inner = Body(self.memory.across(group), group.entry_mask(b), self.tape, self.fail)
         inner.values, inner.uses, inner.widened = self.values, self.uses, dict(self.widened)
         self.values[op.counter] = scalar.register_type(op.counter.dtype)(0)
+        inner.innermost = op
         inner._block(op.body)
         if op.kinds:
             counter, *terms = (_Typed(inner._get(x, True), x.dtype) for x in (op.counter, *op.body.yields))

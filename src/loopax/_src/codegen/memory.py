@@ -49,6 +49,7 @@ class Group(NamedTuple):
     lanes: int
     mask_bits: int
     counter: ir.Value | None  # the value that counts along the lanes, if the program has one
+    most: int  # a bound on that
     position: ll.Value  # of the first lane
     left: ll.Value | None  # how many have work, if that may be fewer than all
 
@@ -146,7 +147,14 @@ class Memory:
         if schedule.axis is not None and schedule.lanes > 1:
             position = coordinates[schedule.axis]
             left = None if is_full else frame.b.sub(frame.sizes[schedule.axis], position)
-        group = Group(schedule.lanes, schedule.mask_bits, schedule.lane_index, position, left)
+        group = Group(
+            schedule.lanes,
+            schedule.mask_bits,
+            schedule.lane_index,
+            max(schedule.program.extents, default=0),
+            position,
+            left,
+        )
         items = {param: _locate(frame, coordinates, param) for param in schedule.layouts}
         return cls(frame, coordinates, group, items, dict(locals_))
 

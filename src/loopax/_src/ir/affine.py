@@ -13,8 +13,8 @@ Terms = Counter[Value | None]
 """The factor of each value. The constant is under None."""
 
 
-def linear_form(x: Value) -> Terms:
-    """The integer `x` as a sum, unless it wraps."""
+def linear_form(x: Value, within: Container[object] | None = None) -> Terms:
+    """The integer `x` as a sum, unless it wraps. Values that are not `within` stay whole."""
     terms: Terms = Counter()
     pending = [(x, 1)]
     for _ in range(64):  # a longer expression stays partly unexpanded
@@ -23,6 +23,8 @@ def linear_form(x: Value) -> Terms:
         x, factor = pending.pop()
         if isinstance(x, Const):
             terms[None] += factor * x.value
+        elif within is not None and x not in within:
+            terms[x] += factor
         elif op := x.made_by("add", "sub"):
             pending += ((op.args[0], factor), (op.args[1], factor if op.kind == "add" else -factor))
         elif op := x.made_by("neg"):

@@ -46,7 +46,7 @@ def tiling_for(op: ir.Product, vector_bits: int, threads: bool) -> Tiling:
     lanes = 2 * vector_bits // bits
     while lanes > 4 and lanes >= 2 * columns:
         lanes //= 2
-    most_rows = 6 if vector_bits == 256 else 12
+    most_rows = 6 if vector_bits == 256 else 8
     tile_rows = math.ceil(rows / math.ceil(rows / most_rows)) if 0 < rows < _BAND else most_rows
     return Tiling(lanes, tile_rows, 1 if vector_bits >= 512 else bits, threads)
 
