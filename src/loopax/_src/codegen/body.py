@@ -137,7 +137,7 @@ class Body:
     def _stepping(self, op: ir.Access) -> ll.Value | None:
         """What is held for the index, in 64 bits: a fixed part, a constant and a multiple of the counter.
 
-        LLVM then steps one pointer for all accesses of a kind. It cannot by itself, as 32-bit sums might wrap.
+        LLVM then steps one pointer for many accesses. It cannot by itself, as 32-bit sums might wrap.
         """
         b, loop = self.b, self.innermost
         if loop is None or {op.index.dtype, loop.counter.dtype} != {INT32} or self.memory.frame.machine.gpu:

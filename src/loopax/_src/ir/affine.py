@@ -8,6 +8,7 @@ from loopax._src.base.dtypes import INT32, INT64, DType
 from loopax._src.ir.builder import Builder
 from loopax._src.ir.core import Block, Const, Value
 from loopax._src.ir.ops import Repeat
+from loopax._src.ir.rewrite import Rewriter
 
 Terms = Counter[Value | None]
 """The factor of each value. The constant is under None."""
@@ -66,6 +67,12 @@ class Row(NamedTuple):
     def is_private(self) -> bool:
         """Whether the rows of different iterations are apart."""
         return self.size <= abs(self.stride)
+
+    def offset(self, rewriter: Rewriter, index: Value, counter: Value) -> Value:
+        """Emits the place within the row of an old index into it."""
+        terms = linear_form(index)
+        terms.subtract({counter: self.stride, None: self.start, **dict(self.base)})
+        return evaluate(rewriter.b, ((x and rewriter[x], n) for x, n in terms.items() if n), index.dtype)
 
 
 def row_of(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from loopax._src.base.errors import Location
@@ -227,6 +227,13 @@ class Origin:
     variables: tuple[str, ...] = field(default=(), compare=False)  # those that the loop assigns
     reason: str = field(default="", compare=False)  # why its iterations must run in order
     is_tested: bool = field(default=False, compare=False)  # they need not, if a run-time test passes
+    joined: tuple[Origin, ...] = field(default=(), compare=False)  # other loops that the same map stands for
+
+    @staticmethod
+    def of_all(origins: Iterable[Origin | None]) -> Origin | None:
+        """For a map that several have become."""
+        known = [x for origin in origins if origin for x in (origin, *origin.joined)]
+        return replace(known[0], joined=tuple(known[1:])) if known else None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -52,10 +52,8 @@ class Rewriter:
         match op:
             case Apply():
                 return [b.apply(op, self.values(op.args))]
-            case ops.Load():
-                return [b.load(self[op.buffer], self[op.index])]
-            case ops.Store():
-                b.store(self[op.buffer], self[op.index], self[op.value], op.combine)
+            case ops.Load() | ops.Store():
+                return self.access(op, self[op.buffer], self[op.index])
             case ops.Check():
                 b.check(self[op.ok], op.failure, *self.values(op.values))
             case ops.If():
@@ -84,6 +82,13 @@ class Rewriter:
                 b.emit(dataclasses.replace(op, inputs=inputs, outputs=outputs, body=scope.finish()))
             case _:
                 raise NotImplementedError(type(op).__name__)
+        return []
+
+    def access(self, op: ops.Access, buffer: Value, index: Value) -> list[Value]:
+        """The load or the store, of another element."""
+        if isinstance(op, ops.Load):
+            return [self.b.load(buffer, index)]
+        self.b.store(buffer, index, self[op.value], op.combine)
         return []
 
     def loop(self, op: ops.Loop) -> list[Value]:

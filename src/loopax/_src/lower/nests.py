@@ -107,7 +107,10 @@ class _Collapse(_Nests):
             b.op("mul", b.op("max", self[op.count], 0), inner.count),
             ir.Const(op.counter.dtype, 0),
         )
-        fields = {"bound": op.most * inner.static_count, "origin": inner.origin or op.origin}
+        fields = {
+            "bound": op.most * inner.static_count,
+            "origin": ir.Origin.of_all([op.origin, inner.origin]),
+        }
         return b.map(count, lambda k: self.iteration(op, first_row, k), self.reductions(op), **fields)
 
 

@@ -78,12 +78,5 @@ class _Narrow(ir.Rewriter):
             or op.buffer not in self.env
         ):
             return super().rewrite(op)
-        b, terms, dtype = self.b, ir.linear_form(op.index), op.index.dtype
-        offset: ir.Value = ir.Const(dtype, terms.pop(None, 0))
-        for x, factor in terms.items():
-            if x is not None and x not in self.indices:
-                offset = b.op("add", b.op("mul", b.convert(self[x], dtype), factor), offset)
-        if isinstance(op, ir.Load):
-            return [b.load(self[op.buffer], offset)]
-        b.accumulate(self[op.buffer], offset, self[op.value])
-        return []
+        terms = ((x and self[x], n) for x, n in ir.linear_form(op.index).items() if x not in self.indices)
+        return self.access(op, self[op.buffer], ir.affine.evaluate(self.b, terms, op.index.dtype))

@@ -13,6 +13,7 @@ from loopax._src.ir import Stage
 from loopax._src.lower import costs, failures, serial, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.flatten import flatten
+from loopax._src.lower.fusion import fuse_maps
 from loopax._src.lower.interior import with_interior
 from loopax._src.lower.maps import spread_maps
 from loopax._src.lower.memory import Placement
@@ -78,7 +79,9 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
-    program = _run(program, Stage.RUNNABLE, promote, functools.partial(flatten, floats=True), ir.prune)
+    program = _run(
+        program, Stage.RUNNABLE, fuse_maps, promote, functools.partial(flatten, floats=True), ir.prune
+    )
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
     program = _run(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)

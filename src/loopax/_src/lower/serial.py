@@ -64,7 +64,4 @@ class Serial(Tiles):
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if not (self.staging and isinstance(op, ir.Load | ir.Store) and op in self.staging.stages):
             return super().rewrite(op)
-        if isinstance(op, ir.Load):
-            return [self.b.load(*self.staging.place(op))]
-        self.b.store(*self.staging.place(op), self[op.value], op.combine)
-        return []
+        return self.access(op, *self.staging.place(op))

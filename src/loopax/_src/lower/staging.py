@@ -85,19 +85,17 @@ class Staging:
         for stage in self._outward:
             self._transfer(stage, inward=False)
 
-    def _sum(self, terms: Sequence[tuple[ir.Value | None, int]], buffer: ir.Value) -> ir.Value:
-        renamed = ((x and self.rewriter[x], factor) for x, factor in terms)
-        return affine.evaluate(self.b, renamed, buffer.buffer.index_type)
-
     def _transfer(self, stage: Stage, inward: bool) -> None:
-        start = self._sum([*stage.row.base, (None, stage.row.start)], stage.buffer)
-        buffer = self.rewriter[stage.buffer]
-        start = self.b.op("add", start, self.b.op("mul", self.b.index(buffer, self.first), stage.row.stride))
+        buffer, row = self.rewriter[stage.buffer], stage.row
+        terms = [
+            *((x and self.rewriter[x], n) for x, n in row.base),
+            (None, row.start),
+            (self.first, row.stride),
+        ]
+        start = affine.evaluate(self.b, terms, buffer.buffer.index_type)
         self.b.emit(ir.Transfer(self.locals[stage.buffer], buffer, start, inward, stage.row.stride))
 
     def place(self, access: ir.Access) -> tuple[ir.Value, ir.Value]:
         """The local and the index in it that stand for those of `access`."""
-        stage, terms = self.stages[access], ir.linear_form(access.index)
-        terms.subtract({self.counter: stage.row.stride, None: stage.row.start, **dict(stage.row.base)})
-        local = self.locals[stage.buffer]
-        return local, self._sum([term for term in terms.items() if term[1]], local)
+        stage = self.stages[access]
+        return self.locals[stage.buffer], stage.row.offset(self.rewriter, access.index, self.counter)
