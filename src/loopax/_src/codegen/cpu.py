@@ -11,7 +11,7 @@ from loopax._src.base import abi, llvm
 from loopax._src.base.llvm import I1, I32, I64, PTR
 from loopax._src.codegen import group
 from loopax._src.codegen.frame import Frame
-from loopax._src.codegen.maps import Host, needs_care
+from loopax._src.codegen.maps import Host, needs_care, scratch_of
 from loopax._src.codegen.scratch import Machine, Scratch
 
 _Run = Callable[[ll.Value], None]
@@ -44,7 +44,8 @@ def emit(schedule: ir.Schedule) -> CpuCode:
     b.ret(status)
 
     abi.define_results(module, schedule.modes.values())
-    return CpuCode(str(module), scratch.size)
+    forked = (op for op in schedule.program.body.find(ir.Map) if op.spreading and op.spreading.threads)
+    return CpuCode(str(module), scratch.size + max((scratch_of(schedule, op).size for op in forked), default=0))
 
 
 def _field(b: ll.IRBuilder, pointer: ll.Value, struct: ll.Type, field: int, element: int = 0) -> ll.Value:

@@ -38,6 +38,12 @@ def needs_care(block: ir.Block) -> bool:
     return any(op.spreading and op.spreading.lanes > 1 and op.body.has(ir.Check) for op in block.find(ir.Map))
 
 
+def scratch_of(schedule: ir.Schedule, op: ir.Map) -> Scratch:
+    """What each thread needs for a map that they share."""
+    assert op.spreading is not None
+    return Scratch(schedule, Machine(gpu=False, sharers=op.spreading.lanes), op.body)
+
+
 def new_stack(frame: Frame, worker: ll.Value) -> Stack:
     assert frame.schedule.tape is not None
     grows = frame.schedule.tape.kind == "growing"
@@ -148,7 +154,7 @@ class HostBody(Body):
         has_failed = llvm.stack(b, I8)
         b.store(I8(0), has_failed)
         extras = [count, self.host.carefully, has_failed, *self.memory.coordinates, *map(self._get, scalars)]
-        scratch = Scratch(self.schedule, Machine(gpu=False, sharers=lanes), op.body)
+        scratch = scratch_of(self.schedule, op)
         types = [I64, I64, PTR, *(x.type for x in extras)]
         task = Frame(b.module, "map", scratch, scratch.locals, types, list(shared))
         self._define_task(task, op, list(shared), scalars)

@@ -19,6 +19,7 @@ COSTLY_TERM = 1
 _TRIPS_BY_DATA = 24  # a guess at a loop whose length the data decides
 _TRIPS_BY_ARGUMENT = 200  # and at one whose length comes from a scalar argument
 _MOST_ANCESTORS = 32
+_CACHED_BYTES = 2**20
 
 
 def _sources(x: ir.Value) -> list[ir.Op]:
@@ -92,7 +93,7 @@ def transfer_cycles(size: int, lanes: int) -> float:
 
 def cache_penalty(nbytes: float) -> float:
     """How much slower a group of lanes runs when its locals take so much memory."""
-    return 1 if nbytes <= 2**20 else 2 if nbytes <= 2**24 else 4
+    return 1 if nbytes <= _CACHED_BYTES else 2 if nbytes <= 2**24 else 4
 
 
 class Model:
@@ -118,8 +119,10 @@ class Model:
         match op:
             case ir.Apply():
                 return ir.ELEMENTWISE[op.kind].cost * (1 if op.result in self.spreads else 0.5)
-            case ir.Load() | ir.Store() if self.scatters(op):
-                return self.lanes * (1.4 if isinstance(op, ir.Load) else 3)
+            case ir.Load() if self.scatters(op):  # no prefetcher follows a gather from a large array
+                return self.lanes * (1.4 if op.buffer.buffer.nbytes <= _CACHED_BYTES else 2.5)
+            case ir.Store() if self.scatters(op):
+                return self.lanes * 3
             case ir.Load() | ir.Store():
                 return 4 if self.spreads.get(op.index) == Spread.MOSTLY_CONSECUTIVE else 1
             case ir.Transfer():
