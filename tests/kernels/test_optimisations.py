@@ -118,7 +118,6 @@ def test_rows_are_moved_in_tiles_and_fetched_ahead():
         assert code.calls("prefetch")
 
 
-@pytest.mark.xfail(reason="`row.copy()` is traced as a map, and staging looks for an `ir.Copy`", strict=True)
 def test_a_copy_of_a_row_is_its_own_staging_array():
     code = compiled(mapped(running_sum), ROWS)
     assert code.ops("alloc") == code.ops("loop") == 1

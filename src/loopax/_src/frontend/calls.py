@@ -138,14 +138,13 @@ def _run(f: Frame) -> Any:
     cx, definition = f.cx, f.definition
     if isinstance(definition, ast.Lambda):
         f.local_names = set(f.env)
-        value, cx.last_return = expressions.evaluate(f, definition.body), None
-        return value
+        return expressions.evaluate(f, definition.body)
     f.local_names = {*f.env, *assigned_names(*definition.body)}
     state = statements.block(f, definition.body, f.env)
     state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
     if not state:
         raise Unreachable
-    value, cx.last_return = state[RETURN][VALUE], f.last_return
+    value = state[RETURN][VALUE]
     return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
 
 

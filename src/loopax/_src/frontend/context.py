@@ -2,19 +2,29 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
-from loopax._src.base.errors import KernelError, Location
-from loopax._src.frontend import pairs, views
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.guesses import Guesses
-from loopax._src.frontend.values import Access, Array, Complex, Key, Num
+from loopax._src.frontend.values import Access, Complex, Key, Num, Place, Storage
 
 T = TypeVar("T")
+
+UNBOUNDED = 2**100
+"""Stands for the turns of a loop in the kernel's own code, which may write to anything."""
+
+
+class Callee(NamedTuple):
+    """The JAX function that is being compiled."""
+
+    name: str = ""
+    has_rule: bool = False  # a derivative rule covers these steps, so they are never differentiated
 
 
 class Context:
@@ -30,19 +40,18 @@ class Context:
         self.inputs: list[ir.Value] = []
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
-        self.copy_statements: dict[ir.Value, str] = {}  # what would make each read-only buffer writable
-        self.origins: dict[ir.Value, set[Array]] = {}  # what read-only locals stand for: see aliases.py
-        self.updated_copies: set[ir.Value] = set()  # what `+=` made of read-only arrays
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
-        self.last_failure: tuple[str, Location | None] = ("", None)
-        self.last_return: Location | None = None  # in the function that returned last
         self.jaxprs: dict[Hashable, Any] = {}  # of the JAX functions traced so far
-        self.differentiable = True  # false within a function that has a derivative rule of its own
-        self.callee = ""  # the name of the JAX function that is being compiled
+        self.callee = Callee()
         self.closed = False  # the program can take no further operands
         self.steps = 0
         self.root = self.b.scope
         self._lifted: dict[int, Any] = {}
+        # See Note [Lazy arrays] in arrays/lazy.py, and Note [Aliases] in arrays/overlap.py.
+        self.writes: list[Storage] = []  # in program order
+        self.trips = 1  # how often the ops that are emitted now run, at most
+        self.reloads: dict[ir.Value, Any] = {}  # elements that were computed, and can be loaded instead
+        self.assumed_apart: list[tuple[Storage, Storage]] = []
 
     def step(self) -> None:
         self.steps += 1
@@ -79,10 +88,45 @@ class Context:
         outer, self.guesses = self.guesses, guesses
         guesses.start_pass()
         try:
-            with self.b.inside() as scope:
+            with self.b.inside() as scope, self.repeating(UNBOUNDED):
                 yield scope
         finally:
             self.guesses = outer
+
+    @contextmanager
+    def compiling(self, callee: Callee) -> Iterator[None]:
+        outer, self.callee = self.callee, callee
+        try:
+            yield
+        finally:
+            self.callee = outer
+
+    @contextmanager
+    def repeating(self, times: int) -> Iterator[None]:
+        outer, self.trips = self.trips, self.trips * max(times, 1)
+        try:
+            yield
+        finally:
+            self.trips = outer
+
+    def reserve(self) -> Place:
+        """Keeps this point of the program open, for as long as its block is."""
+        self.b.scope.ops.append(slot := ir.Slot([], location=self.b.location))
+        return Place(self.b.scope, slot, len(self.writes), self.trips)
+
+    @contextmanager
+    def resuming(self, place: Place) -> Iterator[None]:
+        """Goes back to `place`. The ops of its own block are out of sight, since some come after it."""
+        outer = self.writes, self.trips
+        self.writes, self.trips = self.writes[: place.writes], place.trips
+        try:
+            with self.b.inside(ir.Scope(place.scope.parent)) as scope:
+                self.b.location = place.slot.location
+                yield
+        finally:
+            self.writes, self.trips = outer
+        place.slot.ops.extend(scope.finish().ops)
+        place.scope.defined |= scope.defined
 
     def lift(self, x: Any) -> Any:
         """Makes an array from outside into an operand, and a NumPy scalar into a constant."""
@@ -117,7 +161,7 @@ class Context:
         self.operands.append(pairs.split(x))
         self.inputs.append(ref := ir.Value(pairs.buffer(x.dtype, x.size, "in")))
         if x.ndim:
-            return views.whole(ref, x.shape, Access.INPUT, x.dtype)
+            return layouts.whole(ref, self.root, x.shape, x.dtype, Access.INPUT)
         with self.b.inside(self.root):
             parts = [Num(self.b.load(ref, k), jax.typeof(x).weak_type) for k in range(ref.buffer.size)]
         return (Key if pairs.is_key(x.dtype) else Complex)(*parts) if parts[1:] else parts[0]

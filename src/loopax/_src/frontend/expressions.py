@@ -16,10 +16,8 @@ from loopax._src.frontend import (
     library,
     numba_types,
     operators,
-    ragged,
     statements,
     updates,
-    views,
 )
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import NEXT, VALUE
@@ -28,15 +26,13 @@ from loopax._src.frontend.merge import DEAD
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
     Access,
-    AnyArray,
     Array,
     Dynamic,
-    Formula,
     Num,
     Opaque,
+    Storage,
     Unreachable,
     Unset,
-    Window,
     describe,
     is_static,
 )
@@ -58,7 +54,6 @@ BINARY = {
 }
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-_DEEPEST_FORMULA = 16  # operators; reading an element takes Python's stack for each
 _INSTEAD = {
     ast.NamedExpr: "Assign the name in a statement of its own.",
     ast.Set: "Use a tuple.",
@@ -69,28 +64,6 @@ _INSTEAD = {
 
 def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
     """The value of `node`. Only one that is `used` needs to be the same kind of thing on every path."""
-    return _walk(f, node, used, lambda _: False)
-
-
-def operand(f: Frame, node: ast.expr, later: Sequence[ast.expr] = ()) -> Any:
-    """`evaluate`, for an operation that takes a formula once `later` has been evaluated.
-
-    Within an expression, only a call can write to an array. See Note [Ragged arrays].
-    """
-    return _walk(f, node, True, lambda x: _will_hold(x, later))
-
-
-def _will_hold(x: Formula, later: Sequence[ast.expr]) -> bool:
-    if all(a.access in (Access.INPUT, Access.FROZEN) for a in x.reads):
-        return True
-    return not any(isinstance(inner, ast.Call) for part in later for inner in ast.walk(part))
-
-
-def _operands(f: Frame, *nodes: ast.expr) -> list[Any]:
-    return [operand(f, node, nodes[k + 1 :]) for k, node in enumerate(nodes)]
-
-
-def _walk(f: Frame, node: ast.expr, used: bool, keeps: Callable[[Formula], bool]) -> Any:
     cx = f.cx
     with f.at(node):
         cx.step()
@@ -102,16 +75,16 @@ def _walk(f: Frame, node: ast.expr, used: bool, keeps: Callable[[Formula], bool]
         if isinstance(value, Opaque) and value.scope is None:
             value.scope = cx.b.scope
         value = cx.lift(value)
-        if isinstance(value, Array | Window) and value.access != Access.MUTABLE:
-            _note_origin(f, node, views.memory(value).ref)
-        return ragged.stored(cx, value) if isinstance(value, Formula) and not keeps(value) else value
+        if isinstance(value, Array) and value.access != Access.MUTABLE:
+            _note_origin(f, node, value.storage)
+        return value
 
 
-def _note_origin(f: Frame, node: ast.expr, ref: ir.Value) -> None:
+def _note_origin(f: Frame, node: ast.expr, storage: Storage) -> None:
     """The first words that name a read-only array are where the user must copy it, to write to it."""
-    if ref not in f.cx.copy_statements and isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+    if storage.copy_statement is None and isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
         text = ast.unparse(node)
-        f.cx.copy_statements[ref] = f"{text if text in f.local_names else 'mine'} = {text}.copy()"
+        storage.copy_statement = f"{text if text in f.local_names else 'mine'} = {text}.copy()"
 
 
 def condition(f: Frame, node: ast.expr) -> ir.Value:
@@ -161,7 +134,7 @@ def _bool_op(f: Frame, node: ast.BoolOp) -> Any:
 
 def _compare(f: Frame, node: ast.Compare) -> Any:
     if len(node.ops) == 1 and type(node.ops[0]) in _ORDER:
-        return _relation(f, node.ops[0], *_operands(f, node.left, *node.comparators))
+        return _relation(f, node.ops[0], evaluate(f, node.left), evaluate(f, node.comparators[0]))
 
     def link(op: ast.cmpop, operand: ast.expr, env: flow.Env) -> flow.State:
         right = evaluate(f, operand)
@@ -206,26 +179,22 @@ def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp) -> Any:
     while pending:
         order.append(pending.pop())
         pending += _arithmetic_operands(order[-1])
-    cx, leaves = f.cx, [node for node in order if not _arithmetic_operands(node)]
+    cx = f.cx
     values: dict[ast.expr, Any] = {}
-    depths: dict[ast.expr, int] = {}  # of the formulas
-    inputs: list[Any] = []  # of the operators that give arrays, apart from one another's results
+    fused: set[ast.expr] = set()  # the operators that give arrays
+    inputs: list[Any] = []  # of those, apart from one another's results
     for node in reversed(order):
         if not (parts := _arithmetic_operands(node)):
-            values[node] = operand(f, leaves.pop(), leaves)
+            values[node] = evaluate(f, node)
             continue
         xs = [values.pop(part) for part in parts]
         with f.at(node):
             value = cx.lift(_operate(f, node, xs))
-            if isinstance(value, AnyArray):
-                inputs += [x for x, part in zip(xs, parts, strict=True) if part not in depths]
-                depths[node] = 1 + max(depths.get(part, 0) for part in parts)
+            if isinstance(value, Array):
+                inputs += [x for x, part in zip(xs, parts, strict=True) if part not in fused]
+                fused.add(node)
             if node is not root:
                 cx.step()
-                if isinstance(value, Formula) and not (
-                    depths[node] % _DEEPEST_FORMULA and _will_hold(value, leaves)
-                ):
-                    value = ragged.stored(cx, value)
         values[node] = value
     is_compared = len(f.active) > 1 and isinstance(f.active[-2], ast.Compare)  # which Numba fuses with it
     return numba_types.narrow(cx, value, inputs) if cx.numba and not is_compared else value
@@ -279,16 +248,7 @@ def _dict(f: Frame, node: ast.Dict) -> dict[Any, Any]:
 
 
 def _call(f: Frame, node: ast.Call) -> Any:
-    given = [*node.args, *(word.value for word in node.keywords)]
-    if isinstance(node.func, ast.Attribute) and node.func.attr in library.FUSING_METHODS:
-        with f.at(node.func):
-            callee = library.attribute(f.cx, operand(f, node.func.value, given), node.func.attr)
-    else:
-        callee = evaluate(f, node.func)
-    if library.takes_formulas(callee) and not any(isinstance(arg, ast.Starred) for arg in node.args):
-        args = [operand(f, arg, given[k + 1 :]) for k, arg in enumerate(node.args)]
-    else:
-        args = list(_items(f, node.args))
+    callee, args = evaluate(f, node.func), list(_items(f, node.args))
     keywords = _entries(
         f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords]
     )
@@ -376,7 +336,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Constant: lambda f, node: node.value,
     ast.Name: lambda f, node: f.lookup(node.id),
     ast.Attribute: lambda f, node: library.attribute(f.cx, evaluate(f, node.value), node.attr),
-    ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), operand(f, node.slice)),
+    ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), evaluate(f, node.slice)),
     ast.Slice: _slice,
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),
     ast.List: lambda f, node: list(_items(f, node.elts)),

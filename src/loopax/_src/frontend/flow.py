@@ -13,6 +13,7 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import aliases, merge
+from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.merge import DEAD, Template
 from loopax._src.frontend.values import Num, Unreachable, Unset
@@ -80,12 +81,18 @@ class _Meeting:
             values += template.fill(cx, _lookup(state, exit_, name), lambda e=exit_: _taken(cx, state, e))
         return values
 
-    def build(self, state: State, fresh: Callable[[ir.Type], ir.Value]) -> State:
+    def build(self, cx: Context, state: State, fresh: Callable[[ir.Type], ir.Value]) -> State:
         """`state`, updated with the merged variables."""
         state = {exit_: dict(env) for exit_, env in state.items()}
         for (exit_, name), template in self.templates.items():
-            state.setdefault(exit_, {})[name] = template.build(fresh)
+            state.setdefault(exit_, {})[name] = template.build(cx, fresh)
         return state
+
+    def link(self, cx: Context, merged: State, *sides: State) -> None:
+        meeting = object()
+        for key, template in self.templates.items():
+            if template.has_views:
+                template.link(cx, meeting, *(_lookup(state, *key) for state in (merged, *sides)))
 
     def note_aliases(self, cx: Context, merged: State, *sides: State) -> State:
         for key, template in self.templates.items():
@@ -120,7 +127,9 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State
     with cx.b.inside(second):
         ys = meeting.fill(cx, two)
     results = iter(cx.b.join(c, first, xs, second, ys))
-    return meeting.note_aliases(cx, meeting.build(kept, lambda _: next(results)), one, two)
+    merged = meeting.build(cx, kept, lambda _: next(results))
+    meeting.link(cx, merged, one, two)
+    return meeting.note_aliases(cx, merged, one, two)
 
 
 def choose(cx: Context, c: ir.Value, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
@@ -183,13 +192,16 @@ def loop(
     header = _Meeting({slot: merge.guess(cx, env[slot[1]], guesses.templates.get(slot)) for slot in carried})
     unset = {name: _MAYBE_UNSET for name in assigned if name not in env}
     retest: list[Step] = [lambda env: {NEXT: {**env, _GO: Num(test(env))}}] if test else []
-    steps = cx.steps
+    steps, assumed = cx.steps, len(cx.assumed_apart)
     end: State = {}
     for _ in range(_MOST_PASSES):
         cx.steps = steps
+        del cx.assumed_apart[assumed:]
         with cx.loop_pass(guesses) as scope:
             counter = scope.param(count.dtype)
-            start = header.build({NEXT: {**env, **unset}}, scope.param)
+            start = header.build(cx, {NEXT: {**env, **unset}}, scope.param)
+            if not guesses.has_aliases:
+                header.link(cx, start, {NEXT: env}, {})
             header.note_aliases(cx, start, {NEXT: env}, end)
             end = resume(cx, _attempt(lambda: body(dict(start[NEXT]), counter)), CONTINUE)  # noqa: B023
             end = sequence(cx, end, retest)
@@ -197,9 +209,15 @@ def loop(
         settled = {
             slot: merge.template(cx, _lookup(start, *slot), _lookup(end, *slot), inner) for slot in carried
         }
-        if settled == header.templates:
+        if settled != header.templates:
+            header = _Meeting(settled)
+            continue
+        if guesses.has_aliases:
             break
-        header = _Meeting(settled)
+        header.link(cx, start, {NEXT: env}, end)
+        guesses.has_aliases = any(overlap.may_be_same(*pair) for pair in cx.assumed_apart[assumed:])
+        if not guesses.has_aliases:
+            break
     else:
         raise KernelError(
             "The types in this loop do not settle.", "Give its variables their dtypes before it."
@@ -216,13 +234,14 @@ def loop(
     before: State = {"no exit yet": {}}
     trailer = _Meeting.of(cx, outgoing, before, inner)
     inits = header.fill(cx, {NEXT: env}) + trailer.fill(cx, before)
-    trailer.build({}, scope.param)
+    trailer.build(cx, {}, scope.param)
     with b.inside(scope):
         yields = [b.op("and", _taken(cx, end, NEXT), again), *header.fill(cx, end), *trailer.fill(cx, end)]
     results = iter(b.close_loop(count, go, inits, scope.finish(yields), origin=origin))
-    state = trailer.build(
-        header.build({NEXT: {**env, **unset}}, lambda _: next(results)), lambda _: next(results)
-    )
+    state = header.build(cx, {NEXT: {**env, **unset}}, lambda _: next(results))
+    header.link(cx, state, {NEXT: env}, end)
+    state = trailer.build(cx, state, lambda _: next(results))
+    trailer.link(cx, state, end)
     header.note_aliases(cx, state, {NEXT: env}, end)
     trailer.note_aliases(cx, state, end)
     if not finishes:

@@ -16,6 +16,7 @@ class Guesses:
 
     def __init__(self) -> None:
         self.templates: dict[Any, Any] = {}
+        self.has_aliases = False  # arrays that were taken to be apart turned out to meet
         self._inner: dict[Hashable, Guesses] = defaultdict(Guesses)
         self._met: Counter[Hashable] = Counter()
 

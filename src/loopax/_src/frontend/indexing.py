@@ -1,41 +1,43 @@
 """Subscripts: checked indices, slices, masks, and look-ups in tuples."""
 
-import dataclasses
 import operator
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, lengths, merge, ragged, ufuncs, views
+from loopax._src.frontend import merge, ndarrays, slices, ufuncs
+from loopax._src.frontend.arrays import elements, gathers, indices, lazy, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
 from loopax._src.frontend.promotion import cast, kind_of
 from loopax._src.frontend.values import (
-    AnyArray,
     Array,
     Dynamic,
     Extent,
+    Flat,
+    Int,
     Num,
     Unset,
-    Window,
     describe,
     extents_of,
-    has_pairs,
     is_number,
     is_static,
+    most,
     static_int,
 )
 
 
 def read(cx: Context, container: Any, key: Any) -> Any:
-    if isinstance(container, Array | Window):
-        key = arrays.from_nested(cx, key) if isinstance(key, list) else key
+    if isinstance(container, Flat) and not is_number(key):  # it gives a copy
+        return read(cx, views.reshape(cx, lazy.copy(cx, container.base), container.shape), key)
+    if isinstance(container, Array):
+        key = ndarrays.from_nested(cx, key) if isinstance(key, list) else key
         if _is_mask(key):
-            return ragged.select(cx, container, _fitted(cx, key, container))
-        if isinstance(key, AnyArray):
+            return gathers.compress(cx, container, _fitted(cx, key, container))
+        if isinstance(key, Array):
             return _gather(cx, container, key)
-        return arrays.settle(cx, view(cx, container, key))
+        return ndarrays.settle(cx, view(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
         return Deferred(operator.getitem, (container, key), {})
     if isinstance(container, Dynamic):
@@ -50,62 +52,57 @@ def read(cx: Context, container: Any, key: Any) -> Any:
     return run_static(operator.getitem, container, key)
 
 
-def target(cx: Context, container: Any, key: Any) -> Array | Window:
+def target(cx: Context, container: Any, key: Any) -> Array:
     """The view that an assignment to `container[key]` writes."""
-    if not isinstance(container, Array | Window):
+    if not isinstance(container, Array):
         raise KernelError(
             f"Only arrays can be written to, not {describe(container)}.",
             "Make a local array, as in np.zeros(n), or build a new tuple or dict.",
         )
-    ufuncs.check_writable(cx, container)
+    ufuncs.check_writable(container.base if isinstance(container, Flat) and is_number(key) else container)
     return view(cx, container, key)
 
 
 def write(cx: Context, container: Any, key: Any, value: Any) -> None:
-    if _is_mask(key) and len(key.shape) == len(extents_of(container)) and is_number(value):
+    if _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
         whole = target(cx, container, ...)
-        new = arrays.scalar(whole.dtype, arrays.parts_of(cx, value, whole.dtype))
-        mask = ufuncs.apart(cx, _fitted(cx, key, whole), whole)
-        ragged.fill(cx, whole, lambda chosen, old: merge.choice(cx, chosen.value, new, old), mask, whole)
+        new, mask = ndarrays.element_of(cx, value, whole.dtype), _fitted(cx, key, whole)
+        maps.assign(cx, whole, mask, lambda old, is_chosen: elements.select(cx.b, is_chosen, new, old))
     else:
-        value = arrays.from_sequence(cx, value)
+        value = ndarrays.from_sequence(cx, value)
         ufuncs.assign(cx, target(cx, container, key), value)
 
 
-def view(cx: Context, a: Array | Window, key: Any) -> Array | Window:
+def view(cx: Context, a: Array, key: Any) -> Array:
+    if is_number(key) and a.shape:
+        return ndarrays.row(cx, a, [_checked(cx, key, a.shape[0], "axis 0 with size ")])
     keys = [cx.lift(part) for part in (key if isinstance(key, tuple) else (key,))]
     named = sum(part is not None and part is not ... for part in keys)
     dots = [position for position, part in enumerate(keys) if part is ...] or [len(keys)]
-    if named > len(a.shape) or len(dots) > 1:
+    if named > a.ndim or len(dots) > 1:
         raise KernelError(f"Too many indices for {describe(a)}.", "Give at most one index for each axis.")
-    keys[dots[0] : dots[0] + 1] = [slice(None)] * (len(a.shape) - named)
-    memory = views.memory(a)
-    offset, axes = memory.offset, iter(enumerate(zip(a.shape, memory.strides, strict=True)))
-    zero = ir.Const(offset.dtype, 0)
+    keys[dots[0] : dots[0] + 1] = [slice(None)] * (a.ndim - named)
     shape: list[Extent] = []
-    strides: list[ir.Value] = []
+    starts: list[Int] = []
+    steps: list[views.Steps] = []
     for part in keys:
+        axis = len(starts)
         if part is None:
             shape.append(1)
-            strides.append(zero)
-            continue
-        axis, (extent, stride) = next(axes)
-        if isinstance(part, slice):
-            start, length, step = _slice(cx, part, extent)
+        elif isinstance(part, slice):
+            start, length, step = _slice(cx, part, a.shape[axis])
+            starts.append(indices.of(cx, start))
+            steps.append({len(shape): indices.of(cx, step)})
             shape.append(length)
-            strides.append(arrays.advance(cx, zero, step, stride))
         else:
-            start = _checked(cx, part, extent, f"axis {axis} with size ")
-        offset = arrays.advance(cx, offset, start, stride)
-    room = lengths.room(shape)
-    return views.window(
-        dataclasses.replace(memory, offset=offset, shape=room, strides=tuple(strides)), tuple(shape)
-    )
+            starts.append(indices.of(cx, _checked(cx, part, a.shape[axis], f"axis {axis} with size ")))
+            steps.append({})
+    return views.affine(cx, a, tuple(shape), starts, steps)
 
 
 def _checked(cx: Context, i: Any, extent: Extent, where: str) -> ir.Value:
     """The position that the Python index `i` names. The item fails if there is none."""
-    b, index = cx.b, _integer(cx, i, lengths.most(extent))
+    b, index = cx.b, _integer(cx, i, most(extent))
     n = ir.Const(index.dtype, extent) if isinstance(extent, int) else b.convert(extent.value, index.dtype)
     position = b.op("wrap", index, n) if dtypes.is_signed(index.dtype) else index
     text = f" is out of bounds for {where}"
@@ -115,20 +112,20 @@ def _checked(cx: Context, i: Any, extent: Extent, where: str) -> ir.Value:
 
 
 def _is_mask(key: Any) -> bool:
-    return isinstance(key, AnyArray) and key.dtype == dtypes.BOOL
+    return isinstance(key, Array) and key.dtype == dtypes.BOOL
 
 
-def _fitted(cx: Context, mask: AnyArray, a: Array | Window) -> AnyArray:
+def _fitted(cx: Context, mask: Array, a: Array) -> Array:
     """`mask`, which must have the shape of the leading axes of `a`."""
-    axes = list(zip(mask.shape, a.shape, strict=False))
-    if len(axes) < len(mask.shape) or any(lengths.are_known((n, m)) and n != m for n, m in axes):
+    leading = a.shape[: mask.ndim]
+    if indices.differ(mask.shape, leading):
         raise KernelError(
             f"As a mask, {describe(mask)} does not match {describe(a)}.", "Give the arrays matching shapes."
         )
-    for n, m in axes:
+    for n, m in zip(mask.shape, leading, strict=True):
         failure = ir.Failure("IndexError", ("a mask of length ", " does not match an axis of size ", ""))
-        lengths.require_equal(cx, n, m, failure)
-    return mask
+        indices.require_equal(cx, n, m, failure)
+    return views.resized(cx, mask, leading)
 
 
 def _integer(cx: Context, i: Any, extent: int) -> ir.Value:
@@ -168,7 +165,7 @@ def _slice(cx: Context, key: slice, extent: Extent) -> tuple[ir.Value | int, Ext
             _integer(cx, part, 0)  # refuses the others
     if isinstance(extent, int) and (width := _width(key)) > 0:
         return _fixed_slice(cx, key, width, extent)
-    return lengths.sliced(cx, key, extent)
+    return slices.clamp(cx, key, extent)
 
 
 def _width(key: slice) -> int:
@@ -201,20 +198,9 @@ def _fixed_slice(cx: Context, key: slice, width: int, extent: int) -> tuple[ir.V
     return position, len(range(0, width, step)), step
 
 
-def _gather(cx: Context, a: Array | Window, indices: AnyArray) -> AnyArray:
-    _integer(cx, indices if has_pairs(indices) else Num(ir.Value(indices.dtype)), 0)
-    shape, rank = indices.shape + a.shape[1:], len(indices.shape)
-
-    def row(index: arrays.Index) -> Any:
-        return read(cx, a, arrays.get(cx, indices, index))
-
-    if not lengths.are_known(shape):
-        return ragged.formula(
-            cx, a.dtype, shape, lambda index: arrays.get(cx, row(index[:rank]), index[rank:]), (a, indices)
-        )
-    result = arrays.new(cx, a.dtype, shape)
-    arrays.each(cx, shape[:rank], lambda at: arrays.fill(cx, arrays.at(cx, result, at), lambda x: x, row(at)))
-    return result
+def _gather(cx: Context, a: Array, chosen: Array) -> Array:
+    positions = ufuncs.apply(cx, lambda i: Num(_checked(cx, i, a.shape[0], "axis 0 with size ")), chosen)
+    return gathers.take(cx, a, positions)
 
 
 def _pick(cx: Context, items: Any, i: Num) -> Any:

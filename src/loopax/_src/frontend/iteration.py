@@ -8,10 +8,10 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, scalars
+from loopax._src.frontend import ndarrays, scalars
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import AnyArray, Num, Opaque, describe, static_int
+from loopax._src.frontend.values import Array, Num, Opaque, describe, static_int
 
 Position = ir.Value | int
 
@@ -28,9 +28,9 @@ def iterate(cx: Context, x: Any) -> Iteration:
     x = cx.lift(x)
     if isinstance(x, Iteration):
         return x
-    if isinstance(x, AnyArray):
+    if isinstance(x, Array):
         n = x.shape[0]
-        return Iteration(n if isinstance(n, int) else n.value, lambda k: arrays.get(cx, x, [k]))
+        return Iteration(n if isinstance(n, int) else n.value, lambda k: ndarrays.get(cx, x, [k]))
     if isinstance(x, range):
         start = ir.Const(cx.int if dtypes.holds(cx.int, *sorted((x.start, x.stop))) else INT64, x.start)
         return Iteration(
@@ -68,8 +68,7 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
         return run_static(range, *known)
     kinds = [kind_of(cx, arg) for arg in args]
     if any(
-        isinstance(arg, AnyArray) or dtypes.is_float(kind.dtype)
-        for arg, kind in zip(args, kinds, strict=True)
+        isinstance(arg, Array) or dtypes.is_float(kind.dtype) for arg, kind in zip(args, kinds, strict=True)
     ):
         raise KernelError(
             "`range` takes integers.", "Convert its bounds with int(...), or write a `while` loop."
@@ -104,7 +103,7 @@ def _number(cx: Context, k: Position) -> Any:
 
 def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
     inner, dtype = iterate(cx, iterable), kind_of(cx, start).dtype
-    if dtypes.is_float(dtype) or isinstance(start, AnyArray):
+    if dtypes.is_float(dtype) or isinstance(start, Array):
         raise KernelError("`enumerate` starts from an integer.", "Convert the start with int(...).")
     if isinstance(start, Num):  # it counts in Python's integers, whatever the dtype of the start
         holding = next(d for d in (cx.int, INT64, dtype) if dtypes.holds(d, *dtypes.bounds(dtype)))

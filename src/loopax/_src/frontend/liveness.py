@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from loopax._src.frontend.source import Definition, assigned_names
 
@@ -13,15 +13,37 @@ _FACTS = ("shape", "ndim", "size", "dtype")  # reading these does not read an ar
 
 def read_later(definition: Definition, active: Sequence[ast.AST]) -> Names:
     """The names whose present values may be read once the last of the nested nodes `active` is done."""
-    after = _live_after(definition)
+    after = _live_after(definition, _reads)
     step = next((node for node in reversed(active) if node in after), None)
     if step is None:  # as in the default of a parameter
         return frozenset(_reads(definition))
     return after[step] - _bound(step) | frozenset(_reads(step, skipping=active[-1]))
 
 
+@functools.lru_cache(maxsize=4096)
+def names_in(statement: ast.stmt) -> Names:
+    return frozenset(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+
+
+def last_uses(definition: Definition, statement: ast.stmt) -> Names:
+    """The names in a simple statement of whose values nothing at all is asked afterwards."""
+    needed = _live_after(definition, _mentions).get(statement)
+    return frozenset() if needed is None else names_in(statement) - needed
+
+
 def _bound(step: ast.AST) -> Names:
-    return frozenset(() if isinstance(step, ast.AugAssign) else assigned_names(step))
+    binds = not isinstance(step, ast.AugAssign) and not (
+        isinstance(step, ast.AnnAssign) and step.value is None
+    )
+    return frozenset(assigned_names(step) if binds else ())
+
+
+def _mentions(root: ast.AST) -> Iterator[str]:
+    for node in ast.walk(root):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            yield node.id
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
 
 
 def _reads(root: ast.AST, skipping: ast.AST | None = None) -> Iterator[str]:
@@ -45,24 +67,26 @@ def _is_fact(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "len"
 
 
-def _captured(inner: Definition) -> Names:
+def _captured(inner: Definition, reads: Callable[[ast.AST], Iterator[str]] = _reads) -> Names:
     parameters = {node.arg for node in ast.walk(inner.args) if isinstance(node, ast.arg)}
     own = assigned_names(*inner.body) if isinstance(inner, ast.FunctionDef) else ()
-    return frozenset(_reads(inner)).difference(parameters, own)
+    return frozenset(reads(inner)).difference(parameters, own)
 
 
 @functools.lru_cache(maxsize=64)
-def _live_after(definition: Definition) -> dict[ast.AST, Names]:
+def _live_after(definition: Definition, reads: Callable[[ast.AST], Iterator[str]]) -> dict[ast.AST, Names]:
     """For each simple statement, test and iterable, the names that may be read after it."""
     if isinstance(definition, ast.Lambda):
         return {definition.body: frozenset()}
     inner = [n for n in ast.walk(definition) if isinstance(n, ast.Lambda | ast.FunctionDef)][1:]
-    always = frozenset().union(*map(_captured, inner))  # an inner function may be called at any time
+    always = frozenset().union(
+        *(_captured(node, reads) for node in inner)
+    )  # an inner function may be called at any time
     after: dict[ast.AST, Names] = {}
 
     def step(node: ast.AST, live: Names) -> Names:
         after[node] = live | always
-        return live - _bound(node) | frozenset(_reads(node))
+        return live - _bound(node) | frozenset(reads(node))
 
     def block(nodes: Sequence[ast.stmt], live: Names, on_break: Names, on_continue: Names) -> Names:
         for node in reversed(nodes):

@@ -6,6 +6,7 @@ carries of a loop. An array is merged by reference, so that names alias as they 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
-from loopax._src.frontend import aliases, arrays, lengths, pairs, ragged, views
+from loopax._src.frontend import aliases, layouts, ndarrays, pairs
+from loopax._src.frontend.arrays import indices, lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, kind_of, unify
 from loopax._src.frontend.values import (
@@ -23,13 +25,16 @@ from loopax._src.frontend.values import (
     Complex,
     Dynamic,
     Extent,
+    Int,
     Length,
     Num,
     Pair,
+    Storage,
     Unset,
-    Window,
     describe,
+    is_known,
     is_number,
+    most,
 )
 
 DEAD: Any = object()
@@ -56,7 +61,7 @@ class _Length(_Slot):
 
 @dataclass(frozen=True)
 class _View:
-    parts: tuple[ir.Value | _Slot, ...]  # the buffer, the offset and the strides
+    parts: tuple[Any, ...]  # each its value or a slot: the storage, the offset and the strides
     shape: tuple[Extent | _Length, ...]
     dtype: DType
     access: Access
@@ -72,17 +77,27 @@ class Template:
     def has_views(self) -> bool:
         return any(isinstance(leaf, _View) for leaf in self.leaves)
 
-    def build(self, fresh: Callable[[ir.Type], ir.Value]) -> Any:
+    def build(self, cx: Context, fresh: Callable[[ir.Type], ir.Value]) -> Any:
         """The merged value, with `fresh` called for each slot in turn."""
-        value = jax.tree.unflatten(self.tree, [_build(leaf, fresh) for leaf in self.leaves])
+        value = jax.tree.unflatten(self.tree, [_build(cx, leaf, fresh) for leaf in self.leaves])
         return _reordered(value, iter(self.key_orders)) if self.key_orders else value
 
     def fill(self, cx: Context, value: Any, reached: Callable[[], ir.Value]) -> list[ir.Value]:
         """What one path puts in the slots. Where `reached()` is false, `value` may be garbage."""
+        return [x for pair in self._paired(cx, value) for x in _fill(cx, *pair, reached)]
+
+    def link(self, cx: Context, meeting: object, merged: Any, *sides: Any) -> None:
+        """Tells the new storages of `merged` which they are on each path. See Note [Aliases]."""
+        for (leaf, new), *olds in zip(*(self._paired(cx, value) for value in (merged, *sides)), strict=True):
+            if isinstance(leaf, _View) and isinstance(leaf.parts[0], _Slot):
+                new.storage.sources = [None if old is DEAD else cx.lift(old).storage for _, old in olds]
+                new.storage.meeting = meeting
+
+    def _paired(self, cx: Context, value: Any) -> Iterator[tuple[_Same | Kind | _View, Any]]:
         if value is not DEAD and self.tree.num_nodes > 1:
             value = _widened(_opened(cx, value), jax.tree.unflatten(self.tree, [0] * len(self.leaves)))
         leaves = [DEAD] * len(self.leaves) if value is DEAD else jax.tree.leaves(value)
-        return [x for pair in zip(self.leaves, leaves, strict=False) for x in _fill(cx, *pair, reached)]
+        return zip(self.leaves, leaves, strict=False)
 
 
 class _Conflict(Exception):
@@ -188,10 +203,8 @@ def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
             and (x.shape, x.dtype) == (hint.shape, hint.dtype)
         ):
             parts = zip(hint.parts, _parts(x), strict=True)
-            ref, offset, *strides = (
-                ir.Value(old.type) if isinstance(old, _Slot) else new for old, new in parts
-            )
-            leaf = _view(cx, x, Array(ref, offset, tuple(strides), x.shape, hint.access, x.dtype), ())
+            kept = tuple(old if isinstance(old, _Slot) else new for old, new in parts)
+            leaf = _view(cx, x, _build(cx, dataclasses.replace(hint, parts=kept), ir.Value), ())
         leaves.append(leaf)
     return Template(first.tree, tuple(leaves), first.key_orders)
 
@@ -200,7 +213,9 @@ def choice(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:
     """`x if c else y`, of values that exist already."""
     merged = template(cx, x, y, ())
     results = iter(cx.b.if_(c, *(lambda z=z: merged.fill(cx, z, lambda: ir.TRUE) for z in (x, y))))
-    chosen = merged.build(lambda _: next(results))
+    chosen = merged.build(cx, lambda _: next(results))
+    if merged.has_views:
+        merged.link(cx, merged, chosen, x, y)
     aliases.note_meeting(cx, chosen, x, y)
     return chosen
 
@@ -213,16 +228,19 @@ def _equal(x: Any, y: Any) -> bool:
     return x is y or (type(x) is type(y) and isinstance(x, int | float | str) and repr(x) == repr(y))
 
 
-def _parts(a: Array | Window) -> tuple[ir.Value, ...]:
-    a = views.memory(a)
-    return (a.ref, a.offset, *a.strides)
+def _parts(a: Array) -> tuple[Any, ...]:
+    return (a.storage, a.offset, *a.strides)
+
+
+def _ends(part: Storage | Int, inner: Container[object]) -> bool:
+    return (part.scope if isinstance(part, Storage) else part) in inner
 
 
 def _leaf(cx: Context, x: Any, y: Any, inner: Container[object]) -> _Same | Kind | _View:
     if _equal(x, y) and not isinstance(x, Dynamic):
         return _Same(x)
     x, y = cx.lift(x), cx.lift(y)
-    if isinstance(x, Array | Window) and isinstance(y, Array | Window):
+    if isinstance(x, Array) and isinstance(y, Array):
         return _view(cx, x, y, inner)
     if _equal(x, y) and (x.value if isinstance(x, Num) else getattr(x, "scope", None)) not in inner:
         return _Same(x)
@@ -231,62 +249,63 @@ def _leaf(cx: Context, x: Any, y: Any, inner: Container[object]) -> _Same | Kind
     raise _Conflict(x, y)
 
 
-def _shape(
-    cx: Context, x: Array | Window, y: Array | Window, inner: Container[object]
-) -> Iterator[Extent | _Length]:
+def _shape(cx: Context, x: Array, y: Array, inner: Container[object]) -> Iterator[Extent | _Length]:
     if len(x.shape) != len(y.shape):
         raise _Conflict(x, y)
     for n, m in zip(x.shape, y.shape, strict=True):
         if n == m and (isinstance(n, int) or n.value not in inner):
             yield n
-        elif lengths.are_known((n, m)):
+        elif is_known((n, m)):
             raise _Conflict(x, y)
         else:
-            yield _Length(cx.index, max(lengths.most(n), lengths.most(m)))
+            yield _Length(cx.index, max(most(n), most(m)))
 
 
-def _view(cx: Context, x: Array | Window, y: Array | Window, inner: Container[object]) -> _Same | _View:
+def _view(cx: Context, x: Array, y: Array, inner: Container[object]) -> _Same | _View:
     shape = tuple(_shape(cx, x, y, inner))
-    if x is y and shape == x.shape and not any(part in inner for part in _parts(x)):
+    if x is y and shape == x.shape and not any(_ends(part, inner) for part in _parts(x)):
         return _Same(x)
     if x.dtype != y.dtype and (pairs.is_key(x.dtype) or pairs.is_key(y.dtype)):
         raise _Conflict(x, y)
-    dtype = arrays.common_dtype(cx, [views.memory(x), views.memory(y)])
+    dtype = ndarrays.common_dtype(cx, [x, y])
     accesses = {x.access, y.access}
     if accesses <= {Access.INPUT, Access.FROZEN}:
         access = Access.INPUT if accesses == {Access.INPUT} and x.dtype == y.dtype else Access.FROZEN
     else:
         access = Access.MUTABLE if accesses == {Access.MUTABLE} else Access.MIXED
     sides = []
-    for a in map(views.memory, (x, y)):
-        if a.dtype != dtype and a.access not in (Access.INPUT, Access.FROZEN):
+    for a in (x, y):
+        if a.dtype != dtype and a.access.may_change:
             raise _Conflict(x, y)
         if _is_copied(a, dtype, access):
-            a = views.whole(ir.Value(pairs.buffer(dtype, a.size, "local")), a.shape, access, dtype)
+            a = layouts.whole(
+                ir.Value(pairs.buffer(dtype, a.size, "local")), cx.b.scope, a.shape, dtype, access
+            )
         sides.append(a)
-    buffer = max((a.ref.buffer for a in sides), key=lambda buffer: buffer.size)
-    types: list[ir.Type] = [buffer, *[buffer.index_type] * (len(x.shape) + 1)]
-    parts = zip(*map(_parts, sides), types, strict=True)
-    return _View(
-        tuple(p if p == q and p not in inner else _Slot(t) for p, q, t in parts), shape, dtype, access
-    )
+    types = [max((a.storage.type for a in sides), key=lambda buffer: buffer.size), *[cx.index] * (x.ndim + 1)]
+    both = zip(*map(_parts, sides), types, strict=True)
+    parts = tuple(p if p == q and not _ends(p, inner) else _Slot(type_) for p, q, type_ in both)
+    if parts[0] is x.storage:  # the merged view finds its elements by its strides alone
+        lazy.buffer_of(cx, x)
+    return _View(parts, shape, dtype, access)
 
 
-def _is_copied(a: Array | Window, dtype: DType, access: Access) -> bool:
+def _is_copied(a: Array, dtype: DType, access: Access) -> bool:
     """A read-only array is copied to meet a local or another dtype. No one can tell."""
     return a.dtype != dtype or (a.access == Access.INPUT and access != Access.INPUT)
 
 
-def _build(leaf: _Same | Kind | _View, fresh: Callable[[ir.Type], ir.Value]) -> Any:
+def _build(cx: Context, leaf: _Same | Kind | _View, fresh: Callable[[ir.Type], ir.Value]) -> Any:
     if isinstance(leaf, _Same):
         return leaf.value
     if isinstance(leaf, Kind):
         return Num(fresh(leaf.dtype), leaf.weak, leaf.span, leaf.python)
-    ref, offset, *strides = (fresh(part.type) if isinstance(part, _Slot) else part for part in leaf.parts)
+    storage, offset, *strides = (fresh(part.type) if isinstance(part, _Slot) else part for part in leaf.parts)
+    if isinstance(storage, ir.Value):
+        storage = Storage(storage.buffer, cx.b.scope, storage, sources=None)
     shape = tuple(Length(fresh(n.type), n.most) if isinstance(n, _Length) else n for n in leaf.shape)
-    return views.window(
-        Array(ref, offset, tuple(strides), lengths.room(shape), leaf.access, leaf.dtype), shape
-    )
+    offset, *strides = (indices.of(cx, n) for n in (offset, *strides))
+    return Array(shape, leaf.dtype, storage, offset, tuple(strides), leaf.access)
 
 
 def _fill(
@@ -299,12 +318,10 @@ def _fill(
         yield ir.Undef(leaf.dtype) if x is DEAD else cast(cx, x, leaf.dtype, wrap=True)
         return
     if x is not DEAD and _is_copied(x, leaf.dtype, leaf.access):
-        source, x = x, ragged.new(cx, leaf.dtype, x.shape)
-        cx.b.if_(reached(), lambda: ragged.fill(cx, x, lambda element: element, source), list)
-    for position, part in enumerate(leaf.parts):
-        if isinstance(part, _Slot):
-            value = ir.Undef(part.type) if x is DEAD else _parts(x)[position]
-            yield value if isinstance(part.type, ir.Buffer) else cx.b.convert(value, part.type)
-    for axis, n in enumerate(leaf.shape):
-        if isinstance(n, _Length):
-            yield ir.Undef(n.type) if x is DEAD else lengths.value(cx, x.shape[axis])
+        source, x = x, lazy.new(cx, leaf.dtype, x.shape)
+        cx.b.if_(reached(), lambda: lazy.initialize(cx, x, source), list)
+    for position, part in enumerate((*leaf.parts, *leaf.shape)):
+        if isinstance(part, _Slot) and x is DEAD:
+            yield ir.Undef(part.type)
+        elif isinstance(part, _Slot):
+            yield indices.value(cx, (*_parts(x), *x.shape)[position]) if position else lazy.buffer_of(cx, x)

@@ -18,10 +18,10 @@ import numpy as np
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
-from loopax._src.frontend import arrays, scalars, ufuncs
+from loopax._src.frontend import ndarrays, scalars, ufuncs
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, promote
-from loopax._src.frontend.values import Access, AnyArray, Array, Complex, Num, has_pairs, is_number
+from loopax._src.frontend.values import Access, Array, Complex, Num, has_pairs, is_number
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,11 @@ def _distance(cx: Context, x: Any, type_: Declared) -> int:
     x = cx.lift(x)
     if isinstance(type_, tuple) and isinstance(x, tuple):
         return sum(_distance(cx, *pair) for pair in zip(x, type_, strict=False))
-    if type_ is None or not (is_number(x) or isinstance(x, AnyArray | Complex)):
+    if type_ is None or not (is_number(x) or isinstance(x, Array | Complex)):
         return _EXACT
-    if isinstance(type_, tuple) or isinstance(type_, _ArrayOf) != isinstance(x, AnyArray):
+    if isinstance(type_, tuple) or isinstance(type_, _ArrayOf) != isinstance(x, Array):
         return _UNFIT
-    have, want = arrays.dtype_of(cx, x), type_.dtype if isinstance(type_, _ArrayOf) else type_
+    have, want = ndarrays.dtype_of(cx, x), type_.dtype if isinstance(type_, _ArrayOf) else type_
     if is_number(x) and kind_of(cx, x).weak and have != BOOL:
         have = FLOAT64 if dtypes.is_float(have) else UINT64 if have == UINT64 else INT64
     if have == want:
@@ -104,7 +104,7 @@ def convert(cx: Context, x: Any, type_: Declared) -> Any:
     if type(x) is int and dtypes.is_signed(type_) and dtypes.holds(type_, x, x):
         return x  # it may be a size, which must stay static
     if isinstance(x, Complex) or is_number(x):
-        return arrays.scalar(type_, arrays.parts_of(cx, x, type_, wrap=True))
+        return ndarrays.scalar(ndarrays.element_of(cx, x, type_, wrap=True))
     return x
 
 
@@ -136,7 +136,7 @@ def _greatest(x: ir.Value, depth: int = 6) -> int:
 
 
 def _is_integral(cx: Context, x: Any) -> bool:
-    is_real = is_number(x) or (isinstance(x, AnyArray) and not has_pairs(x))
+    is_real = is_number(x) or (isinstance(x, Array) and not has_pairs(x))
     return is_real and not dtypes.is_float(kind_of(cx, x).dtype)
 
 
@@ -201,7 +201,7 @@ def _unary(cx: Context, name: str, x: Any) -> Any:
 
 def narrow(cx: Context, result: Any, inputs: Sequence[Any]) -> Any:
     """The array `result` in the dtype of NumPy's ufuncs, where a Python integer counts as an int64."""
-    if not isinstance(result, AnyArray) or not all(_is_integral(cx, x) for x in inputs):
+    if not isinstance(result, Array) or not all(_is_integral(cx, x) for x in inputs):
         return result
     found = [kind_of(cx, x).dtype for x in inputs]
     kind = Kind(functools.reduce(np.promote_types, found))
@@ -221,4 +221,4 @@ def rebound(cx: Context, old: Any, new: Any) -> Any:
         return new
     if (old.dtype, new.dtype) != (dtypes.INT32, INT64) or old.access != Access.MUTABLE:
         return new
-    return arrays.copy(cx, new, old.dtype)
+    return ndarrays.copy(cx, new, old.dtype)

@@ -7,10 +7,9 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, reductions, scalars, traced, ufuncs
+from loopax._src.frontend import iteration, ndarrays, reductions, scalars, traced, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.values import (
-    AnyArray,
     Array,
     Complex,
     Dynamic,
@@ -19,6 +18,7 @@ from loopax._src.frontend.values import (
     describe,
     has_pairs,
     is_number,
+    is_ragged,
     is_static,
     static_int,
 )
@@ -26,8 +26,8 @@ from loopax._src.frontend.values import (
 
 def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     """`name` is the operator's name in Python's `operator` module."""
-    if isinstance(x, AnyArray) or isinstance(y, AnyArray):
-        x, y = arrays.from_sequence(cx, x), arrays.from_sequence(cx, y)
+    if isinstance(x, Array) or isinstance(y, Array):
+        x, y = ndarrays.from_sequence(cx, x), ndarrays.from_sequence(cx, y)
         if name == "matmul":
             return _on_pairs(cx, name, x, y) if has_pairs(x) or has_pairs(y) else reductions.matmul(cx, x, y)
         return ufuncs.apply(cx, functools.partial(binary, cx, name), x, y)
@@ -59,10 +59,10 @@ def unary(cx: Context, name: str, x: Any) -> Any:
 
 
 def truth(cx: Context, x: Any) -> ir.Value:
-    if isinstance(x, AnyArray):
-        if not isinstance(x, Array) or x.size != 1:
+    if isinstance(x, Array):
+        if is_ragged(x) or x.size != 1:
             raise KernelError("The truth of an array is ambiguous.", "Use a.any() or a.all().")
-        x = arrays.get(cx, x, [0] * len(x.shape))
+        x = ndarrays.get(cx, x, [0] * len(x.shape))
     if isinstance(x, Complex):
         return cx.b.op("or", scalars.truth(cx, x.first), scalars.truth(cx, x.second))
     if isinstance(x, Pair):
@@ -75,7 +75,7 @@ def truth(cx: Context, x: Any) -> ir.Value:
 def contains(cx: Context, container: Any, x: Any) -> ir.Value:
     if is_static(x) and (isinstance(container, dict) or is_static(container)):
         return ir.Const(BOOL, run_static(operator.contains, container, x))
-    if isinstance(container, AnyArray):
+    if isinstance(container, Array):
         return truth(cx, reductions.reduce(cx, "any", binary(cx, "eq", container, x)))
     found: ir.Value = ir.FALSE
     for item in iteration.unroll(

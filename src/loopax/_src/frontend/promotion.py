@@ -8,7 +8,7 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.values import AnyArray, Num, describe, has_pairs
+from loopax._src.frontend.values import Array, Num, describe, has_pairs
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
@@ -34,7 +34,7 @@ class Kind(NamedTuple):
 def kind_of(cx: Context, x: Any) -> Kind:
     if isinstance(x, Num):
         return Kind(x.dtype, x.weak, x.span, x.python)
-    if isinstance(x, AnyArray) and not has_pairs(x):
+    if isinstance(x, Array) and not has_pairs(x):
         return Kind(x.dtype)
     if isinstance(x, bool):
         return Kind(BOOL, True, (x, x))
@@ -52,7 +52,7 @@ def cast(cx: Context, x: Any, dtype: DType, wrap: bool = False) -> ir.Value:
     """The number `x` as `dtype`. A literal must fit, unless `wrap` says that the user asked for the cast."""
     if isinstance(x, Num):
         return cx.b.convert(x.value, dtype)
-    if isinstance(x, AnyArray):
+    if isinstance(x, Array):
         raise KernelError(f"A scalar is needed here, not {describe(x)}.", "Index the array, or reduce it.")
     kind_of(cx, x)
     if isinstance(x, float):

@@ -1,40 +1,38 @@
 """NumPy's reductions and products."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import BOOL, FLOAT32, DType
+from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, lengths, ragged, scalars, views
-from loopax._src.frontend.arrays import Index
+from loopax._src.frontend import ndarrays, scalars, ufuncs
+from loopax._src.frontend.arrays import folds, indices, maps, products, views
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of
-from loopax._src.frontend.values import AnyArray, Extents, Num, describe, shape_of, static_int
-from loopax._src.frontend.views import Shape
+from loopax._src.frontend.promotion import Kind, inexact, kind_of
+from loopax._src.frontend.values import Array, describe, is_known, shape_of, static_int
 
-NAMES = ("sum", "prod", "mean", "min", "max", "any", "all")
+_OPS = {"sum": "add", "prod": "mul", "mean": "add", "min": "min", "max": "max", "any": "or", "all": "and"}
 
-
-def _start(cx: Context, name: str, dtype: DType) -> tuple[str, ir.Const]:
-    """The op that folds, and its identity in the dtype to fold in."""
-    if name in ("any", "all") or (name in ("min", "max") and dtype == BOOL):
-        return ("or", ir.FALSE) if name in ("any", "max") else ("and", ir.TRUE)
-    if name in ("min", "max"):
-        low, high = dtypes.extremes(dtype)
-        return name, ir.Const(dtype, high if name == "min" else low)
-    if name == "mean" or dtypes.is_float(dtype):
-        dtype = max(inexact(cx, Kind(dtype)).dtype, FLOAT32, key=lambda d: d.itemsize)
-    elif dtype.itemsize < cx.int.itemsize:
-        dtype = dtypes.int_type(cx.int.itemsize, dtypes.KINDS[dtype] != "u")
-    return ("mul", ir.Const(dtype, 1)) if name == "prod" else ("add", ir.Const(dtype, 0))
+NAMES = tuple(_OPS)
 
 
-def axes_of(a: AnyArray, axis: Any) -> tuple[int, ...]:
+def _dtype(cx: Context, name: str, dtype: DType) -> DType:
+    """The dtype of the result."""
+    if name in ("any", "all"):
+        return BOOL
+    if name == "mean":
+        return inexact(cx, Kind(dtype)).dtype
+    if name in ("min", "max") or dtypes.is_float(dtype) or dtype.itemsize >= cx.int.itemsize:
+        return dtype
+    return dtypes.int_type(cx.int.itemsize, dtypes.KINDS[dtype] != "u")
+
+
+def axes_of(a: Array, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(a.shape)))
     known = [static_int(item) for item in (axis if isinstance(axis, tuple) else (axis,))]
@@ -43,94 +41,54 @@ def axes_of(a: AnyArray, axis: Any) -> tuple[int, ...]:
     return run_static(np.lib.array_utils.normalize_axis_tuple, known, len(a.shape))
 
 
-def _split(cx: Context, name: str, a: AnyArray, axes: Sequence[int]) -> tuple[Any, Extents, Extents]:
-    """`a` with `axes` last, the shape before them, and theirs. An extreme needs an element."""
-    kept = [axis for axis in range(len(a.shape)) if axis not in axes]
-    a = views.transpose(a, [*kept, *sorted(axes)])
-    outer, inner = a.shape[: len(kept)], a.shape[len(kept) :]
-    for n in inner if name.removeprefix("arg") in ("min", "max") else ():
-        if n == 0:
+def _require_elements(cx: Context, name: str, a: Array, axes: Sequence[int]) -> None:
+    for axis in axes:
+        if a.shape[axis] == 0:
             raise KernelError(f"An empty array has no {name}.", "Test its size first.")
         failure = ir.Failure("ValueError", (f"an empty array has no {name}",))
-        cx.b.check(cx.b.op("lt", 0, lengths.value(cx, n)), failure)
-    return a, outer, inner
-
-
-def _fold(cx: Context, shape: Extents, start: ir.Value, step: Callable[[Index, Num], Any]) -> Num:
-    """Runs `total = step(index, total)` at every index, in row-major order and in the dtype of `start`."""
-    total = arrays.new(cx, start.dtype, ())  # a local of one element becomes a register
-    arrays.store(cx, total, [start])
-    arrays.each(cx, shape, lambda index: arrays.put(cx, total, (), step(index, arrays.get(cx, total, ()))))
-    return arrays.get(cx, total, ())
+        cx.b.check(indices.test(cx, "lt", 0, a.shape[axis]), failure)
 
 
 def reduce(cx: Context, name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    a = arrays.as_any_array(cx, a)
-    axes, (op, start) = axes_of(a, axis), _start(cx, name, kind_of(cx, a).dtype)
-    rows, outer, inner = _split(cx, name, a, axes)
-
-    def entry(index: Index) -> Num:
-        row = arrays.get(cx, rows, [i for k, i in enumerate(index) if not (keepdims and k in axes)])
-        kind = Kind(start.dtype)
-        total = _fold(cx, inner, start, lambda k, x: scalars.apply(cx, op, kind, x, arrays.get(cx, row, k)))
-        return scalars.binary(cx, "truediv", total, lengths.size(cx, inner)) if name == "mean" else total
-
-    dtype = a.dtype if dtypes.is_float(a.dtype) and name not in ("any", "all") else start.dtype
-    shape = tuple(1 if k in axes else n for k, n in enumerate(a.shape)) if keepdims else outer
-    return ragged.tabulate(cx, dtype, shape, entry)
+    a = ndarrays.as_array(cx, a)
+    axes, dtype = axes_of(a, axis), _dtype(cx, name, kind_of(cx, a).dtype)
+    if name in ("min", "max"):
+        _require_elements(cx, name, a, axes)
+    result = folds.reduce(cx, _OPS[name], a, axes, folds.accumulator(dtype))
+    if name == "mean":
+        count = ndarrays.size(cx, [a.shape[k] for k in axes])
+        result = ufuncs.apply(cx, lambda total: scalars.binary(cx, "truediv", total, count), result)
+    result = maps.convert(cx, result, dtype)
+    if keepdims:
+        shape = tuple(1 if k in axes else n for k, n in enumerate(a.shape))
+        result = views.expand(cx, result, shape, indices.other_axes(a.ndim, axes))
+    return ndarrays.settle(cx, result)
 
 
 def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None) -> Any:
     """`argmin` or `argmax`: the first extreme, or the first NaN."""
-    b, a = cx.b, arrays.as_any_array(cx, a)
-    if axis is None and len(a.shape) != 1:
-        a = arrays.reshape(cx, a, (math.prod(shape_of(a)),))
+    a = ndarrays.as_array(cx, a)
+    if axis is None and a.ndim != 1:
+        a = views.reshape(cx, a, (math.prod(shape_of(a)),))
     if isinstance(axis, tuple):
         raise KernelError(f"`{name}` takes one axis.", "Give an integer, or no axis.")
-    rows, outer, inner = _split(cx, name, a, axes_of(a, axis))
-
-    def search(index: Index) -> Num:
-        row, best = arrays.get(cx, rows, index), arrays.new(cx, a.dtype, ())
-        arrays.put(cx, best, (), arrays.get(cx, row, [0]))
-
-        def visit(k: Index, where: Num) -> Num:
-            x, old = arrays.get(cx, row, k), arrays.get(cx, best, ())
-            no_better = scalars.binary(cx, "ge" if name == "argmin" else "le", x, old).value
-            keep = b.op("or", no_better, b.op("ne", old.value, old.value))
-            arrays.put(cx, best, (), scalars.choose(cx, keep, old, x))
-            return scalars.choose(cx, keep, where, arrays.position(cx, k[0]))
-
-        return _fold(cx, inner, ir.Const(cx.int, 0), visit)
-
-    return ragged.tabulate(cx, cx.int, outer, search)
+    kind_of(cx, a)  # refuses complex numbers and keys
+    axes = axes_of(a, axis)
+    _require_elements(cx, name, a, axes)
+    return ndarrays.settle(cx, folds.search(cx, name, a, axes[0], cx.int))
 
 
 def matmul(cx: Context, x: Any, y: Any) -> Any:
-    x, y = arrays.as_any_array(cx, x), arrays.as_any_array(cx, y)
-    inner = x.shape[-1:] + y.shape[-2:][:1]
-    if len(inner) < 2 or (lengths.are_known(inner) and inner[0] != inner[1]):
+    x, y = ndarrays.as_array(cx, x), ndarrays.as_array(cx, y)
+    if not x.shape or indices.differ(x.shape[-1:], y.shape[-2:][:1]):
         raise KernelError(f"Cannot multiply {describe(x)} by {describe(y)}.", "Make their inner sizes agree.")
+    if y.ndim > 1:
+        y = views.transpose(cx, y, [*range(y.ndim - 2), -1, -2])
     failure = ir.Failure("ValueError", ("the inner sizes of a product differ: ", " and ", ""))
-    lengths.require_equal(cx, inner[0], inner[1], failure)
-    rows, columns = x.shape[-2:-1], y.shape[-1:] if len(y.shape) > 1 else ()
-    if columns:
-        last = len(y.shape) - 1
-        y = views.transpose(y, [*range(last - 1), last, last - 1])
-    batch: Shape = ()
-    if x.shape[2:] or y.shape[2:]:
-        batch = views.common_shape(shape_of(x)[:-2], shape_of(y)[:-2])
-        x, y = (views.broadcast(z, batch + z.shape[-2:]) for z in (x, y))
-    dtype = scalars.common(cx, x, y).dtype
-    kind = Kind(FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize < 4 else dtype)
-
-    def entry(index: Index) -> Num:
-        split = len(batch + rows)
-        vectors = arrays.get(cx, x, index[:split]), arrays.get(cx, y, [*index[: len(batch)], *index[split:]])
-
-        def step(k: Index, total: Num) -> Num:
-            factors = (Num(cast(cx, arrays.get(cx, z, k), kind.dtype)) for z in vectors)
-            return scalars.binary(cx, "add", total, scalars.binary(cx, "mul", *factors))
-
-        return _fold(cx, inner[:1], ir.Const(kind.dtype, 0), step)
-
-    return ragged.tabulate(cx, dtype, batch + rows + columns, entry)
+    indices.require_equal(cx, x.shape[-1], y.shape[-1], failure)
+    y = views.resized(cx, y, (*y.shape[:-1], x.shape[-1]))
+    batch: tuple[Any, ...] = ()
+    if y.ndim > 2 or not is_known(x.shape):  # otherwise a stack on the left is one tall matrix
+        batch = indices.common_shape(cx, x.shape[:-2], y.shape[:-2])
+        x, y = (views.broadcast(cx, z, batch + z.shape[-2:]) for z in (x, y))
+    return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, scalars.common(cx, x, y).dtype))

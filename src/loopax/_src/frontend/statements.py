@@ -1,6 +1,7 @@
 """Runs statements. See Note [Exits as flags] in flow.py."""
 
 import ast
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,35 +12,25 @@ import jax
 from loopax._src import ir
 from loopax._src.base.errors import KernelError, printable
 from loopax._src.frontend import (
-    arrays,
     calls,
     expressions,
     flow,
     indexing,
     iteration,
-    lengths,
+    liveness,
+    ndarrays,
     numba_types,
     operators,
     origins,
-    ragged,
     ufuncs,
     updates,
 )
+from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
 from loopax._src.frontend.frame import Frame
 from loopax._src.frontend.source import assigned_names
-from loopax._src.frontend.values import (
-    Access,
-    Array,
-    Num,
-    Opaque,
-    Unreachable,
-    Unset,
-    Window,
-    describe,
-    extents_of,
-)
+from loopax._src.frontend.values import Array, Num, Opaque, Unreachable, Unset, describe, extents_of
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
 _INSTEAD = {
@@ -79,7 +70,18 @@ def _execute(f: Frame, node: ast.stmt, env: Env) -> State:
         if type(node) not in _RULES:
             raise unsupported(node, _INSTEAD)
         state = _RULES[type(node)](f, node)
-    return {NEXT: env} if state is None else state
+    if state is not None:
+        return state
+    if any(map(_is_lazy, map(env.get, liveness.names_in(node)))):
+        # The end of a branch or a loop would store a lazy array that a name still holds.
+        for name in liveness.last_uses(f.definition, node):
+            if _is_lazy(env.get(name)):
+                env[name] = Unset("is no longer needed.", "Assign it again first.")
+    return {NEXT: env}
+
+
+def _is_lazy(x: Any) -> bool:
+    return isinstance(x, Array) and x.storage.expression is not None and x.storage.expression.cost > 0
 
 
 def assign(f: Frame, target: ast.expr, value: Any) -> None:
@@ -92,7 +94,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         f.env[target.id] = keepable(value)
     elif isinstance(target, ast.Subscript):
         with f.at(target):
-            container, key = expressions.evaluate(f, target.value), expressions.operand(f, target.slice)
+            container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
             indexing.write(cx, container, key, value)
     elif isinstance(target, ast.Tuple | ast.List):
         items, parts = list(iteration.unroll(cx, value)), target.elts
@@ -113,16 +115,14 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
 def keepable(value: Any) -> Any:
     if any(isinstance(leaf, iteration.Iteration) and leaf.once for leaf in jax.tree.leaves(value)):
         raise KernelError("An iterator cannot be kept in a variable.", "Write it in the `for` that uses it.")
-    return value
+    # Its checks stay where they are, so that they come before those of later statements.
+    return dataclasses.replace(value, guards=()) if isinstance(value, Array) and value.guards else value
 
 
 def _assign(f: Frame, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        if len(targets) == 1 and isinstance(targets[0], ast.Subscript):
-            value = expressions.operand(f, node.value, targets)
-        else:
-            value = expressions.evaluate(f, node.value)
+        value = expressions.evaluate(f, node.value)
         for target in targets:
             assign(f, target, value)
 
@@ -135,46 +135,43 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
             view = indexing.target(
                 cx, *(expressions.evaluate(f, part) for part in (target.value, target.slice))
             )
-        old = arrays.settle(cx, view)
+        old = ndarrays.settle(cx, view)
     else:
         old = expressions.evaluate(f, target)
-    value = expressions.operand(f, node.value)
+    value = expressions.evaluate(f, node.value)
     if isinstance(old, list | dict | set):
         raise KernelError(
             "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."
         )
-    if isinstance(old, Array | Window) and old.access in (Access.MUTABLE, Access.MIXED):
+    if isinstance(old, Array) and old.access.may_change:
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
             _check_product(f, old, value)
-        ufuncs.update(cx, old, combine, arrays.from_sequence(cx, value))
-    elif isinstance(old, Array | Window) and isinstance(target, ast.Name):
-        result = arrays.freeze(ragged.stored(cx, combine(old, value)))
-        if isinstance(result, Array | Window):
+        ufuncs.update(cx, old, combine, ndarrays.from_sequence(cx, value))
+    elif isinstance(old, Array) and isinstance(target, ast.Name):
+        result = ndarrays.freeze(combine(old, value))
+        if isinstance(result, Array):
             updates.check_rebinding(f, target.id, old, result)
         assign(f, target, result)
     else:
         result = combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value)
         if isinstance(target, ast.Subscript):
-            arrays.put(cx, view, (), result)
+            ufuncs.assign(cx, view, result)
         else:
             updates.check_accumulator(cx, name, old, value)
-            assign(f, target, ragged.stored(cx, result))
+            assign(f, target, result)
 
 
-def _check_product(f: Frame, target: Array | Window, product: Any) -> None:
+def _check_product(f: Frame, target: Array, product: Any) -> None:
     """Unlike the other updates, `@=` does not broadcast what it stores."""
-    axes = list(zip(target.shape, extents_of(product), strict=False))
-    if len(extents_of(product)) != len(target.shape) or any(
-        lengths.are_known(pair) and pair[0] != pair[1] for pair in axes
-    ):
+    if indices.differ(target.shape, extents_of(product)):
         raise KernelError(
             f"The product is {describe(product)}, which `@=` cannot store in {describe(target)}.",
             "Write `a = a @ b`.",
         )
     failure = ir.Failure("ValueError", ("`@=` cannot change the length of an axis from ", " to ", ""))
-    for old, new in axes:
-        lengths.require_equal(f.cx, old, new, failure)
+    for old, new in zip(target.shape, product.shape, strict=True):
+        indices.require_equal(f.cx, old, new, failure)
 
 
 def _if(f: Frame, node: ast.If) -> State:
@@ -229,6 +226,9 @@ def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
     if any(isinstance(leaf, Opaque) for leaf in jax.tree.leaves(value)):
         raise KernelError("A kernel can return only numbers, arrays and pytrees of them.", "Use it in place.")
+    if len(f.cx.frames) == 1:
+        for leaf in jax.tree.leaves(value):
+            ndarrays.check_result(leaf)
     f.last_return = f.cx.b.location
     return flow.leave(RETURN, {VALUE: value})
 
@@ -245,7 +245,6 @@ def _fail(f: Frame, error: str, message: Sequence[ast.expr]) -> None:
     if not message and error == "AssertionError" and f.cx.b.location:
         text = [f.cx.b.location.text.strip()]
     text = [printable(piece, _LONGEST_MESSAGE // len(text)) for piece in text]
-    f.cx.last_failure = (f"{error}: {'...'.join(text)}", f.cx.b.location)
     f.cx.b.check(ir.FALSE, ir.Failure(error, tuple(text)), *values)
     raise Unreachable
 

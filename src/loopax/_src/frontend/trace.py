@@ -11,7 +11,8 @@ from loopax._src import ir
 from loopax._src.base import dtypes, tracebacks
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import arrays, calls, pairs, views
+from loopax._src.frontend import calls, layouts, ndarrays, pairs
+from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import (
     Access,
@@ -20,8 +21,9 @@ from loopax._src.frontend.values import (
     Pair,
     Unreachable,
     Unset,
-    Window,
+    capacity,
     describe,
+    extents_of,
     is_number,
 )
 
@@ -64,8 +66,8 @@ def trace(
             return attempt(True)
         sums = _flags(summed, tree)
         outputs = [_output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
-        params = (*cx.inputs, *(output.ref for output in outputs))
-        program = ir.Program(name, params, indices, extents, cx.b.scope.finish(), location)
+        params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
+        program = lazy.finish(cx, ir.Program(name, params, indices, extents, cx.b.scope.finish(), location))
         shapes = [output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs]
         for (file, line), message in cx.warnings.items():
             warnings.warn_explicit(message, UserWarning, file, line)
@@ -87,10 +89,11 @@ def _run(cx: Context, kernel: Any, args: list[Any], keywords: dict[str, Any]) ->
     try:
         result = calls.call(cx, kernel, args, keywords)
     except Unreachable:
-        failure, where = cx.last_failure
-        problem = (
-            f"With these arguments the kernel always raises {failure}" if failure else "It never returns."
-        )
+        problem, where = "It never returns.", None
+        for check in cx.b.scope.finish().find(ir.Check):
+            if check.ok == ir.FALSE:
+                failure = f"{check.failure.error}: {'...'.join(check.failure.text)}"
+                problem, where = f"With these arguments the kernel always raises {failure}", check.location
         raise KernelError(problem, "Some path must reach a `return`.", where) from None
     if isinstance(result, Unset):
         raise KernelError(f"The result {result.problem}", result.fix, result.location)
@@ -109,22 +112,20 @@ def _flags(summed: Any, tree: Any) -> list[bool]:
 
 
 def _output(cx: Context, x: Any, summed: bool) -> Array:
-    if isinstance(x, Window):
-        raise KernelError(
-            "The length of this result is known only at run time, but a result's shape must be static.",
-            "Return an array of fixed length and the count, and slice outside.",
-            cx.last_return,
-        )
+    ndarrays.check_result(x)
     if not is_number(x) and not isinstance(x, Array | Pair):
         raise KernelError(
             f"A kernel cannot return {describe(x)}.", "Return numbers, arrays and pytrees of them."
         )
-    dtype: Any = jax.dtypes.canonicalize_dtype(arrays.dtype_of(cx, x), allow_extended_dtype=True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(ndarrays.dtype_of(cx, x), allow_extended_dtype=True)
     if summed and pairs.is_key(dtype):
         raise KernelError("Keys cannot be summed.", "Leave this result out of `sum`.")
     if summed and not dtypes.is_float(pairs.part_dtype(dtype)):
         dtype = dtypes.sum_type(dtype)
-    shape, size = (x.shape, x.size) if isinstance(x, Array) else ((), 1)
-    output = views.whole(ir.Value(pairs.buffer(dtype, size, "out")), shape, Access.MUTABLE, dtype)
-    arrays.copy_into(cx, output, x)
+    shape = extents_of(x)
+    if not dtypes.holds(cx.index, 0, capacity(shape) * pairs.width(dtype)):
+        raise lazy.too_large(dtype, shape)
+    buffer = ir.Value(pairs.buffer(dtype, capacity(shape), "out"))
+    output = layouts.whole(buffer, cx.root, shape, dtype, Access.MUTABLE)
+    lazy.initialize(cx, output, x if isinstance(x, Array) else ndarrays.converted(cx, x, dtype))
     return output

@@ -4,19 +4,19 @@ from typing import Any
 
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, liveness, views
+from loopax._src.frontend import aliases, liveness
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Frame
 from loopax._src.frontend.promotion import kind_of
-from loopax._src.frontend.values import Array, Num, Window, is_number
+from loopax._src.frontend.values import Array, Num, is_number
 
 
-def check_rebinding(f: Frame, name: str, old: Array | Window, new: Array | Window) -> None:
+def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
     """`name += ...` on a read-only array changes one name, where Python changes all that share its memory."""
     cx = f.cx
     if not aliases.is_numpys(cx, old):
         return
-    cx.updated_copies.add(views.memory(new).ref)
+    new.storage.is_update = True
     other = next(
         (
             f"`{seen}`" if frame is f else f"`{seen}` in `{frame.name}`"

@@ -7,8 +7,9 @@ other pytrees hold any of these.
 from __future__ import annotations
 
 import enum
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,25 +78,9 @@ class Access(enum.Enum):
     MUTABLE = enum.auto()
     MIXED = enum.auto()  # mutable on some paths only
 
-
-@dataclass(frozen=True, eq=False)
-class Array(Dynamic):
-    """A strided view of a buffer. Offset and strides count elements, in the buffer's index type."""
-
-    ref: ir.Value
-    offset: ir.Value
-    strides: tuple[ir.Value, ...]
-    shape: tuple[int, ...]
-    access: Access
-    element: Any = None  # the dtype, where it is not the buffer's: see pairs.py
-
     @property
-    def dtype(self) -> DType:
-        return self.ref.dtype if self.element is None else self.element
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def may_change(self) -> bool:
+        return self in (Access.MUTABLE, Access.MIXED)
 
 
 @dataclass(frozen=True)
@@ -107,39 +92,112 @@ class Length:
 
 
 Extent = int | Length
-Extents = tuple[Extent, ...]
+Shape = tuple[Any, ...]
+"""Of extents."""
+
+Int = ir.Value | int
+"""A position, an offset or a stride. A constant is a Python integer, and a value has the dtype `cx.index`."""
+
+Index = Sequence[Int]
+
+Element = Any
+"""An IR value, or a tuple of two for a complex number or a key."""
+
+At = Callable[[Index], Element]
+"""Emits the ops that compute the element at an index."""
+
+
+def most(n: Extent) -> int:
+    return n if isinstance(n, int) else n.most
+
+
+def is_known(shape: Sequence[Extent]) -> bool:
+    return not any(isinstance(n, Length) for n in shape)
+
+
+def capacity(shape: Sequence[Extent]) -> int:
+    """The most elements that an array of `shape` can have."""
+    return math.prod(map(most, shape))
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Dynamic):
-    """The leading part of each axis of `array`, whose other elements may not exist."""
+class Place:
+    """A point of the program that can be written to later. See `Context.reserve`."""
 
-    array: Array
-    shape: Extents
+    scope: ir.Scope
+    slot: ir.Slot
+    writes: int  # how many came before it
+    trips: int  # how often it runs
 
-    @property
-    def dtype(self) -> DType:
-        return self.array.dtype
 
-    @property
-    def access(self) -> Access:
-        return self.array.access
+@dataclass(eq=False)
+class Expression:
+    """How to compute an array that is in no memory yet. See Note [Lazy arrays] in arrays/lazy.py."""
+
+    at: At
+    operands: Sequence[Array] = ()  # all that `at` reads
+    cost: int = 0  # of an element, roughly in cycles
+    is_elementwise: bool = False  # `at` reads its operands only at its own index
+    is_copy: bool = False  # and it only converts what it reads
+    guards: Sequence[Place] = ()  # see Note [Checks of lazy arrays]
+    depth: int = 0  # of the expressions beneath it
+    evaluations: int = 0  # how many elements the running kernel has been told to compute
+    emitted: dict[tuple[Any, ...], Element] = field(default_factory=dict)  # by scope and index
+    inlined: list[tuple[ir.Value, int, Index]] = field(default_factory=list)  # those that took ops, by part
+    array: Array = field(init=False)
+    place: Place = field(init=False)
+
+
+clock = itertools.count()
+"""Orders storages by age."""
+
+
+@dataclass(eq=False)
+class Storage:
+    """What the views of one array share: a buffer, or the expression that can fill one."""
+
+    type: ir.Buffer
+    scope: ir.Scope
+    buffer: ir.Value | None
+    expression: Expression | None = None
+    # Where paths meet, the storage that it is on each path, or None if unknown. See Note [Aliases].
+    sources: Sequence[Storage | None] | None = ()
+    meeting: object = None
+    birth: int = field(default_factory=lambda: next(clock))
+    copy_statement: str | None = None  # what would give a writable copy, in the first words that named it
+    # For aliases.py: what it would share memory with in Python, and whether `+=` made it.
+    origins: set[Array] | None = None
+    is_update: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Formula(Dynamic):
-    """An array that is in no memory: `at` emits the ops for the element at an index."""
+class Array(Dynamic):
+    """A strided view of a storage. Offset and strides count scalars, of which a complex number has two."""
 
-    shape: Extents
-    dtype: DType
-    at: Callable[[Any], Any]
-    reads: tuple[Array, ...]
+    shape: Shape
+    dtype: Any
+    storage: Storage
+    offset: Int
+    strides: tuple[Int, ...]
+    access: Access
+    at: At | None = None  # how a view finds its elements in the array that it came from, until that is stored
+    guards: Sequence[Place] = ()  # see Note [Checks of lazy arrays]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, or its bound."""
+        return capacity(self.shape)
 
 
-Ragged = Window | Formula
-"""An array with a `Length`. See Note [Ragged arrays] in ragged.py."""
+@dataclass(frozen=True, eq=False)
+class Flat(Array):
+    """`base.flat`. Where no view can follow `base`, the fields are those of a read-only copy."""
 
-AnyArray = Array | Ragged
+    base: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +219,7 @@ def is_number(x: Any) -> bool:
 
 def has_pairs(x: Any) -> bool:
     """Whether `x` is a complex number, a key, or an array of either."""
-    return isinstance(x, Pair) or (isinstance(x, AnyArray) and x.dtype not in dtypes.KINDS)
+    return isinstance(x, Pair) or (isinstance(x, Array) and x.dtype not in dtypes.KINDS)
 
 
 def is_static(x: Any) -> bool:
@@ -175,15 +233,20 @@ def static_int(x: Any) -> int | None:
     return x if isinstance(x, int) else None
 
 
-def extents_of(x: Any) -> Extents:
-    return x.shape if isinstance(x, AnyArray) else ()
+def extents_of(x: Any) -> Shape:
+    return x.shape if isinstance(x, Array) else ()
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether `x` is an array with a run-time length."""
+    return not is_known(extents_of(x))
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
     """The shape, which must be static."""
-    if isinstance(x, Ragged):
+    if is_ragged(x):
         raise needs_static_shape("This operation")
-    return x.shape if isinstance(x, Array) else ()
+    return extents_of(x)
 
 
 def needs_static_shape(what: str) -> KernelError:
@@ -195,10 +258,10 @@ def needs_static_shape(what: str) -> KernelError:
 
 def describe(x: Any) -> str:
     """Names `x` in an error message."""
+    if is_ragged(x):
+        return f"a {x.ndim}-d array of {x.dtype} with a run-time length"
     if isinstance(x, Array):
         return f"an array of {x.dtype} with shape {x.shape}"
-    if isinstance(x, Ragged):
-        return f"a {len(x.shape)}-d array of {x.dtype} with a run-time length"
     if isinstance(x, Num):
         return f"a scalar of {x.dtype}"
     if isinstance(x, Pair):

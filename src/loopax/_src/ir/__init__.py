@@ -2,7 +2,7 @@
 
 from loopax._src.ir import affine, expand, reductions
 from loopax._src.ir.affine import linear_form
-from loopax._src.ir.builder import Builder, Scope
+from loopax._src.ir.builder import Builder, Scope, Slot
 from loopax._src.ir.core import (
     FALSE,
     FOREVER,
@@ -95,6 +95,7 @@ __all__ = [
     "Rewriter",
     "Schedule",
     "Scope",
+    "Slot",
     "Spread",
     "Spreading",
     "Stage",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from loopax._src.base import dtypes, limits
@@ -16,6 +17,13 @@ from loopax._src.ir.fold import simplify
 
 Operand = Value | float
 """A Python number takes the dtype of the values beside it."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot(Op):
+    """Keeps a place in a scope for ops that are written later."""
+
+    ops: list[Op]
 
 
 class Scope:
@@ -35,7 +43,8 @@ class Scope:
         return value
 
     def finish(self, yields: Sequence[Value] = ()) -> Block:
-        return Block(tuple(self.params), tuple(self.ops), tuple(yields))
+        ops = (op for item in self.ops for op in (item.ops if type(item) is Slot else (item,)))
+        return Block(tuple(self.params), tuple(ops), tuple(yields))
 
 
 class Builder:

@@ -12,23 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, lengths, origins, pairs, reductions, traced, views
+from loopax._src.frontend import iteration, ndarrays, origins, pairs, reductions, traced
+from loopax._src.frontend.arrays import views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
 from loopax._src.frontend.library import builtins, creation, numeric, refused, routed, sliced
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.values import (
-    AnyArray,
     Array,
     Complex,
     Dynamic,
+    Flat,
     Num,
     Pair,
-    Ragged,
-    Window,
     describe,
     extents_of,
     has_pairs,
+    is_ragged,
     is_static,
 )
 
@@ -60,14 +60,17 @@ def _part(k: int, cx: Context, x: Any) -> Any:
     """The real or the imaginary part. That of a complex array is a view."""
     if isinstance(x, Complex):
         return (x.first, x.second)[k]
-    if isinstance(x, Window):
-        return views.window(_part(k, cx, x.array), x.shape)
     if isinstance(x, Array) and pairs.is_complex(x.dtype):
-        offset, *strides = (cx.b.op("mul", n, 2) for n in (x.offset, *x.strides))
-        return Array(x.ref, cx.b.op("add", offset, k), tuple(strides), x.shape, x.access)
+        return views.part(cx, x, int(k))
     if has_pairs(x):
         raise KernelError("Keys are not numbers.", "Use jax.random.key_data.")
-    return arrays.freeze(creation.FUNCTIONS[np.zeros_like](cx, x)) if k else x
+    return ndarrays.freeze(creation.FUNCTIONS[np.zeros_like](cx, x)) if k else x
+
+
+def _flat(cx: Context, a: Array) -> Flat:
+    flat = FUNCTIONS[np.ravel](cx, a)
+    flat = flat if flat.storage is a.storage else ndarrays.freeze(flat)  # a write to a copy would be lost
+    return Flat(flat.shape, flat.dtype, flat.storage, flat.offset, flat.strides, flat.access, flat.at, base=a)
 
 
 def _conjugate(cx: Context, x: Any) -> Any:
@@ -78,15 +81,15 @@ _ARITHMETIC = (*reductions.NAMES, "amin", "amax", "argmin", "argmax", "dot", "ma
 _SHORTCUTS = "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"
 
 _FACTS: dict[str, Rule] = {
-    "shape": lambda cx, x: tuple(lengths.size(cx, [n]) for n in extents_of(x)),
+    "shape": lambda cx, x: tuple(ndarrays.size(cx, [n]) for n in extents_of(x)),
     "ndim": lambda cx, x: len(extents_of(x)),
-    "size": lambda cx, x: lengths.size(cx, extents_of(x)),
-    "dtype": arrays.dtype_of,
+    "size": lambda cx, x: ndarrays.size(cx, extents_of(x)),
+    "dtype": ndarrays.dtype_of,
 }
 
 
 def _fact(name: str) -> Rule:
-    return lambda cx, a: _FACTS[name](cx, arrays.as_any_array(cx, a))
+    return lambda cx, a: _FACTS[name](cx, ndarrays.as_array(cx, a))
 
 
 FUNCTIONS: dict[Hashable, Rule] = {
@@ -117,13 +120,6 @@ METHODS: dict[str, Rule] = {
     "nonzero": lambda cx, a: refused.counted("nonzero"),
 }
 
-# These take every element of their arrays at once, so they can be given formulas. See Note [Ragged arrays].
-FUSING_METHODS = {*reductions.NAMES, "argmin", "argmax", "dot", "clip", "round", "astype", *sliced.METHODS}
-_FUSING = {
-    *(getattr(np, name) for name in (*numeric.UFUNCS, *_ARITHMETIC, *sliced.METHODS)),
-    *(abs, sum, min, max, np.linalg.norm, np.outer, np.count_nonzero),
-}
-
 # Methods that leave a static object as it is.
 _PURE_METHODS = {"count", "get", "index", "items", "keys", "values", "bit_length", "bit_count", "is_integer"}
 
@@ -137,12 +133,6 @@ def _construct(cx: Context, cls: type, make: Any, /, *args: Any, **keywords: Any
 
 def _is_listed(callee: Any) -> bool:
     return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee)) and callee in FUNCTIONS
-
-
-def takes_formulas(callee: Any) -> bool:
-    if isinstance(callee, Method):
-        return callee.name in FUSING_METHODS
-    return _is_listed(callee) and callee in _FUSING
 
 
 def _find(callee: Any) -> Rule | None:
@@ -167,10 +157,10 @@ def _find(callee: Any) -> Rule | None:
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls anything that is not compiled from its source."""
     if isinstance(callee, Method) and callee.name in METHODS:
-        rules = METHODS | sliced.METHODS if isinstance(callee.owner, Ragged) else METHODS
+        rules = METHODS | sliced.METHODS if is_ragged(callee.owner) else METHODS
         return _invoke(cx, callee.name, rules[callee.name], [callee.owner, *args], keywords)
     if (rule := _find(callee)) is not None:
-        if _is_listed(callee) and any(isinstance(x, Ragged) for x in args):
+        if _is_listed(callee) and any(map(is_ragged, args)):
             rule = sliced.FUNCTIONS.get(callee, rule)
         return _invoke(cx, callee, rule, args, keywords)
     refused.check(callee, args, keywords)
@@ -198,17 +188,15 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
         if not is_static(owner) and isinstance(found := getattr(type(owner), name, None), property):
             return traced.call(cx, found.fget, [owner], {})
         return run_static(getattr, owner, name)
-    if isinstance(owner, AnyArray | Num | Pair):
-        shape = extents_of(owner)
+    if isinstance(owner, Array | Num | Pair):
         if name in _FACTS:
             return _FACTS[name](cx, owner)
         if name in ("real", "imag"):
             return _part(name == "imag", cx, owner)
         if name == "T":
-            return views.transpose(owner, range(len(shape))[::-1]) if shape else owner
-        if name == "flat":  # where that is a copy, a write would be lost
-            flat = FUNCTIONS[np.ravel](cx, owner)
-            return flat if isinstance(owner, Array) and flat.ref is owner.ref else arrays.freeze(flat)
+            return views.transpose(cx, owner, range(owner.ndim)[::-1]) if isinstance(owner, Array) else owner
+        if name == "flat":
+            return _flat(cx, ndarrays.as_array(cx, owner))
         if name == "mT":
             return FUNCTIONS[np.matrix_transpose](cx, owner)
         if name in METHODS or name == "at":

@@ -14,14 +14,15 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, lengths, operators, ragged, reductions, scalars, updates
+from loopax._src.frontend import flow, iteration, ndarrays, operators, reductions, scalars, updates
+from loopax._src.frontend.arrays import folds
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
 from loopax._src.frontend.library import creation, rounding
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import cast, kind_of
 from loopax._src.frontend.values import (
-    AnyArray,
+    Array,
     Complex,
     Dynamic,
     Num,
@@ -49,8 +50,8 @@ def static_call(function: Callable[..., Any]) -> Rule:
 
 
 def _len(cx: Context, x: Any) -> Any:
-    if isinstance(x, AnyArray):
-        return lengths.size(cx, x.shape[:1])
+    if isinstance(x, Array):
+        return ndarrays.size(cx, x.shape[:1])
     if isinstance(x, Dynamic):
         raise KernelError(f"{describe(x).capitalize()} has no length.", "Was it mapped over once too often?")
     return run_static(len, x)
@@ -120,22 +121,28 @@ def reduce(cx: Context, function: Callable[[Any, Any], Any], iterable: Any, star
 
 
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
-    start = ragged.stored(cx, start)
-    if isinstance(iterable, AnyArray) and len(iterable.shape) > 1:
-        total = reductions.reduce(cx, "sum", iterable, 0)
-        if not has_pairs(start):  # np.sum widens small integers, but `+` does not
-            total = creation.convert(cx, total, scalars.common(cx, start, iterable).dtype)
-        return operators.binary(cx, "add", start, total)
-
     def add(total: Any, term: Any) -> Any:
         updates.check_accumulator(cx, "add", total, term)
         return operators.binary(cx, "add", total, term)
 
-    return reduce(cx, add, iterable, start)
+    if not isinstance(iterable, Array) or iterable.shape[0] == 0 or has_pairs(iterable) or has_pairs(start):
+        return reduce(cx, add, iterable, start)
+    first = add(start, Num(ir.Const(iterable.dtype, 0)))  # np.sum widens small integers, but `+` does not
+    total = folds.reduce(cx, "add", iterable, [0], ndarrays.dtype_of(cx, first))
+    return operators.binary(cx, "add", start, ndarrays.settle(cx, total))
 
 
 def _search(wanted: bool, cx: Context, iterable: Any) -> Any:
     """`any` or `all`, which stop at the first item whose truth is `wanted`."""
+    if (
+        isinstance(iterable, Array)
+        and iterable.ndim == 1
+        and iterable.storage.expression
+        and not has_pairs(iterable)
+    ):
+        return _bool(
+            cx, reductions.reduce(cx, "any" if wanted else "all", iterable)
+        )  # to stop, it would be stored
 
     def step(env: Env, x: Any) -> State:
         arms = [lambda _: flow.leave(BREAK, {VALUE: wanted}), lambda env: {NEXT: env}]

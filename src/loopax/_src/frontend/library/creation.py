@@ -8,14 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, pairs, ragged, reductions, scalars, ufuncs, views
+from loopax._src.frontend import layouts, ndarrays, pairs, reductions, scalars, ufuncs
+from loopax._src.frontend.arrays import lazy, maps, views
 from loopax._src.frontend.context import Context, run_static
+from loopax._src.frontend.layouts import Order
 from loopax._src.frontend.promotion import cast, inexact, kind_of
-from loopax._src.frontend.values import Array, Num, Window, is_static, static_int
-from loopax._src.frontend.views import Shape
+from loopax._src.frontend.values import Array, Num, Shape, is_known, is_static, shape_of, static_int
 
 Rule = Callable[..., Any]
 """Takes the context, then the arguments of the function that it stands for."""
@@ -62,19 +64,22 @@ def as_number(cx: Context, x: int | float) -> Num:
 
 def convert(cx: Context, x: Any, dtype: Any) -> Any:
     dtype = as_dtype(cx, dtype)
-    if isinstance(x, tuple | list):
-        return arrays.from_nested(cx, x, dtype)
+    if isinstance(x, tuple | list | Array):
+        return ndarrays.from_nested(cx, x, dtype)
     x = run_static(float, x) if isinstance(x, str) else x
-    return ufuncs.apply(cx, lambda z: arrays.scalar(dtype, arrays.parts_of(cx, z, dtype, wrap=True)), x)
+    return ndarrays.scalar(ndarrays.element_of(cx, x, dtype, wrap=True))
 
 
-def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    value = arrays.from_sequence(cx, fill_value)
-    zero = isinstance(value, int | float) and value == 0 and math.copysign(1, value) > 0
-    result = arrays.new(cx, as_dtype(cx, dtype, arrays.dtype_of(cx, value)), _shape(cx, shape), zero)
-    if not zero:
-        ragged.fill(cx, result, lambda x: x, value)
-    return arrays.settle(cx, result)
+def _full(cx: Context, shape: Shape, fill_value: Any, dtype: Any, order: Order | None = None) -> Any:
+    value = ndarrays.from_sequence(cx, fill_value)
+    dtype = as_dtype(cx, dtype, ndarrays.dtype_of(cx, value))
+    if isinstance(value, Array):
+        result = lazy.copy(cx, views.broadcast(cx, ndarrays.converted(cx, value, dtype), shape), order=order)
+    elif isinstance(value, int | float) and value == 0 and math.copysign(1, value) > 0 and is_known(shape):
+        result = lazy.new(cx, dtype, shape, order, zeroed=True)
+    else:
+        result = lazy.full(cx, shape, dtype, ndarrays.element_of(cx, value, dtype), order)
+    return ndarrays.settle(cx, result)
 
 
 def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
@@ -83,12 +88,14 @@ def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
             "A local array needs an axis: without one it would be a scalar, which `+=` does not share.",
             "Use a number, or an array of shape (1,).",
         )
-    return _full(cx, shape, fill_value, dtype)
+    return _full(cx, _shape(cx, shape), fill_value, dtype)
 
 
 def _full_like(cx: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    a = arrays.as_array(cx, a)
-    return _full(cx, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+    a = ndarrays.as_array(cx, a)
+    shape = a.shape if shape is None else _shape(cx, shape)
+    order = layouts.order_of(a) if len(shape) == a.ndim else None
+    return _full(cx, shape, fill_value, a.dtype if dtype is None else dtype, order)
 
 
 def _constant(value: float) -> Rule:
@@ -100,7 +107,7 @@ def _constant_like(value: float) -> Rule:
 
 
 def _array(cx: Context, x: Any, dtype: Any = None) -> Any:
-    return arrays.settle(cx, arrays.from_nested(cx, x, as_dtype(cx, dtype)))
+    return ndarrays.settle(cx, ndarrays.from_nested(cx, x, as_dtype(cx, dtype)))
 
 
 def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
@@ -108,12 +115,17 @@ def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
 
 
 def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
-    a = arrays.as_array(cx, _asarray(cx, a, dtype))
-    return arrays.reshape(cx, a, a.shape or (1,)) if views.is_dense(a) else arrays.copy(cx, a)
+    a = ndarrays.as_array(cx, _asarray(cx, a, dtype))
+    return views.reshape(cx, a, shape_of(a) or (1,)) if layouts.is_dense(a) else lazy.copy(cx, a)
 
 
 def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]) -> Array:
-    return ragged.tabulate(cx, dtype, shape, lambda index: entry(*(arrays.position(cx, i) for i in index)))
+    def element(*index: ir.Value) -> Any:
+        return ndarrays.element_of(
+            cx, entry(*(Num(cx.b.convert(i, cx.int), weak=True) for i in index)), dtype
+        )
+
+    return maps.elementwise(cx, element, *(maps.iota(cx, shape, axis) for axis in range(len(shape))))
 
 
 def _affine(cx: Context, i: Any, start: Any, step: Any) -> Any:
@@ -134,10 +146,13 @@ def _linspace(cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool 
     (count,) = _shape(cx, num)
     length = scalars.apply(cx, "sub", inexact(cx, scalars.common(cx, start, stop)), stop, start)
     step = scalars.binary(cx, "truediv", length, max(count - endpoint, 1))
-    result = _tabulate(cx, (count,), kind_of(cx, step).dtype, lambda i: _affine(cx, i, start, step))
-    if endpoint and count > 1:
-        arrays.put(cx, result, [count - 1], stop)
-    return result
+
+    def entry(i: Num) -> Any:
+        is_end = scalars.binary(cx, "eq", i, count - 1).value if endpoint and count > 1 else ir.FALSE
+        x = _affine(cx, i, start, step)
+        return Num(cx.b.op("select", is_end, cast(cx, stop, x.dtype), x.value))
+
+    return _tabulate(cx, (count,), kind_of(cx, step).dtype, entry)
 
 
 def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
@@ -148,9 +163,9 @@ def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> A
 
 
 def _reshape(cx: Context, a: Any, shape: Any, *more: Any) -> Any:
-    a, wanted = arrays.as_array(cx, a), _shape(cx, (shape, *more) if more else shape, -1)
-    shape = run_static(np.broadcast_to(np.int8(0), a.shape).reshape, wanted).shape
-    return arrays.settle(cx, arrays.reshape(cx, a, shape))
+    a, wanted = ndarrays.as_array(cx, a), _shape(cx, (shape, *more) if more else shape, -1)
+    shape = run_static(np.broadcast_to(np.int8(0), shape_of(a)).reshape, wanted).shape
+    return ndarrays.settle(cx, ndarrays.reshape(cx, a, shape))
 
 
 def _ravel(cx: Context, a: Any) -> Any:
@@ -158,23 +173,22 @@ def _ravel(cx: Context, a: Any) -> Any:
 
 
 def _transpose(cx: Context, a: Any, axes: Any = None, *more: Any) -> Any:
-    a = arrays.as_array(cx, a)
+    a = ndarrays.as_array(cx, a)
     order = range(len(a.shape))[::-1] if axes is None else _shape(cx, (axes, *more) if more else axes, -64)
     run_static(np.empty((0,) * len(a.shape)).transpose, order)
-    return arrays.settle(cx, views.transpose(a, order))
+    return ndarrays.settle(cx, views.transpose(cx, a, order))
 
 
 def _fill(cx: Context, a: Any, value: Any) -> None:
-    a = a if isinstance(a, Window) else arrays.as_array(cx, a)
-    ufuncs.check_writable(cx, a)
-    ufuncs.assign(cx, a, arrays.scalar(a.dtype, arrays.parts_of(cx, value, a.dtype)))
+    ufuncs.check_writable(a := ndarrays.as_array(cx, a))
+    ufuncs.assign(cx, a, ndarrays.scalar(ndarrays.element_of(cx, value, a.dtype)))
 
 
 def _dot(cx: Context, a: Any, b: Any) -> Any:
-    a, b = arrays.as_any_array(cx, a), arrays.as_any_array(cx, b)
+    a, b = ndarrays.as_array(cx, a), ndarrays.as_array(cx, b)
     if not a.shape or not b.shape:
         product = functools.partial(scalars.binary, cx, "mul")
-        return ufuncs.apply(cx, product, arrays.settle(cx, a), arrays.settle(cx, b))
+        return ufuncs.apply(cx, product, ndarrays.settle(cx, a), ndarrays.settle(cx, b))
     if len(b.shape) > 2:
         raise KernelError(
             "In a kernel, `dot` takes a vector or a matrix on its right.", "Use `@` or jnp.tensordot."
@@ -202,7 +216,6 @@ def _arg_extreme(name: str) -> Rule:
 _BOTH: dict[str, Rule] = {
     **{name: _reduction(name) for name in reductions.NAMES},
     **{name: _arg_extreme(name) for name in ("argmin", "argmax")},
-    "copy": lambda cx, a: _array(cx, a),
     "reshape": _reshape,
     "ravel": _ravel,
     "transpose": _transpose,
@@ -212,7 +225,8 @@ _BOTH: dict[str, Rule] = {
 METHODS: dict[str, Rule] = {
     **_BOTH,
     "astype": convert,
-    "flatten": lambda cx, a: _reshape(cx, arrays.from_nested(cx, a), -1),
+    "copy": lambda cx, a: ndarrays.settle(cx, lazy.copy(cx, ndarrays.as_array(cx, a))),
+    "flatten": lambda cx, a: _reshape(cx, lazy.copy(cx, ndarrays.as_array(cx, a)), -1),
     "fill": _fill,
     "view": _view,
 }
@@ -228,6 +242,7 @@ FUNCTIONS: dict[Any, Rule] = {
     np.ones_like: _constant_like(1),
     np.full_like: _full_like,
     np.array: _array,
+    np.copy: lambda cx, a: _array(cx, a),
     np.asarray: _asarray,
     np.ascontiguousarray: _contiguous,
     np.arange: _arange,

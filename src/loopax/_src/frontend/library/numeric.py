@@ -13,7 +13,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, iteration, scalars, ufuncs
+from loopax._src.frontend import iteration, ndarrays, scalars, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, refused, rounding
 from loopax._src.frontend.library.creation import Rule
@@ -389,7 +389,7 @@ def _as_numpys(x: Any) -> Any:
 def _mapped(rule: Rule) -> Rule:
     @functools.wraps(rule)
     def over_arrays(cx: Context, *args: Any, **keywords: Any) -> Any:
-        given = [arrays.from_sequence(cx, x) for x in (*args, *keywords.values())]
+        given = [ndarrays.from_sequence(cx, x) for x in (*args, *keywords.values())]
 
         def element(*xs: Any) -> Any:
             result = rule(cx, *xs[: len(args)], **dict(zip(keywords, xs[len(args) :], strict=True)))

@@ -1,7 +1,6 @@
 """NumPy's and cmath's functions that kernels compile through their `jax.numpy` twins, or as views."""
 
 import cmath
-import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, operators, pairs, scalars, traced, ufuncs, views
+from loopax._src.frontend import layouts, ndarrays, operators, pairs, scalars, traced, ufuncs
+from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, numeric
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import cast, inexact, kind_of
-from loopax._src.frontend.values import Access, AnyArray, Complex, Num, is_static, static_int
+from loopax._src.frontend.values import Access, Array, Complex, Num, is_static, shape_of, static_int
 
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
@@ -28,6 +27,9 @@ _TWINS = {
     2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
         searchsorted tensordot vdot linalg.solve""",
 }
+# These give their results the order in memory that their arguments have.
+_ORDER_KEEPING = """angle append column_stack concatenate conj conjugate cumprod cumsum diff float_power frexp
+    heaviside hstack isclose isreal modf nan_to_num nextafter pad reciprocal roll sinc sort vstack"""
 _ARRAY_KEYWORDS = ("prepend", "append", "values", "weights", "v", "x")
 _JOINS = "column_stack concatenate hstack stack vstack"
 _VIEWS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip fliplr flipud matrix_transpose
@@ -41,8 +43,8 @@ def _find(module: Any, path: str) -> Any:
 
 def _as_arrays(cx: Context, xs: Sequence[Any]) -> list[Any]:
     """Outside ufuncs, NumPy makes an array of a Python int too, so a narrow partner does not cut it short."""
-    xs = [arrays.from_sequence(cx, x) for x in xs]
-    strong = [x.dtype for x in xs if isinstance(x, AnyArray) or (isinstance(x, Num) and not x.weak)]
+    xs = [ndarrays.from_sequence(cx, x) for x in xs]
+    strong = [x.dtype for x in xs if isinstance(x, Array) or (isinstance(x, Num) and not x.weak)]
     if not any(dtypes.KINDS.get(d) in ("i", "u") and d.itemsize < cx.int.itemsize for d in strong):
         return xs
 
@@ -60,48 +62,71 @@ def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
         words = [word for word in keywords if word in _ARRAY_KEYWORDS]
         given = [*args[:count], *map(keywords.get, words)]
         is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-        given = [arrays.from_sequence(cx, x) for x in given] if is_ufunc else _as_arrays(cx, given)
+        given = [ndarrays.from_sequence(cx, x) for x in given] if is_ufunc else _as_arrays(cx, given)
         keywords |= {word: given.pop() for word in reversed(words)}
-        return traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
+        return _ordered(
+            cx, name, given, traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
+        )
 
     return rule
+
+
+def _ordered(cx: Context, name: str, given: Any, result: Any) -> Any:
+    """`result` in NumPy's order, which decides whether a reshape of it is a view."""
+
+    def reorder(x: Any) -> Any:
+        models = [
+            a
+            for a in jax.tree.leaves(given)
+            if isinstance(x, Array) and isinstance(a, Array) and a.ndim == x.ndim
+        ]
+        order = list(layouts.order_of(*models)) if models else []
+        return x if order == sorted(order) else lazy.copy(cx, x, order=order)
+
+    return jax.tree.map(reorder, result) if name in _ORDER_KEEPING.split() else result
 
 
 def _join(name: str) -> Rule:
     def rule(cx: Context, pieces: Any, *args: Any, **keywords: Any) -> Any:
         pieces = _as_arrays(cx, pieces) if isinstance(pieces, tuple | list) else pieces
-        return traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
+        return _ordered(
+            cx, name, pieces, traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
+        )
 
     return rule
 
 
 def _view(function: Callable[..., Any]) -> Rule:
-    """NumPy itself works out the view, on a model of the array that is never read."""
+    """NumPy itself works out the view, on a model for each axis of the array, which moves only along it."""
 
     def rule(cx: Context, a: Any, *args: Any, **keywords: Any) -> Any:
-        a, args = arrays.as_array(cx, a), tuple(x if static_int(x) is None else static_int(x) for x in args)
-        if (model := views.model(a)) is None or not is_static((args, keywords)):
+        a, args = ndarrays.as_array(cx, a), tuple(x if static_int(x) is None else static_int(x) for x in args)
+        if not is_static((args, keywords)):
             raise KernelError(
-                f"`{function.__name__}` needs its options and the array's layout at trace time.",
-                "Give it one array, such as a copy, and literal axes.",
+                f"`{function.__name__}` needs its options at trace time.",
+                "Give it one array, and literal axes.",
             )
-        found = run_static(function, model, *args, **keywords)
-        if not found.shape:
-            return arrays.get(cx, a, [0] * len(a.shape))
-        moved = found.ctypes.data - model.ctypes.data if found.size else 0
-        return dataclasses.replace(
-            a,
-            offset=cx.b.op("add", a.offset, moved),
-            strides=tuple(ir.Const(a.offset.dtype, step) for step in found.strides),
-            shape=found.shape,
-            access=Access.MIXED if a.access == Access.MUTABLE and not found.flags.writeable else a.access,
+        models = [layouts.model(shape_of(a), unit) for unit in np.eye(a.ndim + 1, a.ndim, dtype=int).tolist()]
+        *found, like = (run_static(function, model, *args, **keywords) for model in models)
+        if not like.shape:
+            return ndarrays.get(cx, a, [0] * a.ndim)
+        starts = [(view.ctypes.data - like.ctypes.data) * bool(like.size) for view in found]
+        steps = [
+            {axis: step for axis, step in enumerate(view.strides) if step and like.shape[axis] > 1}
+            for view in found
+        ]
+        view = views.affine(cx, a, like.shape, starts, steps)
+        return (
+            views.with_access(view, Access.MIXED)
+            if a.access == Access.MUTABLE and not like.flags.writeable
+            else view
         )
 
     return rule
 
 
 def _diag(cx: Context, v: Any, k: Any = 0) -> Any:
-    v = arrays.as_array(cx, v)
+    v = ndarrays.as_array(cx, v)
     return (_view(np.diagonal) if len(v.shape) == 2 else twin("diag", jnp.diag, 1))(cx, v, k)
 
 
@@ -217,7 +242,7 @@ def _complex(cx: Context, real: Any = 0.0, imag: Any = 0.0) -> Any:
         return run_static(complex, real, imag)
     kind = inexact(cx, scalars.common(cx, *(numeric.as_python_float(cx, x) for x in (real, imag))))
     dtype = pairs.complex_dtype(kind.dtype)
-    return arrays.scalar(dtype, arrays.parts_of(cx, Complex(real, imag), dtype), kind.weak)
+    return ndarrays.scalar(ndarrays.element_of(cx, Complex(real, imag), dtype), kind.weak)
 
 
 def _remainder(x: Any, y: Any) -> Any:
@@ -275,8 +300,8 @@ FUNCTIONS: dict[Hashable, Rule] = {
 
 
 def _sort(cx: Context, a: Any, axis: Any = -1) -> None:
-    ufuncs.check_writable(cx, a := arrays.as_array(cx, a))
-    arrays.fill(cx, a, lambda x: x, FUNCTIONS[np.sort](cx, a, axis))
+    ufuncs.check_writable(a := ndarrays.as_array(cx, a))
+    ufuncs.assign(cx, a, FUNCTIONS[np.sort](cx, a, axis))
 
 
 _METHODS = "argsort cumprod cumsum diagonal repeat searchsorted squeeze std swapaxes trace var"

@@ -1,8 +1,7 @@
 """Calls to undecorated functions: JAX traces them, and their jaxprs are compiled into the kernel."""
 
-# The rule tables import the interpreter, so they must be the first to load.
-from loopax._src.frontend.traced.primitives import RULES  # isort: skip
 from loopax._src.frontend.traced.boundary import call, call_as_numpy
+from loopax._src.frontend.traced.primitives import RULES
 from loopax._src.frontend.traced.sharing import sharing_of
 
 __all__ = ["RULES", "call", "call_as_numpy", "sharing_of"]

@@ -2,8 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,18 @@ from jax.extend.core import Literal
 
 from loopax._src.base import dtypes, jaxprs
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import arrays, pairs
+from loopax._src.frontend import layouts, ndarrays, pairs
+from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Deferred
-from loopax._src.frontend.traced import closures, interpreter, tensors
-from loopax._src.frontend.traced.equation import Unsupported
-from loopax._src.frontend.traced.tensors import Tensor
-from loopax._src.frontend.values import Access, Array, Num, shape_of
+from loopax._src.frontend.traced import closures, interpreter
+from loopax._src.frontend.values import (
+    Access,
+    Array,
+    Num,
+    clock,
+    shape_of,
+)
 
 _AS_KERNEL = "Decorate it with loopax.kernel"
 
@@ -51,7 +56,7 @@ def _call(
 ) -> Any:
     export = closures.Export(name)
     make = export.add((callee, tuple(args), keywords))
-    parts = [pairs.part_dtype(arrays.dtype_of(cx, x)) for x in export.values]
+    parts = [pairs.part_dtype(ndarrays.dtype_of(cx, x)) for x in export.values]
     in_numbas_integers = cx.numba and not any(map(dtypes.is_float, parts))
     wide = as_numpy and (in_numbas_integers or any(part.itemsize == 8 for part in parts))
     with jax.enable_x64(cx.x64 or wide):
@@ -71,39 +76,28 @@ def _call(
                 f"`{name}` returns functions of run-time values.", "Call them in one undecorated helper."
             )
         return Deferred(callee, tuple(args), keywords)
-    given = [
-        interpreter.from_value(cx, x, type_.dtype) for x, type_ in zip(export.values, types, strict=True)
-    ]
-    borrowed = {x.ref for x in export.values if isinstance(x, Array)}
-    with calling(cx, name):
+    given = [ndarrays.converted(cx, x, type_.dtype) for x, type_ in zip(export.values, types, strict=True)]
+    start = next(clock)
+    with cx.compiling(cx.callee._replace(name=cx.callee.name or name)):  # errors name what the user called
         results = interpreter.run(cx, trace.jaxpr, given)
-        values = (
-            _to_value(cx, x, aval.weak_type, borrowed, as_numpy)
-            for x, aval in zip(results, trace.jaxpr.out_avals, strict=True)
-        )
-        leaves = [
-            trace.statics[k] if k in trace.statics else next(values) for k in range(trace.tree.num_leaves)
-        ]
+    owners = Counter(x.storage for x in results)
+
+    def handed_over(x: Array, aval: Any) -> Any:
+        if not x.shape:
+            return ndarrays.scalar(lazy.read(cx, x, ()), aval.weak_type)
+        if x in given and not as_numpy and not x.access.may_change:
+            return x
+        is_new = x.storage.birth > start and x.storage.type.kind == "local" and owners[x.storage] == 1
+        x = x if is_new and layouts.is_whole(x) else lazy.copy(cx, x)
+        return views.with_access(x, Access.MUTABLE if as_numpy else Access.FROZEN)
+
+    values = map(handed_over, results, trace.jaxpr.out_avals)
+    leaves = [trace.statics[k] if k in trace.statics else next(values) for k in range(trace.tree.num_leaves)]
     return trace.tree.unflatten(leaves)
 
 
-@contextmanager
-def calling(cx: Context, name: str) -> Iterator[None]:
-    """Names the function that the user called, whatever it calls in turn."""
-    outer, cx.callee = cx.callee, cx.callee or name
-    try:
-        yield
-    except Unsupported as lack:
-        raise KernelError(
-            f"`{cx.callee}` uses {lack}, which kernels do not support.",
-            "Call it outside the kernel and pass the result in, or write that step as a loop.",
-        ) from None
-    finally:
-        cx.callee = outer
-
-
 def type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(arrays.dtype_of(cx, x), allow_extended_dtype=True)
+    dtype = jax.dtypes.canonicalize_dtype(ndarrays.dtype_of(cx, x), allow_extended_dtype=True)
     weak = all(not isinstance(z, Num | Array) or (isinstance(z, Num) and z.weak) for z in jax.tree.leaves(x))
     return jax.ShapeDtypeStruct(shape_of(x), dtype, weak_type=weak and dtype != dtypes.BOOL)
 
@@ -181,14 +175,3 @@ def _explain(name: str, error: Exception) -> KernelError:
         f"JAX cannot trace `{name}`: {type(error).__name__}: {first_line}",
         f"Make the call work under jax.jit. {_AS_KERNEL} if it is plain Python that writes to arrays.",
     )
-
-
-def _to_value(cx: Context, x: Tensor, weak: bool, borrowed: set[Any], mutable: bool) -> Any:
-    if not x.shape:
-        return arrays.scalar(x.dtype, tensors.parts(x.at(())), weak)
-    if mutable:
-        return tensors.copy(cx, x)
-    array = x.array
-    if array is None or (array.ref in borrowed and array.access in (Access.MUTABLE, Access.MIXED)):
-        array = tensors.copy(cx, x)
-    return array if array.access == Access.INPUT else arrays.freeze(array)

@@ -18,8 +18,8 @@ from loopax._src.frontend.values import (
     Num,
     Opaque,
     Pair,
-    Ragged,
     describe,
+    is_ragged,
     is_static,
     needs_static_shape,
 )
@@ -68,6 +68,8 @@ class Export:
             x = x.value.value
         elif isinstance(x, Complex) and is_static(x):
             x = complex(x.first, x.second)
+        if is_ragged(x):
+            raise needs_static_shape(f"`{self.name}`")
         if isinstance(x, Num | Array | Pair):
             position = len(self.values)
             self.values.append(x)
@@ -83,8 +85,6 @@ class Export:
             return self._applied(invoke, (x.function, x.args, x.keywords))
         if isinstance(x, Closure):
             return self._closure(x)
-        if isinstance(x, Ragged):
-            raise needs_static_shape(f"`{self.name}`")
         if isinstance(x, Opaque):
             raise KernelError(f"A JAX function cannot take {describe(x)}.", "Pass an array or a tuple.")
         self.key.append(repr(x) if type(x) in (bool, int, float, complex, str) else Identity(x))

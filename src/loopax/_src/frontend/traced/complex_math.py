@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from loopax._src import ir
+from loopax._src.frontend.arrays import elements
 
 Z = tuple[ir.Value, ir.Value]
 
@@ -16,18 +17,13 @@ def _partwise(op: str) -> Callable[..., Z]:
     return lambda b, *zs: (b.op(op, *(z[0] for z in zs)), b.op(op, *(z[1] for z in zs)))
 
 
-def _multiply(b: ir.Builder, z: Z, w: Z) -> Z:
-    real = b.op("sub", b.op("mul", z[0], w[0]), b.op("mul", z[1], w[1]))
-    return real, b.op("add", b.op("mul", z[0], w[1]), b.op("mul", z[1], w[0]))
-
-
 def _divide(b: ir.Builder, z: Z, w: Z) -> Z:
     """The divisor is scaled first, so that its square neither overflows nor vanishes."""
     scale = b.op("stop_gradient", b.op("max", b.op("abs", w[0]), b.op("abs", w[1])))
     zero = b.op("eq", scale, 0)  # then each part is divided by it, as in NumPy
     x, y = (b.op("select", zero, one, b.op("div", part, scale)) for one, part in zip((1, 0), w, strict=True))
     size = b.op("add", b.op("mul", x, x), b.op("mul", y, y))
-    real, imag = _multiply(b, z, (b.op("div", x, size), b.op("neg", b.op("div", y, size))))
+    real, imag = elements.combine(b, "mul", z, (b.op("div", x, size), b.op("neg", b.op("div", y, size))))
     return b.op("div", real, scale), b.op("div", imag, scale)
 
 
@@ -36,8 +32,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{op: _partwise(op) for op in ("add", "sub", "neg")},
     "add_any": _partwise("add"),
     "stop_gradient": lambda b, z: z if z[0].dtype.kind == "u" else _partwise("stop_gradient")(b, z),
-    "mul": _multiply,
-    "square": lambda b, z: _multiply(b, z, z),
+    "mul": lambda b, z, w: elements.combine(b, "mul", z, w),
+    "square": lambda b, z: elements.combine(b, "mul", z, z),
     "div": _divide,
     "real": lambda b, z: z[0],
     "imag": lambda b, z: z[1],

@@ -11,17 +11,18 @@ import jax.numpy as jnp
 from loopax._src import ir
 from loopax._src.base import dtypes, jaxprs
 from loopax._src.base.dtypes import BOOL
-from loopax._src.frontend import pairs, scalars
+from loopax._src.frontend import scalars
+from loopax._src.frontend.arrays import elements, maps
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.traced import complex_math, interpreter, tensors
-from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
-from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
+from loopax._src.frontend.traced import complex_math, interpreter
+from loopax._src.frontend.traced.equation import Equation, Rule, unsupported
+from loopax._src.frontend.values import Array, Element
 
 V = ir.Value
 
 
-def _arithmetic(op: str, on_bools: str) -> Callable[..., V]:
-    return lambda b, x, y: b.op(on_bools if x.dtype == BOOL else op, x, y)
+def _combining(op: str) -> Callable[..., V]:
+    return lambda b, x, y: elements.combine(b, op, x, y)
 
 
 def _division(op: str) -> Callable[..., V]:
@@ -51,14 +52,6 @@ def _logistic(b: ir.Builder, x: V) -> V:
     return b.op("div", b.op("select", b.op("lt", x, 0), small, 1), b.op("add", small, 1))
 
 
-def _ordinal(b: ir.Builder, x: V) -> V:
-    """An integer that sorts as the float `x` does in IEEE's total order."""
-    if not dtypes.is_float(x.dtype):
-        return x
-    bits = b.bitcast(x, dtypes.int_type(x.dtype.itemsize, signed=True))
-    return b.op("select", b.op("lt", bits, 0), b.op("xor", bits, dtypes.bounds(bits.dtype)[1]), bits)
-
-
 def _polygamma(b: ir.Builder, n: V, x: V) -> V:
     n = b.op("stop_gradient", n)
     order = b.op("add", n, 1)
@@ -77,17 +70,15 @@ sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc lgamm
 # Each takes the builder and real scalars.
 _REAL: dict[str, Callable[..., Element]] = {
     **{op: _same(op) for op in _SAME_NAME.split()},
-    **dict.fromkeys(("add", "add_any"), _arithmetic("add", "or")),
-    "mul": _arithmetic("mul", "and"),
-    "max": _arithmetic("max", "or"),
-    "min": _arithmetic("min", "and"),
+    **{op: _combining(op) for op in ("add", "mul", "max", "min")},
+    "add_any": _combining("add"),
     "div": _division("div"),
     "rem": _division("rem"),
     "gt": lambda b, x, y: b.op("lt", y, x),
     "ge": lambda b, x, y: b.op("le", y, x),
-    "lt_to": lambda b, x, y: b.op("lt", _ordinal(b, x), _ordinal(b, y)),
-    "le_to": lambda b, x, y: b.op("le", _ordinal(b, x), _ordinal(b, y)),
-    "eq_to": lambda b, x, y: b.op("eq", _ordinal(b, x), _ordinal(b, y)),
+    "lt_to": lambda b, x, y: b.op("lt", elements.ordinal(b, x), elements.ordinal(b, y)),
+    "le_to": lambda b, x, y: b.op("le", elements.ordinal(b, x), elements.ordinal(b, y)),
+    "eq_to": lambda b, x, y: b.op("eq", elements.ordinal(b, x), elements.ordinal(b, y)),
     "shift_left": _same("shl"),
     "shift_right_arithmetic": _shift_right(signed=True),
     "shift_right_logical": _shift_right(signed=False),
@@ -145,38 +136,25 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 def apply(cx: Context, name: str, *xs: Element) -> Element:
     """A primitive without parameters, on real or complex scalars."""
     if not any(isinstance(x, tuple) for x in xs):
-        return _REAL[name](cx.b, *xs) if name in _REAL else _compose(cx, _COMPOSED[name], xs)
+        return (
+            _REAL[name](cx.b, *xs) if name in _REAL else interpreter.on_elements(cx, _COMPOSED[name], *xs)[0]
+        )
     if name in complex_math.ARITHMETIC:
         return complex_math.ARITHMETIC[name](cx.b, *xs)
     if name not in complex_math.FUNCTIONS:
-        raise Unsupported(f"`{name}` of complex numbers")
-    return _compose(cx, complex_math.FUNCTIONS[name], xs)
-
-
-def _compose(cx: Context, function: Callable[..., Any], xs: tuple[Element, ...]) -> Element:
-    types = (pairs.complex_dtype(x[0].dtype) if isinstance(x, tuple) else x.dtype for x in xs)
-    args = (tensors.uniform((), dtype, x) for dtype, x in zip(types, xs, strict=True))
-    return interpreter.inline(cx, function, *args)[0].at(())
-
-
-def convert(cx: Context, x: Element, dtype: Any) -> Element:
-    b, part = cx.b, pairs.part_dtype(dtype)
-    if pairs.width(dtype) == 2:
-        return tuple(b.convert(z, part) for z in (x if isinstance(x, tuple) else (x, ir.Const(part, 0))))
-    if isinstance(x, tuple) and dtype == BOOL:
-        return b.op("or", b.convert(x[0], BOOL), b.convert(x[1], BOOL))
-    return b.convert(tensors.parts(x)[0], dtype)
+        raise unsupported(cx, f"`{name}` of complex numbers")
+    return interpreter.on_elements(cx, complex_math.FUNCTIONS[name], *xs)[0]
 
 
 def _integer_pow(cx: Context, e: Equation, x: Element) -> Element:
     if not isinstance(x, tuple) and dtypes.is_float(x.dtype):
         return scalars.whole_power(cx.b, x, e["y"])
     if e["y"] < 0:  # inverted last, its derivative would pass through the square of the result
-        x = apply(cx, "div", tensors.constant(e.dtype, 1), x)
+        x = apply(cx, "div", elements.constant(e.dtype, 1), x)
 
     def power(n: int) -> Element:
         if n < 2:
-            return x if n else tensors.constant(e.dtype, 1)
+            return x if n else elements.constant(e.dtype, 1)
         square = apply(cx, "square", power(n // 2))
         return apply(cx, "mul", square, x) if n % 2 else square
 
@@ -184,7 +162,7 @@ def _integer_pow(cx: Context, e: Equation, x: Element) -> Element:
 
 
 def _one_minus_square(cx: Context, e: Equation, x: Element) -> Element:
-    one = tensors.constant(e.dtype, 1)
+    one = elements.constant(e.dtype, 1)
     return apply(cx, "mul", apply(cx, "sub", one, x), apply(cx, "add", one, x))
 
 
@@ -200,13 +178,15 @@ def _round(cx: Context, e: Equation, x: V) -> V:
 def _select(cx: Context, e: Equation, which: V, *cases: Element) -> Element:
     result = cases[0]
     for k, case in enumerate(cases[1:], 1):
-        result = tensors.select(cx, which if which.dtype == BOOL else cx.b.op("le", k, which), case, result)
+        result = elements.select(
+            cx.b, which if which.dtype == BOOL else cx.b.op("le", k, which), case, result
+        )
     return result
 
 
 def _bitcast(cx: Context, e: Equation, x: V) -> V:
     if x.dtype.itemsize != e.dtype.itemsize:
-        raise Unsupported("a bitcast between dtypes of different sizes")
+        raise unsupported(cx, "a bitcast between dtypes of different sizes")
     return cx.b.bitcast(x, e.dtype)
 
 
@@ -217,8 +197,7 @@ def _polynomial(cx: Context, e: Equation, x: Element, *coefficients: Element) ->
 # Each takes the context, the equation and scalars.
 _GENERAL: dict[str, Callable[..., Element]] = {
     **{name: lambda cx, e, *xs: apply(cx, e.name, *xs) for name in (*_REAL, *_COMPOSED, "real", "imag")},
-    "mul": lambda cx, e, *xs: apply(cx, "mul", *(convert(cx, x, e.dtype) for x in xs)),
-    "convert_element_type": lambda cx, e, x: convert(cx, x, e.dtype),
+    "mul": lambda cx, e, *xs: apply(cx, "mul", *(elements.convert(cx.b, x, e.dtype) for x in xs)),
     "bitcast_convert_type": _bitcast,
     "integer_pow": _integer_pow,
     "one_minus_square": _one_minus_square,
@@ -228,17 +207,9 @@ _GENERAL: dict[str, Callable[..., Element]] = {
 }
 
 
-def broadcast_at(cx: Context, x: Tensor, index: Index) -> Element:
-    """An argument may be a scalar, or have size 1 along an axis."""
-    return x.at([i if n != 1 else tensors.position(cx, 0) for i, n in zip(index, x.shape, strict=False)])
-
-
-def _rule(cx: Context, e: Equation, *xs: Tensor) -> At:
-    def at(index: Index) -> Element:
-        cx.step()
-        return _GENERAL[e.name](cx, e, *(broadcast_at(cx, x, index) for x in xs))
-
-    return at
+def _rule(cx: Context, e: Equation, *xs: Array) -> Array:
+    return maps.elementwise(cx, functools.partial(_GENERAL[e.name], cx, e), *xs)
 
 
 RULES: dict[str, Rule] = dict.fromkeys(_GENERAL, _rule)
+RULES["convert_element_type"] = lambda cx, e, x: maps.convert(cx, x, e.dtype)

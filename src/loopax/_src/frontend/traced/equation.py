@@ -4,25 +4,36 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loopax._src import ir
-from loopax._src.frontend.traced import tensors
-from loopax._src.frontend.views import Shape
+import jax
+
+from loopax._src.base import dtypes
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import pairs
+from loopax._src.frontend.context import Context
+from loopax._src.frontend.values import Shape, Storage
 
 Rule = Callable[..., Any]
-"""Takes the context, the `Equation` and its tensors.
-
-It returns a list of tensors, or else the index function of its result, or a tuple of those.
-"""
+"""Takes the context, the `Equation` and its arrays. It returns an array, or a list of them."""
 
 
-class Unsupported(Exception):
-    """Says what a JAX function uses that kernels lack. The call site adds which function it was."""
+def unsupported(cx: Context, what: str) -> KernelError:
+    return KernelError(
+        f"`{cx.callee.name}` uses {what}, which kernels do not support.",
+        "Call it outside the kernel and pass the result in, or write that step as a loop.",
+    )
+
+
+def dtype_of(aval: Any) -> Any:
+    """The dtype of a jaxpr's variable. The tangent of an integer has no bits, and counts as a bool."""
+    dtype = dtypes.BOOL if aval.dtype == jax.dtypes.float0 else aval.dtype
+    pairs.part_dtype(dtype)
+    return dtype
 
 
 @dataclass(frozen=True)
 class Equation:
     eqn: Any
-    spare: frozenset[ir.Value] = frozenset()  # buffers of its arguments that nothing else will read
+    spare: frozenset[Storage] = frozenset()  # of its arguments, those that nothing else will ask for
 
     def __getitem__(self, parameter: str) -> Any:
         return self.eqn.params[parameter]
@@ -41,4 +52,4 @@ class Equation:
 
     @property
     def dtype(self) -> Any:
-        return tensors.dtype_of(self.avals[0])
+        return dtype_of(self.avals[0])

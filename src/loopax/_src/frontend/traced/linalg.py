@@ -1,102 +1,194 @@
-"""Small dense linear algebra. The algorithms are kernels themselves, and are inlined like any other."""
+"""Dense linear algebra. Each algorithm works in place on one matrix, in steps that are maps."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from loopax._src.frontend import arrays, calls
+from loopax._src import ir
+from loopax._src.frontend import layouts, pairs
+from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.source import Inlined
-from loopax._src.frontend.traced import interpreter, tensors
-from loopax._src.frontend.traced.equation import Equation, Rule
-from loopax._src.frontend.traced.tensors import Index, Tensor
+from loopax._src.frontend.traced import elementwise, interpreter
+from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of
+from loopax._src.frontend.values import Array, At, Element, Index, Int
+
+_MOST_UNROLLED = 4  # steps
 
 
-@dataclasses.dataclass(frozen=True)
-class _Kernel(Inlined):
-    py_func: Callable[..., Any]
+def _steps(cx: Context, n: int, step: Callable[..., Any], *start: Element) -> Sequence[Element]:
+    """Runs `totals = step(k, *totals)` for each k below n."""
+    if n > _MOST_UNROLLED:
+        return loops.serial(cx, n, step, start)
+    return functools.reduce(lambda totals, k: step(k, *totals) or (), range(n), start)
 
 
-@_Kernel
-def _cholesky(a: Any) -> Any:
+def _after(cx: Context, a: Array, k: Int, *axes: int) -> Array:
+    """The part of `a` that comes after position `k` of these axes."""
+    for axis in axes:
+        last = a.shape[axis] - 1
+        a = views.along(
+            cx, a, axis, indices.op(cx, "add", k, 1), indices.extent(indices.op(cx, "sub", last, k), last)
+        )
+    return a
+
+
+def _update(cx: Context, a: Array, name: str, operand: At) -> None:
+    """Applies the primitive `name` to each element of `a` and `operand(index)`, which is apart from it."""
+
+    def change(index: Index) -> None:
+        lazy.write(cx, a, index, elementwise.apply(cx, name, lazy.read(cx, a, index), operand(index)))
+
+    loops.each(cx, a.shape, change, layouts.order_of(a))
+
+
+def _dot(cx: Context, dtype: Any, k: Int, bound: int, factors: Callable[[Int], Sequence[Element]]) -> Element:
+    """The sum of the first `k` products."""
+    shape = (indices.extent(k, bound),)
+    return folds.total(cx, "add", dtype, shape, lambda index: elements.combine(cx.b, "mul", *factors(*index)))
+
+
+def _eliminate(cx: Context, rows: Array, factors: Array, row: Array) -> None:
+    """rows -= outer(factors, row)"""
+
+    def product(index: Index) -> Element:
+        return elements.combine(cx.b, "mul", lazy.read(cx, factors, index[:1]), lazy.read(cx, row, index[1:]))
+
+    _update(cx, rows, "sub", product)
+
+
+def _conjugate(cx: Context, x: Element) -> Element:
+    return elementwise.apply(cx, "conj", x) if isinstance(x, tuple) else x
+
+
+def _cholesky(cx: Context, e: Equation, matrix: Array) -> list[Array]:
     """It reads the lower triangle. A matrix that is not positive definite gives NaN."""
-    n, positive = len(a), True
-    for j in range(n):
-        for i in range(j, n):
-            for k in range(j):
-                a[i, j] -= a[i, k] * a[j, k].conjugate()
-        positive = positive and a[j, j].real > 0
-        a[j, j] = np.sqrt(a[j, j].real)
-        for i in range(n):
-            if i > j:
-                a[i, j] /= a[j, j].real
-    for i in range(n):
-        for j in range(n):
-            a[i, j] = 0 if j > i else a[i, j] if positive else np.nan
-    return (a,)
+    b, a, n = cx.b, lazy.evaluate(cx, matrix), matrix.shape[0]
+
+    def column(j: Int, positive: ir.Value) -> list[ir.Value]:
+        def reduced(row: Array) -> Element:
+            known = _dot(
+                cx,
+                a.dtype,
+                j,
+                n - 1,
+                lambda k: (lazy.read(cx, row, [k]), _conjugate(cx, lazy.read(cx, a, [j, k]))),
+            )
+            return elementwise.apply(cx, "sub", lazy.read(cx, row, [j]), known)
+
+        def solve(index: Index) -> None:
+            row = views.row(cx, below, index)
+            lazy.write(
+                cx, row, [j], elements.element([b.op("div", x, root) for x in elements.parts(reduced(row))])
+            )
+
+        square, below = elements.parts(reduced(views.row(cx, a, [j])))[0], _after(cx, a, j, 0)
+        root = b.op("sqrt", square)
+        lazy.write(cx, a, [j, j], elements.convert(b, root, a.dtype))
+        loops.each(cx, below.shape[:1], solve)
+        return [b.op("and", positive, b.op("lt", 0, square))]
+
+    (positive,) = _steps(cx, n, column, ir.TRUE)
+
+    def entry(x: Element, i: ir.Value, j: ir.Value) -> Element:
+        x = elements.select(b, positive, x, elements.constant(a.dtype, float("nan")))
+        return elements.select(b, b.op("lt", i, j), elements.constant(a.dtype, 0), x)
+
+    return [maps.elementwise(cx, entry, a, maps.iota(cx, a.shape, 0), maps.iota(cx, a.shape, 1))]
 
 
-@_Kernel
-def _lu(a: Any) -> Any:
+def _lu(cx: Context, e: Equation, matrix: Array) -> list[Array]:
     """Partial pivoting. Every row is tested for being the pivot, so no index depends on the data."""
-    m, n = a.shape
-    pivots, order = np.zeros(min(m, n), np.int32), np.arange(m, dtype=np.int32)
-    for k in range(min(m, n)):
-        pivots[k], largest = k, abs(a[k, k].real) + abs(a[k, k].imag)
-        for i in range(k + 1, m):
-            size = abs(a[i, k].real) + abs(a[i, k].imag)
-            if size > largest:
-                pivots[k], largest = i, size
-        for i in range(k + 1, m):
-            if pivots[k] == i:
-                order[k], order[i] = order[i], order[k]
-                for j in range(n):
-                    a[k, j], a[i, j] = a[i, j], a[k, j]
-        for i in range(k + 1, m):
-            a[i, k] /= a[k, k] if largest != 0 else 1
-            for j in range(k + 1, n):
-                a[i, j] -= a[i, k] * a[k, j]
-    return a, pivots, order
+    b, a, (m, n), index_type = cx.b, lazy.evaluate(cx, matrix), matrix.shape, dtype_of(e.avals[1])
+    pivots = lazy.new(cx, index_type, (min(m, n),))
+    order = lazy.evaluate(cx, maps.convert(cx, maps.iota(cx, (m,), 0), index_type))
+
+    def magnitude(i: Int, k: Int) -> ir.Value:
+        sizes = [b.op("abs", x) for x in elements.parts(lazy.read(cx, a, [i, k]))]
+        return functools.reduce(functools.partial(b.op, "add"), sizes)
+
+    def exchange(z: Array, i: Int, k: Int, rest: Index) -> None:
+        x, y = (lazy.read(cx, z, [row, *rest]) for row in (i, k))
+        lazy.write(cx, z, [i, *rest], y)
+        lazy.write(cx, z, [k, *rest], x)
+
+    def step(k: Int) -> None:
+        def search(index: Index, pivot: ir.Value, largest: ir.Value) -> list[ir.Value]:
+            i = indices.advance(cx, first, index[0], 1)
+            size = magnitude(i, k)
+            better = b.op("lt", largest, size)
+            return [
+                b.op("select", better, indices.value(cx, i), pivot),
+                b.op("select", better, size, largest),
+            ]
+
+        def swap(i: Int) -> None:
+            exchange(order, i, k, ())
+            loops.each(cx, (n,), functools.partial(exchange, a, i, k))
+
+        def swap_if_pivot(index: Index) -> None:
+            i = indices.advance(cx, first, index[0], 1)
+            b.if_(indices.test(cx, "eq", i, pivot), lambda: swap(i), list)
+
+        first, factors = indices.op(cx, "add", k, 1), _after(cx, views.fixed(cx, a, {1: k}), k, 0)
+        pivot, largest = loops.fold(cx, factors.shape, [indices.value(cx, k), magnitude(k, k)], search)
+        lazy.write(cx, pivots, [k], b.convert(pivot, index_type))
+        loops.in_order(cx, factors.shape, swap_if_pivot)
+        divisor = elements.select(
+            b, b.op("ne", largest, 0), lazy.read(cx, a, [k, k]), elements.constant(a.dtype, 1)
+        )
+        _update(cx, factors, "div", lambda _: divisor)
+        _eliminate(cx, _after(cx, a, k, 0, 1), factors, _after(cx, views.row(cx, a, [k]), k, 0))
+
+    _steps(cx, min(m, n), step)
+    return [a, pivots, order]
 
 
-@_Kernel
-def _triangular_solve(
-    a: Any, x: Any, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
-) -> Any:
+def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[Array]:
     """Every case is forward substitution on some view of the arrays."""
-    flipped = transpose_a == left_side
-    matrix, rows = a.T if flipped else a, x if left_side else x.T
-    if lower == flipped:
-        matrix, rows = matrix[::-1, ::-1], rows[::-1]
-    if conjugate_a:
-        matrix = matrix.conjugate()
-    for i in range(len(rows)):
-        for j in range(rows.shape[1]):
-            for k in range(i):
-                rows[i, j] -= matrix[i, k] * rows[k, j]
-            if not unit_diagonal:
-                rows[i, j] /= matrix[i, i]
-    return (x,)
+    flipped = e["transpose_a"] == e["left_side"]
+    if e["conjugate_a"] and pairs.is_complex(a.dtype):
+        a = maps.elementwise(cx, functools.partial(_conjugate, cx), a)
+    axes = (0, 1) if e["left_side"] else (1, 0)
+    result = lazy.evaluate(cx, right, axes)
+    a, x = views.transpose(cx, a, (1, 0) if flipped else (0, 1)), views.transpose(cx, result, axes)
+    if e["lower"] == flipped:
+        a, x = views.flip(cx, a, (0, 1)), views.flip(cx, x, (0,))
+    n = x.shape[0]
+    by_rows = x.shape[1] == 1 and layouts.order_of(a)[0] == 0  # either way, the inner loop is contiguous
+
+    def step(i: Int) -> None:
+        row = views.row(cx, x, [i])
+        if by_rows:
+            known = _dot(
+                cx, x.dtype, i, n - 1, lambda k: (lazy.read(cx, a, [i, k]), lazy.read(cx, x, [k, 0]))
+            )
+            _update(cx, row, "sub", lambda _: known)
+        if not e["unit_diagonal"]:
+            divisor = lazy.read(cx, a, [i, i])
+            _update(cx, row, "div", lambda _: divisor)
+        if not by_rows:
+            _eliminate(cx, _after(cx, x, i, 0), _after(cx, views.fixed(cx, a, {1: i}), i, 0), row)
+
+    _steps(cx, n, step)
+    return [result]
 
 
-def _for_each_matrix(kernel: _Kernel, *parameters: str) -> Rule:
-    """The kernel gets copies of the matrices, which it may overwrite."""
-
-    def rule(cx: Context, e: Equation, *xs: Tensor) -> list[Tensor]:
-        results = [arrays.new(cx, tensors.dtype_of(aval), aval.shape) for aval in e.avals]
+def _for_each_matrix(algorithm: Rule) -> Rule:
+    def rule(cx: Context, e: Equation, *xs: Array) -> list[Array]:
+        if len(e.shape) == 2:
+            return algorithm(cx, e, *xs)
+        results = [lazy.new(cx, dtype_of(aval), aval.shape) for aval in e.avals]
 
         def solve(batch: Index) -> None:
-            matrices = [tensors.copy(cx, tensors.row(x, batch)) for x in xs]
-            found = calls.call(cx, kernel, matrices, {name: e[name] for name in parameters})
+            found = algorithm(cx, e, *(views.row(cx, x, batch) for x in xs))
             for result, matrix in zip(results, found, strict=True):
-                tensors.write(cx, arrays.at(cx, result, batch), tensors.stored(cx, matrix))
+                lazy.fill(cx, views.row(cx, result, batch), matrix)
 
-        tensors.each(cx, e.shape[:-2], solve)
-        return [tensors.stored(cx, result) for result in results]
+        loops.each(cx, e.shape[:-2], solve)
+        return results
 
     return rule
 
@@ -114,18 +206,16 @@ def _permutation(pivots: Any, size: int) -> Any:
     return lax.fori_loop(0, pivots.shape[-1], swap, places)
 
 
-def _linear_solve(cx: Context, e: Equation, *xs: Tensor) -> list[Tensor]:
+def _linear_solve(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     lengths = e["const_lengths"]
     start = lengths.matvec + lengths.vecmat
     return interpreter.run(cx, e["jaxprs"].solve, [*xs[start : start + lengths.solve], *xs[sum(lengths) :]])
 
 
-_TRIANGULAR = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")
-
 RULES: dict[str, Rule] = {
     "cholesky": _for_each_matrix(_cholesky),
     "lu": _for_each_matrix(_lu),
     "lu_pivots_to_permutation": lambda cx, e, x: interpreter.inline(cx, _permutation, x, size=e.shape[-1]),
-    "triangular_solve": _for_each_matrix(_triangular_solve, *_TRIANGULAR),
+    "triangular_solve": _for_each_matrix(_triangular_solve),
     "custom_linear_solve": _linear_solve,
 }

@@ -11,10 +11,11 @@ from loopax._src import ir
 from loopax._src.base import jaxprs
 from loopax._src.base.dtypes import UINT32
 from loopax._src.frontend import pairs
+from loopax._src.frontend.arrays import indices, lazy, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.traced import elementwise, interpreter, shapes, tensors
-from loopax._src.frontend.traced.equation import Equation, Rule, Unsupported
-from loopax._src.frontend.traced.tensors import At, Element, Index, Tensor
+from loopax._src.frontend.traced import interpreter
+from loopax._src.frontend.traced.equation import Equation, Rule, unsupported
+from loopax._src.frontend.values import Array, Element, Expression, Index
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -33,26 +34,32 @@ def _threefry(b: ir.Builder, k0: ir.Value, k1: ir.Value, x: ir.Value, y: ir.Valu
     return x, y
 
 
-def _hash(cx: Context, e: Equation, *xs: Tensor) -> tuple[At, ...]:
-    def at(word: int, index: Index) -> Element:  # the builder shares the rounds between the two words
-        return _threefry(cx.b, *(elementwise.broadcast_at(cx, x, index) for x in xs))[word]
+def _hash(cx: Context, e: Equation, *xs: Array) -> list[Array]:
+    words = maps.elementwise(
+        cx, functools.partial(_threefry, cx.b), *xs
+    )  # as one array, they share the rounds
+    return [views.part(cx, words, k) for k in (0, 1)]
 
-    return functools.partial(at, 0), functools.partial(at, 1)
 
-
-def _counters(cx: Context, e: Equation) -> tuple[At, ...]:
+def _counters(cx: Context, e: Equation) -> list[Array]:
     def at(shift: int, index: Index) -> Element:
-        return cx.b.convert(cx.b.op("shr", shapes.flat_index(cx, index, e.shape), shift), UINT32)
+        flat = indices.value(cx, indices.ravel(cx, index, e.shape))
+        return cx.b.convert(cx.b.op("shr", flat, shift), UINT32)
 
-    return functools.partial(at, 32), functools.partial(at, 0)
-
-
-def _wrap(cx: Context, e: Equation, words: Tensor) -> At:
-    return lambda index: tuple(words.at([*index, tensors.position(cx, k)]) for k in (0, 1))
+    return [lazy.define(cx, e.shape, UINT32, Expression(functools.partial(at, shift))) for shift in (32, 0)]
 
 
-def _unwrap(cx: Context, e: Equation, keys: Tensor) -> At:
-    return lambda index: cx.b.op("select", cx.b.op("eq", index[-1], 0), *keys.at(index[:-1]))
+def _wrap(cx: Context, e: Equation, words: Array) -> Array:
+    return maps.elementwise(
+        cx, lambda *key: key, *(views.fixed(cx, words, {words.ndim - 1: k}) for k in (0, 1))
+    )
+
+
+def _unwrap(cx: Context, e: Equation, keys: Array) -> Array:
+    def at(index: Index) -> Element:
+        return cx.b.op("select", indices.test(cx, "eq", index[-1], 0), *lazy.read(cx, keys, index[:-1]))
+
+    return lazy.define(cx, e.shape, UINT32, Expression(at, [keys]))
 
 
 def _for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
@@ -83,10 +90,9 @@ def _bits(keys: Any, bit_width: int, shape: tuple[int, ...]) -> Any:
 def _composed(function: Callable[..., Any] | None, *parameters: str) -> Rule:
     """A rule from a JAX function, by default the one that JAX lowers the primitive to."""
 
-    def rule(cx: Context, e: Equation, *xs: Tensor) -> list[Tensor]:
-        tensors.dtype_of(e.avals[0])  # refuses other kinds of key
+    def rule(cx: Context, e: Equation, *xs: Array) -> list[Array]:
         if e.eqn.params.get("num_streams", 1) != 1:
-            raise Unsupported("several streams of random bits at once")
+            raise unsupported(cx, "several streams of random bits at once")
         statics = {name: e[name] for name in parameters}
         return interpreter.inline(cx, function or jaxprs.expansion(e.name), *xs, **statics)
 

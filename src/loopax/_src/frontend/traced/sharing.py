@@ -45,11 +45,11 @@ def sharing_of(
     if key not in cx.jaxprs:
         cx.jaxprs[key] = _try(make, types, from_jax)
     trial = cx.jaxprs[key]
-    refs = {x.ref for x in given if isinstance(x, Array)}
+    refs = {x.storage for x in given if isinstance(x, Array)}
     for position, leaf in enumerate(closures.flatten(result)[0]):
-        if position in trial.views and isinstance(leaf, Array) and leaf.ref not in refs:
+        if position in trial.views and isinstance(leaf, Array) and leaf.storage not in refs:
             viewed = [given[k] for k in trial.views[position]]
-            cx.origins[leaf.ref] = {leaf, *aliases.origins(cx, viewed)}
+            leaf.storage.origins = {leaf, *aliases.origins(cx, viewed)}
     reached = given if trial.updates else [given[k] for viewed in trial.views.values() for k in viewed]
     is_local = (isinstance(x, Array) and x.access in (Access.MUTABLE, Access.MIXED) for x in reached)
     return Sharing(trial.updates, any(is_local))

@@ -1,0 +1,166 @@
+"""Stable sorting, with NaN last.
+
+A short row goes through a network: its indices do not depend on the data, so all SIMD lanes move in step.
+A long one is sorted by radix, which finds the order from the keys' bits, and then moves each array once.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from loopax._src import ir
+from loopax._src.base import dtypes
+from loopax._src.frontend.arrays import elements, indices, lazy, loops, maps, views
+from loopax._src.frontend.context import Context
+from loopax._src.frontend.values import Array, Element, Index, Int
+
+_LONGEST_NETWORK = 256
+
+
+def sort(cx: Context, xs: Sequence[Array], axis: int, keys: int) -> list[Array]:
+    """The arrays, each in the order that sorts the first `keys` of them along `axis`."""
+    shape = xs[0].shape
+    results = [lazy.new(cx, x.dtype, shape) for x in xs]
+    others = indices.other_axes(len(shape), [axis])
+    method = _by_network if shape[axis] <= _LONGEST_NETWORK else _by_radix
+
+    def row(index: Index) -> None:
+        positions = dict(zip(others, index, strict=True))
+        targets, sources = ([views.fixed(cx, z, positions) for z in group] for group in (results, xs))
+        method(cx, targets, sources, keys)
+
+    if xs[0].size:
+        loops.each(cx, tuple(shape[k] for k in others), row)
+    return results
+
+
+# Networks
+
+
+def _passes(n: int) -> Iterator[tuple[int, int, int]]:
+    """Batcher's merge exchange. A pass (mask, bits, gap) orders i and i + gap wherever i & mask == bits."""
+    powers = [1 << k for k in reversed(range((n - 1).bit_length()))]
+    for mask in powers:
+        yield mask, 0, mask
+        yield from ((mask, mask, larger - mask) for larger in powers if larger > mask)
+
+
+def _precedes(b: ir.Builder, xs: Sequence[ir.Value], ys: Sequence[ir.Value]) -> ir.Value:
+    """Lexicographic order."""
+
+    def less(x: ir.Value, y: ir.Value) -> ir.Value:
+        return b.op("and", b.op("eq", x, x), b.op("not", b.op("le", y, x)))
+
+    result: ir.Value = ir.FALSE
+    for x, y in zip(xs[::-1], ys[::-1], strict=True):
+        result = b.op("or", less(x, y), b.op("and", b.op("not", less(y, x)), result))
+    return result
+
+
+def _by_network(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: int) -> None:
+    b, (n,) = cx.b, xs[0].shape
+    for result, x in zip(results, xs, strict=True):
+        lazy.fill(cx, result, x)
+    places = lazy.evaluate(cx, maps.iota(cx, (n,), 0))  # they break ties, which makes the sort stable
+    columns = [*results[:keys], places, *results[keys:]]
+
+    def exchange(low: Int, high: Int) -> None:
+        lows, highs = ([lazy.read(cx, column, [i]) for column in columns] for i in (low, high))
+        swap = _precedes(b, elements.parts(*highs[: keys + 1]), elements.parts(*lows[: keys + 1]))
+        for column, x, y in zip(columns, lows, highs, strict=True):
+            lazy.write(cx, column, [low], elements.select(b, swap, y, x))
+            lazy.write(cx, column, [high], elements.select(b, swap, x, y))
+
+    def sweep(mask: Int, bits: Int, gap: Int) -> None:
+        def visit(index: Index) -> None:
+            far = indices.op(cx, "add", index[0], gap)
+            is_low = indices.test(cx, "eq", indices.op(cx, "and", index[0], mask), bits)
+            b.if_(
+                b.op("and", is_low, indices.test(cx, "below", far, n)), lambda: exchange(index[0], far), list
+            )
+
+        loops.in_order(cx, (n,), visit)
+
+    passes = list(_passes(n))
+    if lazy.is_small((n,)):
+        for numbers in passes:
+            sweep(*numbers)
+    else:
+        plan = lazy.table(cx, (len(passes), 3), cx.index, [indices.value(cx, z) for p in passes for z in p])
+        loops.serial(cx, len(passes), lambda k: sweep(*(lazy.read(cx, plan, [k, j]) for j in range(3))))
+
+
+# Radix
+
+
+def _unsigned(b: ir.Builder, x: ir.Value) -> ir.Value:
+    """An unsigned integer that sorts as `x` does. The zeros are equal, and so are all NaNs."""
+    dtype = dtypes.int_type(x.dtype.itemsize, signed=False)
+    highest = dtypes.bounds(dtype)[1]
+    if dtypes.KINDS[x.dtype] in "bu":
+        return b.convert(x, dtype)
+    if dtypes.is_int(x.dtype):
+        return b.op("xor", b.convert(x, dtype), highest // 2 + 1)
+    ordered = _unsigned(b, elements.ordinal(b, b.op("select", b.op("eq", x, 0), 0, x)))
+    return b.op("select", b.op("eq", x, x), ordered, highest)
+
+
+def _by_radix(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: int) -> None:
+    (n,) = xs[0].shape
+    order = lazy.new(cx, cx.index, (2, n))  # each pass reads one half and writes the other
+    lazy.fill(cx, views.row(cx, order, [0]), maps.iota(cx, (n,), 0))
+    half = 0
+    for key in reversed(xs[:keys]):
+        for k in reversed(range(len(elements.parts(elements.constant(key.dtype, 0))))):
+            half = _sort_order(cx, order, half, key, k)
+
+    def move(index: Index) -> None:
+        source = lazy.read(cx, order, [half, *index])
+        for result, x in zip(results, xs, strict=True):
+            lazy.write(cx, result, index, lazy.read(cx, x, [source]))
+
+    loops.each(cx, (n,), move)
+
+
+def _sort_order(cx: Context, order: Array, half: int, key: Array, part: int) -> int:
+    """Sorts a half of `order` by one part of `key`, digit by digit. Returns the half that it ends in."""
+    b, (n,) = cx.b, key.shape
+    dtype = dtypes.int_type(elements.parts(elements.constant(key.dtype, 0))[0].dtype.itemsize, signed=False)
+    digit_bits = 11 if n > 2**13 and dtype.itemsize > 2 else 8
+    passes, words = -(-8 * dtype.itemsize // digit_bits), lazy.new(cx, dtype, (2, n))
+
+    def encode(index: Index) -> None:
+        x = lazy.read(cx, key, [lazy.read(cx, order, [half, *index])])
+        lazy.write(cx, words, [half, *index], _unsigned(b, elements.parts(x)[part]))
+
+    def one_pass(k: ir.Value) -> None:
+        old = b.op("and", b.op("add", k, half), 1)
+        shift, starts = (
+            b.convert(b.op("mul", k, digit_bits), dtype),
+            lazy.new(cx, cx.index, (1 << digit_bits,), zeroed=True),
+        )
+
+        def claim(i: Int) -> tuple[Element, ir.Value]:
+            """The word at `i`, and the counter of its digit, which then goes up by one."""
+            word = lazy.read(cx, words, [old, i])
+            digit = b.convert(b.op("and", b.op("shr", word, shift), (1 << digit_bits) - 1), cx.index)
+            place = lazy.read(cx, starts, [digit])
+            lazy.write(cx, starts, [digit], b.op("add", place, 1))
+            return word, place
+
+        def accumulate(digit: Int, before: ir.Value) -> list[ir.Value]:
+            count = lazy.read(cx, starts, [digit])
+            lazy.write(cx, starts, [digit], before)
+            return [b.op("add", before, count)]
+
+        def distribute(i: Int) -> None:
+            word, place = claim(i)
+            new = [b.op("xor", old, 1), place]
+            lazy.write(cx, words, new, word)
+            lazy.write(cx, order, new, lazy.read(cx, order, [old, i]))
+
+        loops.in_order(cx, (n,), lambda index: claim(*index))
+        loops.serial(cx, 1 << digit_bits, accumulate, [indices.value(cx, 0)])
+        loops.serial(cx, n, distribute)
+
+    loops.each(cx, (n,), encode)
+    loops.serial(cx, passes, one_pass)
+    return (half + passes) % 2

@@ -1,0 +1,80 @@
+"""Where the elements of an array lie in its storage. Nothing here emits an op."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopax._src import ir
+from loopax._src.frontend import pairs
+from loopax._src.frontend.values import Access, Array, Shape, Storage, is_known, most
+
+Order = Sequence[int]
+"""The axes, from the one with the largest stride to the one with the smallest."""
+
+
+def dense_strides(shape: Shape, dtype: Any, order: Order | None = None) -> tuple[int, ...]:
+    """An axis of run-time length has room for its bound."""
+    strides, step = [0] * len(shape), pairs.width(dtype)
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= most(shape[axis])
+    return tuple(strides)
+
+
+def whole(
+    buffer: ir.Value, scope: ir.Scope, shape: Shape, dtype: Any, access: Access, order: Order | None = None
+) -> Array:
+    """The array that fills `buffer`."""
+    return Array(
+        shape, dtype, Storage(buffer.buffer, scope, buffer), 0, dense_strides(shape, dtype, order), access
+    )
+
+
+def has_strides(a: Array, strides: Sequence[Any]) -> bool:
+    return all(n == 1 or x == y for n, x, y in zip(a.shape, a.strides, strides, strict=True))
+
+
+def is_dense(a: Array) -> bool:
+    """Whether the elements follow one another, in row-major order."""
+    return is_known(a.shape[1:]) and has_strides(a, dense_strides(a.shape, a.dtype))
+
+
+def is_whole(a: Array) -> bool:
+    """Whether `a` is all of its storage, in row-major order."""
+    fills = is_known(a.shape) and a.size * pairs.width(a.dtype) == a.storage.type.size
+    return fills and a.offset == 0 and is_dense(a)
+
+
+def is_static(a: Array) -> bool:
+    return all(isinstance(stride, int) for stride in a.strides)
+
+
+def model(shape: Sequence[int], strides: Sequence[Any], width: int = 1, offset: int = 0) -> np.ndarray:
+    """A NumPy array with this layout, a byte to each scalar, for NumPy to reason about. It is never read."""
+    base = _ORIGIN.view(f"int{8 * width}")
+    return np.lib.stride_tricks.as_strided(base, (2, *shape), (offset, *strides))[1, ...]
+
+
+_ORIGIN = np.empty(2, np.int8)
+
+
+def order_of(*arrays: Array) -> Order:
+    """The order that NumPy gives a result of these arrays, which have one rank. It also suits a loop nest."""
+    rank = arrays[0].ndim
+    known = [a for a in arrays if is_static(a)]
+    if rank < 2 or all(map(_descends, known)):
+        return range(rank)
+    shape = [min(max(most(n), 1), 2) for n in arrays[0].shape]
+    result = np.nditer([*(model(shape, a.strides) for a in known), None]).operands[-1]
+    return sorted(range(rank), key=lambda axis: -result.strides[axis])
+
+
+def _descends(a: Array) -> bool:
+    steps = [
+        abs(stride)
+        for n, stride in zip(a.shape, a.strides, strict=True)
+        if isinstance(stride, int) and stride and n != 1
+    ]
+    return all(x >= y for x, y in itertools.pairwise(steps))
