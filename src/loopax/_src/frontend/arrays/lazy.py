@@ -94,7 +94,9 @@ def write(cx: Context, a: Array, index: Index, x: Element) -> None:
     cx.writes.append(a.storage)
 
 
-def fill(cx: Context, target: Array, x: Array, combine: Callable[[Element, Element], Element] | None = None) -> None:
+def fill(
+    cx: Context, target: Array, x: Array, combine: Callable[[Element, Element], Element] | None = None
+) -> None:
     """Writes every element of `x` to `target`, converted, or `combine(old, new)` in its place.
 
     A write may change `x` only at its own index.

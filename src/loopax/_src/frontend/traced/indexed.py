@@ -1,10 +1,10 @@
 """Primitives that index at run time. As in JAX, an index out of range clamps, fills or is dropped."""
 
+import functools
 from collections.abc import Sequence
 
 from jax.lax import GatherScatterMode as Mode
 
-import functools
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.frontend import layouts
@@ -95,7 +95,9 @@ def _scatter(cx: Context, e: Equation, x: Array, starts: Array, updates: Array) 
         corner, steps, inside = _locate(cx, x, starts, batch, sizes, numbers)
         update = views.fixed(cx, updates, dict(zip(others, batch, strict=True)))
         target = views.affine(cx, array, update.shape, corner, steps)
-        change = functools.partial(lazy.fill, cx, target, update, None if e["update_jaxpr"] is None else combine)
+        change = functools.partial(
+            lazy.fill, cx, target, update, None if e["update_jaxpr"] is None else combine
+        )
         cx.b.if_(ir.TRUE if e["mode"] == Mode.CLIP else inside, change, list)
 
     if x.size:

@@ -5,7 +5,7 @@ import functools
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts
-from loopax._src.frontend.arrays import elements, indices, lazy, loops, maps, views
+from loopax._src.frontend.arrays import elements, indices, lazy, loops, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import custom
 from loopax._src.frontend.traced.equation import Equation, Rule
