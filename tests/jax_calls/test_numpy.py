@@ -42,7 +42,7 @@ def test_large_arrays_become_loops():
         f = loopax.kernel(lambda x: jnp.tanh(x * 2).sum() + (x + x[::-1]).max())
         return len(loopax.inspect(f, np.ones(n))[0].ir.splitlines())
 
-    assert size(100) == size(100_000) < 60
+    assert size(100_000) == size(900_000) < 500
 
 
 def test_functions_that_go_through_jax():

@@ -49,6 +49,7 @@ from loopax._src.frontend.values import (
 
 _STORE_COST = 12  # of putting an element in memory, in the units of `Expression.cost`
 _LOAD_COST = 1
+_MOST_UNROLLED_COST = 100  # of an element; more means that it has a loop
 _DEEPEST = 32  # expressions fused into one loop; Python's stack holds them all
 
 
@@ -160,6 +161,10 @@ def define(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order | 
     """A new array, with the elements of `e`. The cost of `e` does not count its operands yet."""
     if is_small(shape):
         _remove(e.guards)
+        if e.cost > _MOST_UNROLLED_COST and capacity(shape) > 3:
+            array = new(cx, dtype, shape, order)
+            loops.each_in_one_map(cx, shape, lambda index: _store(cx, array, index, e.at(index)))
+            return array
         found = []
         for index in _indices(shape):
             cx.step()
@@ -251,11 +256,18 @@ def read(cx: Context, a: Array, index: Index) -> Element:
         if (e.cost - _LOAD_COST) * (e.evaluations - a.size) > _STORE_COST * a.size:
             return _load(cx, a, index)
         start = len(scope.ops)
-        e.emitted[key] = x = e.at(index)
+        x = e.at(index)
+        e.emitted[key] = x = _rounded(cx, x) if e.evaluations > a.size else x
         e.inlined += (
             (z, part, index) for part, z in enumerate(elements.parts(x)) if z.op in scope.ops[start:]
         )
     return e.emitted[key]
+
+
+def _rounded(cx: Context, x: Element) -> Element:
+    """Keeps a product that is computed again from fusing with an add, so that `t - t.max()` reaches zero."""
+    is_product = isinstance(x, ir.Value) and dtypes.is_float(x.dtype) and x.made_by("mul", "neg")
+    return cx.b.op("signed_like", x, x) if is_product else x
 
 
 def read_all(cx: Context, a: Array) -> list[Element]:

@@ -9,7 +9,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.frontend.arrays import elements, indices
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.layouts import Order
-from loopax._src.frontend.values import Element, Extent, Index, Int, Shape, most
+from loopax._src.frontend.values import Element, Extent, Index, Int, Shape, capacity, is_known, most
 
 _SHORT_ROW = 4  # elements, too few for a loop of their own
 
@@ -70,6 +70,18 @@ def each(cx: Context, shape: Shape, body: Callable[[Index], object], order: Orde
         return ()
 
     reduce(cx, tuple(shape[axis] for axis in axes), run, ())
+
+
+def each_in_one_map(cx: Context, shape: Shape, body: Callable[[Index], object]) -> None:
+    """`each`, for a body that is too long to unroll."""
+
+    def run(i: Int) -> None:
+        body(indices.unravel(cx, i, shape))
+
+    if is_known(shape) and capacity(shape) > 1:
+        map_(cx, capacity(shape), run)
+    else:
+        each(cx, shape, body)
 
 
 def fold(

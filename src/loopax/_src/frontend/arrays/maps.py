@@ -9,7 +9,7 @@ from loopax._src.frontend.arrays import elements, indices, lazy, overlap, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import Array, Element, Expression, Index, Shape, capacity, is_known
 
-_LOOP_COST = 100  # of a loop within an element
+_LOOP_COST = 200  # of a loop within an element
 
 
 def elementwise(cx: Context, function: Callable[..., Element], *xs: Array) -> Array:

@@ -70,7 +70,7 @@ def _multiply(cx: Context, left: Array, right: Array) -> Array:
         target, x, y = (_matrix(cx, views.row(cx, z, batch)) for z in (result, left, right))
         cx.b.product(target, x, y.T)
 
-    loops.each(cx, left.shape[:-2], one)
+    loops.each_in_one_map(cx, left.shape[:-2], one)
     return result
 
 

@@ -28,7 +28,7 @@ def sort(cx: Context, xs: Sequence[Array], axis: int, keys: int) -> list[Array]:
         method(cx, targets, sources, keys)
 
     if xs[0].size:
-        loops.each(cx, tuple(shape[k] for k in others), row)
+        loops.each_in_one_map(cx, tuple(shape[k] for k in others), row)
     return results
 
 

@@ -34,6 +34,8 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
         return _constant(cx, atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
     def define(var: Any, x: Array) -> None:
+        if x.size <= limits.SMALL < x.storage.type.size and x.storage.type.kind == "local":
+            x = lazy.copy(cx, x)  # as a view, it would keep its storage from being updated in place
         readers[x.storage] += uses[var]
         env[var] = x
 

@@ -187,7 +187,7 @@ def _for_each_matrix(algorithm: Rule) -> Rule:
             for result, matrix in zip(results, found, strict=True):
                 lazy.fill(cx, views.row(cx, result, batch), matrix)
 
-        loops.each(cx, e.shape[:-2], solve)
+        loops.each_in_one_map(cx, e.shape[:-2], solve)
         return results
 
     return rule
