@@ -362,8 +362,8 @@ def test_a_long_mean_does_not_stall():
     assert loopax.kernel(lambda x: np.full(24_000_000, x).mean())(1.0) == 1
 
 
-@pytest.mark.parametrize("shape", [(3,), (2, 3), (50,)])
-@pytest.mark.parametrize("f", [lambda x: x.max(), lambda x: jnp.min(x)])
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (50,), (9, 3)])
+@pytest.mark.parametrize("f", [lambda x: (x + 1).max(), lambda x: jnp.min(x)])
 def test_an_extreme_shares_a_tie_evenly(f, shape):
     x = np.ones(shape, np.float32)
     np.testing.assert_allclose(jax.grad(loopax.kernel(f))(x), x / x.size, rtol=1e-6)

@@ -48,6 +48,11 @@ def rounds(kind: str, dtype: DType) -> bool:
     return kind in ("add", "mul") and dtypes.is_float(dtype)
 
 
+def has_ties(kind: str, dtype: DType) -> bool:
+    """Whether equal terms share the derivative."""
+    return kind in ("min", "max") and dtypes.is_float(dtype)
+
+
 def has_order(op: Map) -> bool:
     return any(rounds(kind, init.dtype) for kind, init in zip(op.kinds, op.inits, strict=True))
 

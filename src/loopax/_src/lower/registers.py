@@ -66,6 +66,12 @@ class _Unroll(ir.Rewriter):
         count, inits = self[op.count], self.values(op.inits)
         assert isinstance(count, ir.Const)
         counters = [ir.Const(count.dtype, i) for i in range(count.value)]
+        if (
+            isinstance(op, ir.Map)
+            and count.value > 2
+            and any(map(ir.reductions.has_ties, op.kinds, (x.dtype for x in inits)))
+        ):
+            return self._over_terms(op, inits, [self.block(op.body, i) for i in counters])
         if isinstance(op, ir.Map):
             state = ir.expand.first_state(op, inits)
             for i in counters:
@@ -74,6 +80,18 @@ class _Unroll(ir.Rewriter):
         for i in counters:
             inits = self.block(op.body, i, *inits)[1:]
         return inits
+
+    def _over_terms(self, op: ir.Map, inits: list[ir.Value], rows: list[list[ir.Value]]) -> list[ir.Value]:
+        """The map, over terms that are computed already. A chain of ops would share a tie unevenly."""
+        b = self.b
+        columns = [b.alloc(term.dtype, len(rows)) for term in rows[0]]
+        for i, terms in enumerate(rows):
+            for column, term in zip(columns, terms, strict=True):
+                b.store(column, i, term)
+        reductions = list(zip(op.kinds, inits, strict=True))
+        return b.map(
+            self[op.count], lambda i: [b.load(x, i) for x in columns], reductions, **ir.fields_of(op)
+        )
 
 
 def promote(program: ir.Program) -> ir.Program:

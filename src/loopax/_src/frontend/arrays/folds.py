@@ -35,7 +35,7 @@ def total(cx: Context, kind: str, dtype: Any, shape: Shape, term: At) -> Element
     reductions = [(elements.op_for(kind, wide), part) for part in elements.parts(start)]
     if kind == "mul" and pairs.is_complex(dtype):
         (result,) = loops.fold(cx, shape, [start], multiply)
-    elif loops.has_ties(reductions) and lazy.is_small(shape) and capacity(shape) > 2:
+    elif ir.reductions.has_ties(kind, wide) and lazy.is_small(shape) and capacity(shape) > 2:
         (result,) = loops.map_(
             cx, capacity(shape), lambda i: terms(indices.unravel(cx, i, shape)), reductions
         )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from loopax._src import ir
-from loopax._src.base import dtypes, limits
+from loopax._src.base import limits
 from loopax._src.frontend.arrays import elements, indices
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.layouts import Order
@@ -34,11 +34,6 @@ def map_(
         return cx.b.map(indices.value(cx, n), body, reductions, bound=_bound(n))
 
 
-def has_ties(reductions: Sequence[tuple[str, ir.Value]]) -> bool:
-    """Whether equal terms share a derivative. A map shares it evenly, and a chain of ops does not."""
-    return any(kind in ("min", "max") and dtypes.is_float(x.dtype) for kind, x in reductions)
-
-
 def reduce(
     cx: Context,
     shape: Shape,
@@ -46,6 +41,8 @@ def reduce(
     reductions: Sequence[tuple[str, ir.Value]],
 ) -> Sequence[ir.Value]:
     """Combines the `terms` at every index, in any order. A reduction is a kind and its identity."""
+    # A map shares the derivative of a tie evenly, and a chain of ops does not.
+    has_ties = any(ir.reductions.has_ties(kind, x.dtype) for kind, x in reductions)
 
     def combine(xs: Sequence[ir.Value], ys: Sequence[ir.Value]) -> Sequence[ir.Value]:
         return [cx.b.op(kind, x, y) for (kind, _), x, y in zip(reductions, xs, ys, strict=True)]
@@ -54,7 +51,7 @@ def reduce(
         if len(index) == len(shape):
             cx.step()
             return terms(index)
-        if _is_unrolled(shape, len(index)) and (shape[len(index)] < 3 or not has_ties(reductions)):
+        if _is_unrolled(shape, len(index)) and (shape[len(index)] < 3 or not has_ties):
             return functools.reduce(combine, (nest(*index, i) for i in range(shape[len(index)])))
         return map_(cx, shape[len(index)], functools.partial(nest, *index), reductions)
 
