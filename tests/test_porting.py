@@ -57,8 +57,7 @@ ARGUMENTS = {
 REFUSED = {
     "bubblesort": r"`X = X\.copy\(\)`",
     "smooth_into": r"`out = out\.copy\(\)`, and return it",
-    "histogram": "static_argnames",
-    "primes_up_to": "static_argnames",
+    "primes_up_to": "count",
     "keep_above": "count",
     "local_maxima": "count",
     "monte_carlo_pi": r"jax\.random",
@@ -95,8 +94,10 @@ def in_python(name):
     return getattr(thirty, name).py_func(*copy.deepcopy(ARGUMENTS[name]))
 
 
-def test_a_static_size_is_the_whole_fix(x64):
-    agrees_with_python(loopax.kernel(thirty.histogram, static_argnames="bins"), ARGUMENTS["histogram"])
+def test_a_ref_is_the_whole_fix(x64):
+    x = jax.new_ref(jax.numpy.array(*ARGUMENTS["bubblesort"]))
+    thirty.bubblesort(x)
+    same(x[...], np.sort(*ARGUMENTS["bubblesort"]))
 
 
 def test_a_copy_is_the_whole_fix(tmp_path, x64):

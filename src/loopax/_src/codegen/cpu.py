@@ -37,15 +37,17 @@ def emit(schedule: ir.Schedule) -> CpuCode:
     if schedule.forks:  # the runtime then knows of one unit, which stands for all
         begin, end = I64(0), _units(b, schedule, sizes)
     call = functools.partial(work.call, b, work.arguments(pointers), memory, sizes, begin, end, worker)
-    status = call(I1(0))
-    if needs_care(schedule.program.body) and not schedule.flags:  # see Note [The first failure]
+    status = call(I1(bool(schedule.aliases)))  # see Note [The first failure]
+    if needs_care(schedule.program.body) and not schedule.flags and not schedule.aliases:
         with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
             call(I1(1))
     b.ret(status)
 
     abi.define_results(module, schedule.modes.values())
     forked = (op for op in schedule.program.body.find(ir.Map) if op.spreading and op.spreading.threads)
-    return CpuCode(str(module), scratch.size + max((scratch_of(schedule, op).size for op in forked), default=0))
+    return CpuCode(
+        str(module), scratch.size + max((scratch_of(schedule, op).size for op in forked), default=0)
+    )
 
 
 def _field(b: ll.IRBuilder, pointer: ll.Value, struct: ll.Type, field: int, element: int = 0) -> ll.Value:

@@ -1,8 +1,9 @@
 """Emits the maps that are spread over the lanes and the threads of a CPU.
 
-Note [The first failure]. Lanes run a body op by op, so a later iteration may fail before an earlier one
-does. A run that has failed is therefore repeated `carefully`, with one iteration in each group, to find the
-failure that Python would meet first. Among threads, the runtime keeps that of the earliest chunk.
+Note [The first failure]. Lanes run a body op by op, so a later iteration may fail before an earlier one does.
+A run that has failed is therefore repeated `carefully`, with one iteration in each group, to find the failure
+that Python would meet first. Among threads, the runtime keeps that of the earliest chunk. A program that
+updates an input in place cannot be repeated, so it runs carefully at once.
 """
 
 import functools

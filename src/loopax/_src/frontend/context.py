@@ -1,6 +1,6 @@
 """The state of one trace: the builder, the operands found so far, and the limits."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.guesses import Guesses
-from loopax._src.frontend.values import Access, Complex, Key, Num, Place, Storage
+from loopax._src.frontend.values import Access, Array, Complex, Key, Num, Place, Storage
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ class Callee(NamedTuple):
 
 
 class Context:
-    def __init__(self, wide: bool) -> None:
-        """With `wide`, weak integers have 64 bits even if JAX's do not."""
+    def __init__(self, wide: bool, read_only: Container[int] = ()) -> None:
+        """With `wide`, weak integers have 64 bits even if JAX's do not. `read_only` has ids of Refs."""
         self.b = ir.Builder()
         self.x64: bool = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         self.int = self._python_int = dtypes.INT64 if self.x64 or wide else dtypes.INT32
@@ -38,6 +38,8 @@ class Context:
         self.float = dtypes.FLOAT64 if self.x64 else dtypes.FLOAT32
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
+        self.refs: list[tuple[Any, Array]] = []  # each with its local: see Note [Refs] in refs.py
+        self._read_only = read_only
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
@@ -139,27 +141,42 @@ class Context:
             return Num(ir.Const(x.dtype, x))
         if isinstance(x, complex | np.complex64):
             return Complex(self.lift(x.real), self.lift(x.imag))
-        if not isinstance(x, np.ndarray | jax.Array):
+        if not isinstance(x, np.ndarray | jax.Array | jax.Ref):
             return x
         if id(x) not in self._lifted:
-            self._lifted[id(x)] = (x, self._operand(x))  # holding x keeps its id taken
+            lifted = self._ref(x) if isinstance(x, jax.Ref) else self._operand(x)
+            self._lifted[id(x)] = (x, lifted)  # holding x keeps its id taken
         return self._lifted[id(x)][1]
 
     def lifted(self, x: Any) -> Any:
         """The operand that `x` has become, if it has, and otherwise `x`."""
         return self._lifted.get(id(x), (x, x))[1]
 
-    def _operand(self, x: Any) -> Any:
+    def _ref(self, ref: Any) -> Array:
+        source = self._input(ref[...])
+        if id(ref) in self._read_only:
+            return layouts.whole(source, self.root, ref.shape, ref.dtype, Access.INPUT)
+        with self.b.inside(self.root):
+            buffer = self.b.alloc(source.dtype, source.buffer.size)
+            self.b.copy(buffer, source, 0)
+        self.refs.append((ref, layouts.whole(buffer, self.root, ref.shape, ref.dtype, Access.MUTABLE)))
+        return self.refs[-1][1]
+
+    def _input(self, x: Any) -> ir.Value:
         pairs.part_dtype(x.dtype)
         if not all(isinstance(size, int) for size in x.shape):
             raise KernelError(
                 f"The shape {x.shape} is symbolic, but the shapes within one item must be static.",
                 "Map over the symbolic axis with jax.vmap.",
             )
+        self.operands.append(pairs.split(x))
+        self.inputs.append(ir.Value(pairs.buffer(x.dtype, x.size, "in")))
+        return self.inputs[-1]
+
+    def _operand(self, x: Any) -> Any:
         if isinstance(x, np.ndarray):
             x = _canonical(x)
-        self.operands.append(pairs.split(x))
-        self.inputs.append(ref := ir.Value(pairs.buffer(x.dtype, x.size, "in")))
+        ref = self._input(x)
         if x.ndim:
             return layouts.whole(ref, self.root, x.shape, x.dtype, Access.INPUT)
         with self.b.inside(self.root):

@@ -11,7 +11,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, tracebacks
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import calls, layouts, ndarrays, pairs
+from loopax._src.frontend import calls, layouts, ndarrays, pairs, refs
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import (
@@ -30,7 +30,7 @@ from loopax._src.frontend.values import (
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """The program's parameters are the operands, then the leaves of the result."""
+    """The program's parameters are the operands, then the leaves of the result, then the Refs' new values."""
 
     program: ir.Program
     operands: list[Any]
@@ -38,9 +38,14 @@ class Traced:
     shapes: list[tuple[int, ...]]
     summed: list[bool]
     dtypes: list[Any]
+    refs: list[Any]
 
     def result(self, outputs: Sequence[Any]) -> Any:
-        return jax.tree.unflatten(self.tree, map(pairs.join, outputs, self.dtypes))
+        """Also writes to the Refs."""
+        arrays, count = list(map(pairs.join, outputs, self.dtypes)), self.tree.num_leaves
+        for ref, array in zip(self.refs, arrays[count:], strict=True):
+            ref[...] = array
+        return jax.tree.unflatten(self.tree, arrays[:count])
 
 
 def trace(
@@ -54,8 +59,8 @@ def trace(
 ) -> Traced:
     """Traces `kernel(*index, *args, **keywords)` for an index into `extents`. `summed` is `grid`'s `sum`."""
 
-    def attempt(wide: bool) -> Traced:
-        cx = Context(wide)
+    def attempt(wide: bool, read_only: frozenset[int] = frozenset()) -> Traced:
+        cx = Context(wide, read_only)
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
         leaves, tree = jax.tree.flatten(
@@ -63,15 +68,25 @@ def trace(
         )
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
-            return attempt(True)
-        sums = _flags(summed, tree)
+            return attempt(True, read_only)
+        if unwritten := refs.unwritten(cx):
+            return attempt(wide, read_only | unwritten)
+        refs.check_one_item(cx, extents)
+        if not (leaves or cx.refs or read_only):
+            raise KernelError(
+                "This kernel returns nothing.",
+                "Return its results, or pass `jax.new_ref(x)` for an argument that it should write to.",
+            )
+        sums = _flags(summed, tree) + [False] * len(cx.refs)
+        leaves += [local for _, local in cx.refs]
         outputs = [_output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
         params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
         program = lazy.finish(cx, ir.Program(name, params, indices, extents, cx.b.scope.finish(), location))
         shapes = [output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs]
         for (file, line), message in cx.warnings.items():
             warnings.warn_explicit(message, UserWarning, file, line)
-        return Traced(program, cx.operands, tree, shapes, sums, [output.dtype for output in outputs])
+        types = [output.dtype for output in outputs]
+        return Traced(program, cx.operands, tree, shapes, sums, types, [ref for ref, _ in cx.refs])
 
     try:
         return attempt(any(dtypes.index_type(extent) == INT64 for extent in extents))
@@ -97,10 +112,6 @@ def _run(cx: Context, kernel: Any, args: list[Any], keywords: dict[str, Any]) ->
         raise KernelError(problem, "Some path must reach a `return`.", where) from None
     if isinstance(result, Unset):
         raise KernelError(f"The result {result.problem}", result.fix, result.location)
-    if not jax.tree.leaves(result):
-        raise KernelError(
-            "This kernel returns nothing.", "Return its results: it cannot write to its arguments."
-        )
     return result
 
 

@@ -34,6 +34,8 @@ def apply(cx: Context, function: Callable[..., Any], *xs: Any) -> Any:
 def check_writable(a: Array) -> None:
     if a.access in _READ_ONLY:
         fix = f"Write to a copy, made first with `{a.storage.copy_statement or '.copy()'}`, and return it."
+        if a.access != Access.FROZEN:
+            fix += " Or pass `jax.new_ref(array)`, which a kernel updates in place."
         raise KernelError(_READ_ONLY[a.access], fix)
 
 

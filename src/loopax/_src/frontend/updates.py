@@ -32,6 +32,7 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
         f"`{name}` is read-only, so this rebinds the name. In Python the update would also reach {other}"
     )
     fix = f"Update a copy of the whole array, made first with `.copy()`, or assign to `{name}` with `=`."
+    fix += " To change the caller's array, pass `jax.new_ref(array)`."
     if name not in _read_later(f):
         raise KernelError(f"{problem}, but here it is lost.", fix)
     cx.warn(f"{problem}, which keeps its old values here.", fix)

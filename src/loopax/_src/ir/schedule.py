@@ -96,6 +96,7 @@ class Schedule:
     spreads: dict[Value, Spread] = field(default_factory=dict)  # of the values that are not uniform
     modes: dict[Value, int]  # of each output: abi.WRITTEN, ZEROED or SUMMED
     partials: tuple[Value, ...]  # small summed outputs, which each lane first sums for itself
+    aliases: dict[Value, Value] = field(default_factory=dict)  # outputs that start as an input, in its memory
     flags: tuple[Value, ...] = ()  # outputs that count failed items; without any, a failure ends the launch
     tape: Tape | None = None
     cycles: float = 0  # a rough cost of one group of lanes
@@ -138,6 +139,12 @@ class Schedule:
     def buffer_order(self) -> list[Value]:
         """The parameters as XLA passes them: inputs, then outputs."""
         return sorted(self.program.params, key=self.modes.__contains__)
+
+    @property
+    def aliased(self) -> dict[int, int]:
+        """`aliases` as XLA takes them: from the position of an operand to that of a result."""
+        order, outputs = self.buffer_order, list(self.modes)
+        return {order.index(source): outputs.index(output) for output, source in self.aliases.items()}
 
     @property
     def zeroed(self) -> list[Value]:

@@ -1,7 +1,13 @@
-"""Decides how each parameter is reached: in place, through a local copy, or by summing."""
+"""Decides how each parameter is reached: in place, through a local copy, or by summing.
+
+Note [Updates in place]. A program may copy an input to a local, change a little of it, and copy it to an
+output, as it does with a Ref. If the output stands in for the local and XLA gives it the memory of the input,
+neither copy is needed. XLA makes one itself where the input lives on. Such a program cannot be run a second
+time.
+"""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from loopax._src import ir
@@ -11,6 +17,7 @@ from loopax._src.lower.staging import MOST_STAGED_BYTES
 
 _LARGE_BYTES = 2**18
 _LONG_ITEM = 300  # ops, beside which a few gathers cost nothing, and they compile faster than a copy
+_LEAST_UPDATED = 256  # elements; fewer are copied in no time
 
 
 def _final_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Copy]:
@@ -29,6 +36,23 @@ def _final_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Co
     return found
 
 
+def _first_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Copy]:
+    """For each local that starts as a copy of an input which nothing else reads: that copy."""
+    if body.has(ir.Push):  # a bounded tape is refilled by running the program again
+        return {}
+    readers = Counter(buffer for op in body.walk() for buffer in op.reads)
+    first: dict[ir.Value, ir.Op] = {}
+    for op in body.walk():
+        if not isinstance(op, ir.Alloc) or op.zeroed:
+            for buffer in (*op.reads, *op.writes, *op.results):
+                first.setdefault(buffer, op)
+    return {
+        op.target: op
+        for op in copies
+        if op.source.buffer.kind == "in" and readers[op.source] == 1 and first[op.target] is op
+    }
+
+
 class Placement(ir.Rewriter):
     """Rewrites a program for `lanes` lanes along `axis`, and fills in `modes` for its outputs.
 
@@ -41,6 +65,7 @@ class Placement(ir.Rewriter):
     ) -> None:
         super().__init__()
         self.modes: dict[ir.Value, int] = {}
+        self.aliases: dict[ir.Value, ir.Value] = {}  # for an output, the input whose memory it takes
         self._dropped: set[ir.Op] = set()
         self._in_place: set[ir.Value] = set()  # locals that an output stands in for
         self._has_threads = lanes == 1 and not gpu
@@ -74,9 +99,13 @@ class Placement(ir.Rewriter):
                 self._copies_in.add(op)
                 traffic[op.source] -= op.source.buffer.size
         finals = _final_copies(program.body, copies)
+        starts = _first_copies(program.body, copies) if lanes == 1 else {}
         for param in program.params:
             buffer, layout = param.buffer, layouts[param]
             filled = finals.get(param)
+            start = starts.pop(filled.source, None) if filled and filled.source not in self.env else None
+            if start and (layouts[start.source] != layout or buffer.size < max(work, _LEAST_UPDATED)):
+                start = None
             if buffer.kind == "in":
                 is_minor = buffer.size < 4 and traffic[param] <= 2 * buffer.size and work > _LONG_ITEM
                 if is_staged(param) and not is_minor:
@@ -89,7 +118,16 @@ class Placement(ir.Rewriter):
             elif filled and is_staged(param):
                 self._dropped.add(filled)
                 self._copies_out.append((param, filled.source))
-            elif filled and lanes == 1 and not gpu and layout.is_dense and filled.source not in self.env:
+            elif (
+                filled
+                and lanes == 1
+                and (start or not gpu)
+                and layout.is_dense
+                and filled.source not in self.env
+            ):
+                if start:
+                    self._dropped.add(start)
+                    self.aliases[param] = start.source
                 local = filled.source
                 self._dropped.add(filled)
                 self._in_place.add(local)

@@ -186,6 +186,7 @@ class _Site:
             wide=self.wide,
             modes=placement.modes,
             partials=partials,
+            aliases=placement.aliases,
         )
         return _analysed(plan)
 

@@ -15,7 +15,8 @@ import jax
 
 from loopax._src import frontend, ir, lower
 from loopax._src.base import compat
-from loopax._src.base.errors import Location
+from loopax._src.base.errors import KernelError, Location
+from loopax._src.primitive import statics
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
 
@@ -58,6 +59,11 @@ class Kernel(frontend.Inlined, Generic[P]):
             isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))
         ):
             return self.py_func(*args, **kwargs)
+        try:  # as the dispatcher would, but with no frame of its own
+            return self._single.attempt(*args, **kwargs)
+        except (KernelError, TypeError) as error:
+            if not self._single.learn(error, args, kwargs):
+                raise
         return self._single(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -89,15 +95,17 @@ class Kernel(frontend.Inlined, Generic[P]):
     def _jit_grid(self, extents: tuple[int, ...], tree: Any, flags: tuple[bool, ...]) -> Callable[..., Any]:
         return self._jit(extents, jax.tree.unflatten(tree, flags))
 
-    def _jit(self, extents: tuple[int, ...], summed: Any) -> Callable[..., Any]:
+    def _jit(self, extents: tuple[int, ...], summed: Any) -> statics.Dispatcher:
         """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
         static_argnames, on_error, tape_bytes, _ = self._options
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            traced = frontend.trace(self, self._name, self._location, args, kwargs, extents, summed)
+            given = list(map(statics.restore, args)), {k: statics.restore(x) for k, x in kwargs.items()}
+            traced = frontend.trace(self, self._name, self._location, *given, extents, summed)
             return _launch(traced, on_error, tape_bytes)
 
         run.__name__ = run.__qualname__ = self._name
+        declared: set[int | str] = set(static_argnames)
         if static_argnames:
             signature = inspect.signature(self.py_func)
             takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
@@ -105,9 +113,12 @@ class Kernel(frontend.Inlined, Generic[P]):
                 name for name in static_argnames if name not in signature.parameters and not takes_any
             ]:
                 raise ValueError(f"static_argnames has {unknown}, which {self._name} does not take.")
-            run.__signature__ = _without_indices(signature, len(extents))  # type: ignore[attr-defined]
+            run.__signature__ = signature = _without_indices(signature, len(extents))  # type: ignore[attr-defined]
+            numbered = enumerate(signature.parameters.values())
+            declared |= {k for k, p in numbered if p.name in declared and p.kind == p.POSITIONAL_OR_KEYWORD}
         # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
-        return jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
+        jitted = jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
+        return statics.Dispatcher(jitted, declared)
 
 
 def _restore(
@@ -142,7 +153,7 @@ def _launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None) -> A
         for param, shape in zip(program.params, shapes, strict=True)
     )
     launch = Launch(lower.prepare(program, summed), ports, program.extents, on_error, tape_bytes)
-    return traced.result(bind(launch, traced.operands))
+    return traced.result(bind(launch, traced.operands) if launch.results else [])
 
 
 @overload
@@ -174,9 +185,10 @@ def kernel(
     and threads on the CPU, or as GPU threads. It has derivatives of any order, in both modes.
 
     Args:
-        f: The function. It takes and returns pytrees of arrays and numbers, and cannot write to its
-            arguments. Globals and closure values are read when it is traced, as `jax.jit` reads them.
-        static_argnames: Arguments that are known at trace time, such as a size. They must be hashable.
+        f: The function. It takes and returns pytrees of arrays and numbers, and may write to an argument
+            that is a `jax.Ref`. Globals and closure values are read when it is traced, as under `jax.jit`.
+        static_argnames: Arguments that are known at trace time. They must be hashable. Strings, functions,
+            enums, and integers that set the shape of a result, are static without being named.
         on_error: What a failure at run time does, such as an index out of range. With `"raise"` the call
             raises. With `"nan"` the item's floating results are NaN, and its other results are zero.
         tape_bytes: The size of each thread's tape for reverse mode on a GPU; 16 KiB by default. A tape

@@ -1,5 +1,6 @@
 """The JAX code that a launch lowers to on one device: the call through XLA, and what follows a failure."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,15 +53,16 @@ def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> l
     types = [
         jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
     ]
+    on_cpu = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
     if device:
         outputs = _run_on_gpu(launch, plan, types, operands, device.launch)
     elif peers and _relays(plan):
-        *outputs, message = cpu.launch(
-            compile.shared_payload(launch, plan, True), [*types, relay.MESSAGE], *operands, name=launch.name
+        *outputs, message = on_cpu(
+            compile.shared_payload(launch, plan, True), [*types, relay.MESSAGE], *operands
         )
         outputs = relay.raise_together(message, outputs, peers)
     else:
-        outputs = cpu.launch(compile.shared_payload(launch, plan, False), types, *operands, name=launch.name)
+        outputs = on_cpu(compile.shared_payload(launch, plan, False), types, *operands)
     totals = [
         peers.total(x, plan.layouts[o]) if peers else x for x, o in zip(outputs, plan.modes, strict=True)
     ]
@@ -87,7 +89,7 @@ def _run_on_gpu(
         sizes = jnp.array([*launch.sizes, 0], dtypes.INT64)  # never empty
         zeros = [jnp.zeros(types[k].shape, types[k].dtype) for k in zeroed]
     scratch = jax.ShapeDtypeStruct((max(code.scratch_bytes, 1),), dtypes.UINT8)
-    aliases = {len(operands) + 1 + position: k for position, k in enumerate(zeroed)}
+    aliases = plan.aliased | {len(operands) + 1 + position: k for position, k in enumerate(zeroed)}
     dims = {"grid": (code.blocks, 1, 1), "block": (code.threads, 1, 1)}
     return run(code.ptx, code.name, [*types, scratch], *operands, sizes, *zeros, aliases=aliases, **dims)[:-1]
 

@@ -1,0 +1,132 @@
+"""Arguments that become static by themselves.
+
+Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
+kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
+with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
+A kernel that has needed none of this goes straight to `jax.jit`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from loopax._src.base.errors import KernelError
+
+_Slot = int | str  # an argument's position or keyword
+_Leaf = tuple[_Slot, int]
+_MOST_TRIALS = 32  # integers past these stay static together
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["operands"], meta_fields=["tree", "fixed"])
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """An argument whose static leaves are part of its structure, by which `jax.jit` keeps its traces."""
+
+    operands: list[Any]
+    tree: Any
+    fixed: tuple[tuple[int, type, Any], ...]  # the type tells 1 from True
+
+
+def restore(x: Any) -> Any:
+    """An argument as the caller gave it."""
+    if not isinstance(x, _Split):
+        return x
+    leaves = list(x.operands)
+    for position, _, value in x.fixed:
+        leaves.insert(position, value)
+    return x.tree.unflatten(leaves)
+
+
+def _is_constant(x: Any) -> bool:
+    """Other objects could change unseen between two calls, so they need `static_argnames`."""
+    if isinstance(x, int | float | complex) or (hasattr(x, "dtype") and not isinstance(x, type)):
+        return False
+    return isinstance(x, Hashable) and (callable(x) or type(x).__hash__ is not object.__hash__)
+
+
+def _is_integer(x: Any) -> bool:
+    if isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer):
+        return not x.shape and isinstance(x.dtype, np.dtype) and x.dtype.kind in "biu"
+    return isinstance(x, int)
+
+
+def _hashable(x: Any) -> Any:
+    if isinstance(x, np.ndarray | jax.Array):
+        return x.item() if jax.typeof(x).weak_type else np.asarray(x)[()]
+    return x
+
+
+class Dispatcher:
+    """Calls a jitted function, which must `restore` its arguments. It leaves the `declared` ones alone."""
+
+    def __init__(self, jitted: Any, declared: Collection[_Slot]) -> None:
+        functools.update_wrapper(self, jitted, updated=())
+        self.lower, self.trace, self.eval_shape = jitted.lower, jitted.trace, jitted.eval_shape
+        self._jitted, self._declared = jitted, declared
+        self._needed: frozenset[_Leaf] = frozenset()
+        self.attempt: Callable[..., Any] = jitted  # with what is known to be static so far
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return self.attempt(*args, **kwargs)
+        except (KernelError, TypeError) as error:
+            if not self.learn(error, args, kwargs):
+                raise
+        return self(*args, **kwargs)
+
+    def learn(self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Makes more arguments static, if that may mend `error`."""
+        __tracebackhide__ = True
+        leaves = dict(self._leaves(args, kwargs))
+        if self.attempt is not self._jitted or not any(map(_is_constant, leaves.values())):
+            integers = [leaf for leaf, x in leaves.items() if _is_integer(x) and leaf not in self._needed]
+            if not (integers and isinstance(error, KernelError)):
+                return False
+            self._needed |= self._fewest(integers, args, kwargs)
+        self.attempt = lambda *args, **kwargs: self._apply(self._jitted, self._needed, args, kwargs)
+        return True
+
+    def _fewest(self, integers: Sequence[_Leaf], args: Any, kwargs: Any) -> frozenset[_Leaf]:
+        __tracebackhide__ = True
+        needed = self._needed.union(integers)
+        self._apply(self.trace, needed, args, kwargs)  # what this raises, no integer can mend
+        for leaf in integers[:_MOST_TRIALS]:
+            if needed - {leaf} != self._needed and self._compiles(needed - {leaf}, args, kwargs):
+                needed -= {leaf}
+        return needed
+
+    def _compiles(self, needed: Collection[_Leaf], args: Any, kwargs: Any) -> bool:
+        try:
+            self._apply(self.trace, needed, args, kwargs)
+        except KernelError:
+            return False
+        return True
+
+    def _leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[_Leaf, Any]]:
+        for slot, argument in (*enumerate(args), *kwargs.items()):
+            if slot not in self._declared:
+                yield from (((slot, k), x) for k, x in enumerate(jax.tree.leaves(argument)))
+
+    def _apply(self, function: Callable[..., Any], needed: Collection[_Leaf], args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+
+        def split(slot: _Slot, argument: Any) -> Any:
+            if slot in self._declared:
+                return argument
+            leaves, tree = jax.tree.flatten(argument)
+            fixed = {
+                k: _hashable(x)
+                for k, x in enumerate(leaves)
+                if ((slot, k) in needed and _is_integer(x)) or _is_constant(x)
+            }
+            if not fixed:
+                return argument
+            operands = [x for k, x in enumerate(leaves) if k not in fixed]
+            return _Split(operands, tree, tuple((k, type(x), x) for k, x in fixed.items()))
+
+        return function(*map(split, range(len(args)), args), **{k: split(k, x) for k, x in kwargs.items()})

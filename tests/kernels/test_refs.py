@@ -1,0 +1,127 @@
+"""Arguments that are `jax.Ref`s."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.oracles import fails, same
+
+import loopax
+
+X = np.float32([1, 2, 3, 4])
+N = 100_000
+
+
+def new(x):
+    return jax.new_ref(jnp.array(x))
+
+
+@loopax.kernel
+def smooth(state, rate):
+    x, steps = state["x"], state["steps"]
+    for i in range(1, len(x)):
+        x[i] += rate * x[i - 1] ** 2
+    x *= 2
+    steps += 1
+
+
+def smoothed(x, rate):
+    state = {"x": jax.new_ref(x), "steps": jax.new_ref(jnp.int32(0))}
+    assert smooth(state, rate) is None
+    return state["x"][...], state["steps"][...]
+
+
+def in_python(x, rate):
+    state = {"x": np.array(x), "steps": np.array(0)}
+    smooth.py_func(state, rate)
+    return state["x"], state["steps"]
+
+
+def test_values_and_derivatives(backend, x64):
+    x, step = X.astype(float), np.array([1, -1, 2, 0.5])
+    same(smoothed(jnp.array(x), 0.5), in_python(x, 0.5))
+    slope = (in_python(x + 1e-6 * step, 0.5)[0] - in_python(x - 1e-6 * step, 0.5)[0]).sum() / 2e-6
+    same(jax.jit(jax.grad(lambda x: smoothed(x, 0.5)[0].sum()))(x) @ step, slope, 1e-6)
+
+
+def test_vmap_and_scan():
+    rows = np.stack([X, -X])
+    same(jax.vmap(smoothed, (0, None))(rows, 0.5)[0], np.stack([in_python(x, 0.5)[0] for x in rows]))
+    state = {"x": new(X), "steps": new(0)}
+    jax.lax.scan(lambda _, rate: (smooth(state, rate), None), None, np.float32([0.5, 0]))
+    same((state["x"][...], state["steps"][...]), (in_python(X, 0.5)[0] * 2, 2))
+
+
+def test_a_ref_that_is_only_read_can_be_shared():
+    table, pick = new(X), loopax.kernel(lambda i, table: table[i])
+    same(jax.vmap(pick, (0, None))(np.array([3, 0]), table), X[[3, 0]])
+    same(loopax.grid(pick, 4)(table), X)
+
+
+def test_views_swaps_closures_and_complex_numbers():
+    log = new(np.zeros(2, np.complex64))
+
+    @loopax.kernel
+    def k(a, b, n):
+        before = a + 0
+        for _ in range(n):
+            a, b = b, a
+            tail = a[1:]
+            tail += 1
+            log[1] += 1j
+        return before, a
+
+    a, b = new(X), new(-X)
+    grown = np.float32([0, 1, 1, 1])
+    same(k(a, b, 3), (X, 2 * grown - X))
+    same((a[...], b[...], log[...]), (X + grown, 2 * grown - X, np.array([0, 3j])))
+
+
+@loopax.kernel
+def shift(x, source, where):
+    x[0] = 5
+    for i in range(8):
+        x[where[i]] += source[i]
+
+
+def test_a_small_write_is_in_place(backend):
+    x, where = new(np.ones(N, np.float32)), np.arange(8) * 3
+    want = np.ones(N, np.float32)
+    shift.py_func(want, want.copy(), where)
+    jax.jit(lambda x: shift(x, x[...], where))(x)  # the source is the memory that is written to
+    same(x[...], want)
+    for platform in ("cpu", "cuda"):
+        [launch] = loopax.inspect(shift, x, X.repeat(2), where, platform=platform)
+        assert launch.scratch_bytes < N and not re.search(rf"(loop|map).* {N}\b", launch.ir)
+    if backend != "gpu":
+        address = x.unsafe_buffer_pointer()
+        shift(x, want[:8], where)
+        assert backend == "ptx" or x.unsafe_buffer_pointer() == address
+
+
+def test_a_failure_in_place_is_the_first(backend):
+    @loopax.kernel
+    def k(x, y):
+        x[0] += 1
+        assert x[0] == 1, "ran twice"
+        for i in range(32):
+            assert y[i] != 7, "seven"
+            assert y[i] != 3, "three"
+            x[i + 1] = y[i]
+
+    with fails("three"):
+        x = new(np.zeros(N, np.int32))
+        k(x, np.arange(32))
+        x[...].block_until_ready()
+
+
+def test_refusals():
+    x = new(X)
+    with pytest.raises(ValueError, match="only one reference"):
+        shift(x, x, np.arange(8))
+    with pytest.raises(loopax.KernelError, match=r"jax\.new_ref"):
+        shift(X, X, np.arange(8))
+    with pytest.raises(loopax.KernelError, match="grid cannot write"):
+        loopax.grid(loopax.kernel(lambda i, x: x.fill(i)), 4)(x)

@@ -1,0 +1,68 @@
+"""Arguments that become static by themselves."""
+
+import enum
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.oracles import same
+
+import loopax
+
+
+class Side(enum.Enum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+def test_only_the_integers_that_set_a_shape():
+    traces = []
+
+    class Spy:
+        @property
+        def one(self):
+            traces.append(1)
+            return 1
+
+    spy = Spy()
+
+    @loopax.kernel
+    def ramp(start, sizes, *, step):
+        return start + step * np.arange(sizes["n"]) + sizes["offset"] * spy.one
+
+    def check(start, n, step):
+        args = start, {"n": n, "offset": step}
+        same(ramp(*args, step=step), ramp.py_func(*args, step=step))
+        count = len(traces) - 1
+        traces.clear()
+        return count
+
+    assert check(1, 3, 2) > 0
+    assert check(5, 3, 7) == 0
+    assert check(5, 4, 7) == 1
+    check(5, jnp.int32(2), 7)
+    with pytest.raises(loopax.KernelError, match="static"):
+        jax.jit(lambda n: ramp(1, {"n": n, "offset": 0}, step=1))(3)
+
+
+def test_strings_functions_and_enums():
+    @loopax.kernel(static_argnames="options")
+    def k(i, x, options, f, side, dtype=float):
+        y = f(x[i]) if options == ("plain", 1) else x[i]
+        return np.full(1, -y if side[0] is Side.LEFT and side[1] == "flip" else y, dtype)
+
+    x = np.float32([4, 9])
+    for rest in [(math.sqrt, (Side.LEFT, "flip")), (lambda v: v + 1, (Side.RIGHT, "flip"), np.int32)]:
+        want = np.stack([k.py_func(i, x, ("plain", 1), *rest) for i in range(2)])
+        same(loopax.grid(k, 2)(x, ("plain", 1), *rest), want)
+    same(jax.grad(lambda x: k(0, x, ("plain", 1), math.sqrt, (Side.LEFT, ""))[0])(x), np.array([0.25, 0]))
+
+
+def test_an_object_that_can_change_is_not_static():
+    class Settings:
+        scale = 2
+
+    with pytest.raises(TypeError, match="static"):
+        loopax.kernel(lambda x, settings: x * settings.scale)(1.0, Settings())
