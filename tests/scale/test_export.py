@@ -132,6 +132,19 @@ def test_the_committed_artifact_still_runs():
         f(-X).block_until_ready()
 
 
+def test_so_does_the_one_that_forks():
+    def relax(u):
+        for _ in range(3):
+            u = 0.5 * (u + u[::-1] ** 2)
+        return u.sum()
+
+    stored = ARTIFACT.with_name("relax_v2.jaxexport").read_bytes()
+    assert payload.MAGIC + b"\2\0" in stored
+    f, u = jax.export.deserialize(bytearray(stored)).call, jnp.linspace(0, 1, 200_000, dtype="float32")
+    for found, wanted in zip(jax.value_and_grad(f)(u), jax.value_and_grad(relax)(u), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
 @gpu_free.needs_ptxas
 def test_the_committed_ptx_assembles():
     exported = jax.export.deserialize(bytearray(ARTIFACT.read_bytes()))

@@ -1,7 +1,7 @@
-"""Wrote squares_v1.jaxexport, with jax 0.10.2: later versions read what it exports, but not the reverse.
+"""Wrote NAME.jaxexport, with jax 0.10.2: later versions read what it exports, but not the reverse.
 
-That file stands for what users have stored, so it is never written again. A new format gets a new file.
-Usage: python write_artifact.py OUTPUT
+Those files stand for what users have stored, so they are never written again. A new format gets a new file.
+Usage: python write_artifact.py NAME
 """
 
 import linecache
@@ -19,19 +19,29 @@ def squares(x):
         assert value >= 0, f"{value} is negative"
         total += value * value
     return total
+
+
+def relax(u):
+    for _ in range(3):
+        u = 0.5 * (u + u[::-1] ** 2)
+    return u.sum()
 """
 
+# For each file: the function, whether it is mapped, and its argument's shape. Version 2 brought forks.
+ARTIFACTS = {"squares_v1": ("squares", jax.vmap, "batch, 3"), "relax_v2": ("relax", lambda f: f, "200000")}
 
-def main(output):
+
+def main(name):
     # Messages hold the name of a kernel's file, and JAX's debug information that of every caller.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     linecache.cache["squares.py"] = (len(SOURCE), None, SOURCE.splitlines(keepends=True), "squares.py")
     namespace = {}
     exec(compile(SOURCE, "squares.py", "exec"), namespace)
-    f = jax.jit(jax.vmap(loopax.kernel(namespace["squares"])))
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), "float32")
+    function, transform, shape = ARTIFACTS[name]
+    f = jax.jit(transform(loopax.kernel(namespace[function])))
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
     exported = jax.export.export(f, platforms=["cpu", "cuda"], disabled_checks=loopax.export_checks())(x)
-    Path(output).write_bytes(exported.serialize(vjp_order=1))
+    Path(__file__).with_name(f"{name}.jaxexport").write_bytes(exported.serialize(vjp_order=1))
 
 
 if __name__ == "__main__":

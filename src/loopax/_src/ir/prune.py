@@ -1,7 +1,7 @@
 """Removes what has no effect on the outputs and the checks."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 
 from loopax._src.ir import ops
@@ -11,8 +11,8 @@ from loopax._src.ir.rewrite import Rewriter
 from loopax._src.ir.uses import Graph
 
 
-def prune(program: Program, tape_only: bool = False) -> Program:
-    """Keeps the checks, the writes to outputs among the parameters, and what they need.
+def prune(program: Program, tape_only: bool = False, kept: Iterable[Value] = ()) -> Program:
+    """Keeps the checks, the writes to outputs and to `kept` buffers, and what they need.
 
     With `tape_only`, keeps just what writes the tape. Every loop is taken to end.
     """
@@ -24,7 +24,7 @@ def prune(program: Program, tape_only: bool = False) -> Program:
         roots = [*pushes, *(slot for push in pushes for slot in _slots(push))]
     else:
         roots = [_contents(param) for param in program.params if param.buffer.kind == "out"]
-        roots += program.body.find(ops.Check)
+        roots += (*map(_contents, kept), *program.body.find(ops.Check))
     return _Prune(needs.reach(roots)).run(program)
 
 

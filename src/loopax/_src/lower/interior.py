@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 from loopax._src import ir
 from loopax._src.lower import costs
+from loopax._src.lower.edges import REACH
 from loopax._src.lower.ranges import remove_checks
 
 _MOST_OPS = 600  # the second body takes as long to compile as the first
 _MOST_LOCAL_BYTES = 2**14  # its locals are on the stack
 _MASK_CYCLES = 16  # what a group pays for not knowing that it is full; each row that it copies adds more
 _LEAST_GAIN = 0.2
-_REACH = 8  # of the widest stencil that folds
 
 
 def with_interior(
@@ -23,7 +23,7 @@ def with_interior(
 ) -> ir.Schedule:
     """A row has `items` items. `analyse` fills in the spreads and the cost of a schedule."""
     program, index = plan.program, plan.lane_index
-    before, after = (0, 0) if index is None else (-(-_REACH // plan.lanes) * plan.lanes, _REACH)
+    before, after = (0, 0) if index is None else (-(-REACH // plan.lanes) * plan.lanes, REACH)
     stop = (items - after) // plan.lanes * plan.lanes
     ops = list(program.body.walk())
     overhead = _MASK_CYCLES + plan.lanes * sum(isinstance(op, ir.Transfer) for op in ops)

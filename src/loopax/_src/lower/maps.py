@@ -12,6 +12,7 @@ from loopax._src.base import settings
 from loopax._src.ir import reductions
 from loopax._src.ir.expand import Terms
 from loopax._src.lower import costs, lanes, products, serial, sharing
+from loopax._src.lower.edges import peel_edges
 from loopax._src.lower.options import Option, Options
 from loopax._src.lower.staging import Staging
 
@@ -22,7 +23,7 @@ def spread_maps(
     """The `strided` parameters do not lie in one piece."""
     if not program.body.has(ir.Map, ir.Product):
         return program
-    program = serial.in_blocks(program, threads)
+    program = serial.in_blocks(peel_edges(program), threads)
     return ir.prune(_Spread(Options(program, vector_bits, strided), threads).run(program))
 
 

@@ -1,0 +1,196 @@
+"""Whole functions get lanes and threads where they should, and are still right. Each case names its pass."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.compiled import compiled
+from support.oracles import fails, same
+
+import loopax
+from loopax import prange
+from loopax._src import ir
+
+RNG = np.random.default_rng(0)
+X, M = RNG.normal(size=100_003).astype(np.float32), RNG.normal(size=(301, 517)).astype(np.float32)
+INDEX = RNG.integers(0, 50, len(X)).astype(np.int32)
+
+
+def scheduled(f, *args, rtol=1e-4):
+    """The program that `f` compiles to, once its results are checked against plain Python's."""
+    k = loopax.kernel(f)
+    same(k(*args), f(*args), rtol, rtol)
+    return compiled(k, *args, lanes=None).schedule.program.body
+
+
+def shape(block):
+    """The maps, outermost first, each as T if it has threads and L if it has lanes."""
+    return " ".join("T" * op.spreading.threads + "L" * (op.spreading.lanes > 1) for op in block.find(ir.Map))
+
+
+def scratch(f, *args):
+    return loopax.inspect(loopax.kernel(f), *args)[0].scratch_bytes
+
+
+def test_only_large_maps_wake_threads():
+    assert shape(scheduled(lambda x: 2 * x + 1, X)) == "TL"
+    assert shape(scheduled(lambda x: 2 * x + 1, X[:1000])) == "L"
+
+
+def test_dense_rows_are_one_run():
+    (only,) = scheduled(lambda m: m * m, M[:, :7].copy()).find(ir.Map)
+    assert only.static_count == 7 * len(M)
+
+
+def test_a_reduction_takes_its_lanes_along_memory():
+    assert shape(scheduled(lambda m: m.sum(axis=1), M)) == "T L"
+    assert shape(scheduled(lambda m: m.sum(axis=0), M)) == "TL"
+    assert shape(scheduled(lambda x: (x.argmax(), x.max()), X)).startswith("T L")
+
+
+def test_stages_of_a_row_are_joined_and_keep_only_that_row():
+    def spread(m):
+        e = np.exp(m - m.max(axis=1, keepdims=True))
+        return (e / e.sum(axis=1, keepdims=True)).std(axis=1)
+
+    assert shape(scheduled(spread, M)).count("T") == 1
+    assert scratch(spread, M) < M.nbytes / 10
+
+
+def test_temporaries_share_memory():
+    def chain(m):
+        return m @ m @ m @ m @ m @ m
+
+    square = M[:200, :200] / 10
+    scheduled(chain, square, rtol=1e-3)
+    assert scratch(chain, square) < 3 * square.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40, 301])
+@pytest.mark.parametrize("columns", [3, 70])
+def test_products_of_any_shape_and_order(rows, columns):
+    def products(a, b):
+        return a @ b, a @ b.T.copy().T, a.T.copy().T @ b, b.T @ a.T, a[:, ::-2] @ b[::2]
+
+    scheduled(products, M[:rows], RNG.normal(size=(517, columns)).astype(np.float32), rtol=1e-3)
+
+
+def test_a_product_keeps_a_tile_of_totals():
+    body = scheduled(lambda m: m @ m.T, M, rtol=1e-3)
+    assert max(len(loop.inits) for loop in body.find(ir.Loop)) >= 4 and body.has(ir.Transfer)
+    assert "T" in shape(body)
+
+
+def test_a_product_of_run_time_size():
+    def corner(m, i, j, k):
+        out = np.zeros((60, 60), np.float32)
+        out[:i, :j] = m[:i, :k] @ m[:j, :k].T
+        return out
+
+    for sizes in [(60, 60, 517), (7, 33, 256), (1, 0, 5), (13, 2, 0)]:
+        scheduled(corner, M, *map(np.int32, sizes), rtol=1e-3)
+
+
+def running_sums(m):
+    out = np.empty_like(m)
+    for i in range(len(m)):
+        total = np.float32(0)
+        for j in range(m.shape[1]):
+            total += m[i, j]
+            out[i, j] = total
+    return out
+
+
+def test_lanes_cross_an_outer_loop_and_stage_its_rows():
+    body = scheduled(running_sums, M)
+    assert shape(body) == "TL"
+    assert [op.inward for op in body.find(ir.Transfer)] == [True, False]
+
+
+def test_loops_that_walk_down_columns_are_interchanged():
+    def by_columns(m):
+        out = np.empty((len(m), 500), np.float32)
+        for j in range(500):
+            for i in range(len(m)):
+                out[i, j] = m[i, j + 1]
+        return out
+
+    assert [op.static_count for op in scheduled(by_columns, M).find(ir.Map)] == [len(M), 500]
+
+
+def test_the_ends_of_a_periodic_stencil_are_peeled():
+    def ring(x):
+        out = np.empty_like(x)
+        for i in range(len(x)):
+            out[i] = x[i - 2] + x[(i + 1) % len(x)]
+        return out
+
+    (interior,) = scheduled(ring, X[:5000]).find(ir.Map)
+    assert interior.static_count == 4996
+    assert {op.kind for op in interior.body.find(ir.Apply)} == {"add"}
+
+
+def test_colliding_updates_get_a_copy_for_each_part():
+    def histogram(at, x):
+        h, least = np.zeros(50, np.float32), np.full(50, 9, np.float32)
+        for i in prange(len(x)):
+            h[at[i]] += x[i]
+            least[at[i]] = min(least[at[i]], x[i])
+        return h, least
+
+    assert "T" in shape(scheduled(histogram, INDEX, X, rtol=1e-3))
+
+
+def test_costly_terms_are_computed_in_parallel_and_added_in_order():
+    def total(x):
+        s = np.float32(0)
+        for i in range(len(x)):
+            s += np.float32(math.floor(1e4 * math.exp(math.sin(x[i]))))
+        return s
+
+    x = np.round(X[:20_000], 1)
+    terms = loopax.kernel(lambda x: np.floor(1e4 * np.exp(np.sin(x))))(x)
+    assert loopax.kernel(total)(x) == np.cumsum(np.asarray(terms), dtype=np.float32)[-1]
+    assert shape(compiled(loopax.kernel(total), x, lanes=None).schedule.program.body) == "TL"
+
+
+def test_few_items_leave_lanes_and_threads_to_their_maps():
+    def plan(count):
+        return compiled(
+            jax.vmap(loopax.kernel(lambda x: jnp.exp(x).sum())), np.ones((count, 10**5)), lanes=None
+        ).schedule
+
+    assert [(p.lanes, p.forks, bool(p.spreadings)) for p in map(plan, (3, 100))] == [
+        (1, True, True),
+        (1, False, True),
+    ]
+
+
+def test_lanes_take_a_long_axis_over_a_short_one():
+    def iterate(x, w):
+        for _ in range(50):
+            x = math.sin(x * w)
+        return x
+
+    f = jax.vmap(jax.vmap(loopax.kernel(iterate), (None, 0)), (0, None))
+    code = compiled(f, X[:10_000], X[:17], lanes=None)
+    assert code.report.shape[code.schedule.axis] == 10_000
+
+
+def two_look_ups(x, first, second):
+    out = np.empty(len(first), np.float32)
+    for i in range(len(first)):
+        out[i] = x[first[i]] + x[second[i]]
+    return out
+
+
+@pytest.mark.parametrize("at", [5, 70_001])
+def test_the_failure_is_the_one_that_python_meets_first(backend, at):
+    first, second = INDEX.copy(), INDEX.copy()
+    first[at + 1], second[at], first[-1] = 111, 222, 333
+    with fails("222" if backend in ("scalar", "simd") else "IndexError"):
+        loopax.kernel(two_look_ups)(X[:50], first, second).block_until_ready()
+    assert np.isnan(loopax.kernel(two_look_ups, on_error="nan")(X[:50], first, second)).all()
+    same(loopax.kernel(two_look_ups, on_error="nan")(X[:50], INDEX, INDEX), 2 * X[INDEX])
