@@ -50,6 +50,15 @@ def test_a_reduction_takes_its_lanes_along_memory():
     assert shape(scheduled(lambda x: (x.argmax(), x.max()), X)).startswith("T L")
 
 
+def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
+    def columns(m, x):
+        return x @ m, (m - m.mean(axis=0)).max(axis=0)
+
+    m = RNG.normal(size=(1000, 700)).astype(np.float32)
+    body = scheduled(columns, m, X[:1000], rtol=1e-3)
+    assert max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop)) < 100
+
+
 def test_stages_of_a_row_are_joined_and_keep_only_that_row():
     def spread(m):
         e = np.exp(m - m.max(axis=1, keepdims=True))

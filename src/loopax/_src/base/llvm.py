@@ -107,12 +107,17 @@ def phi(b: ll.IRBuilder, *incoming: tuple[ll.Value, ll.Block]) -> ll.Value:
 Arm = Callable[[], Sequence[ll.Value] | None]
 
 
-def choose(b: ll.IRBuilder, c: ll.Value, then: Arm, other: Arm, likely: bool | None = None) -> list[ll.Value]:
-    """An if and an else, which give values of the same types."""
+def choose(b: ll.IRBuilder, c: ll.Value, then: Arm, other: Arm, likely: bool | None = None, whole: bool = False) -> list[ll.Value]:
+    """An if and an else, which give values of the same types.
+
+    A `whole` condition stays one branch. LLVM would give its parts one each, and those predict worse.
+    """
     first, second, after = (b.append_basic_block() for _ in range(3))
     branch = b.cbranch(c, first, second)
     if likely is not None:
         branch.set_weights([2000, 1] if likely else [1, 2000])
+    if whole:
+        branch.set_metadata("unpredictable", b.module.add_metadata([]))
     ends = []
     for block, arm in ((first, then), (second, other)):
         b.position_at_end(block)

@@ -209,7 +209,8 @@ class Body:
 
         then, other = op.regions
         if not self._varies(op.condition):
-            return llvm.choose(b, c, lambda: arm(then, self.mask), lambda: arm(other, self.mask))
+            whole = op.condition.made_by("and", "or") is not None
+            return llvm.choose(b, c, lambda: arm(then, self.mask), lambda: arm(other, self.mask), whole=whole)
         c = self.masks.hold(c)
         sides = zip(then.yields, if_any(then, c), other.yields, if_any(other, self._not(c)), strict=True)
         return [

@@ -1,0 +1,112 @@
+"""Reductions down the columns of a large matrix, as in `m.sum(axis=0)` or `x @ m`.
+
+Lanes take neighbouring columns, but a walk down those meets a new page of memory at each row. So a few rows
+at a time are first reduced along their whole length, which streams, and the columns then reduce what is left.
+"""
+
+from collections.abc import Sequence
+
+from loopax._src import ir
+from loopax._src.ir import reductions
+from loopax._src.ir.expand import ceiling
+
+_ROWS = reductions.SHORT
+_LEAST_ROWS, _LEAST_ROW_BYTES, _LEAST_BYTES = 8 * _ROWS, 2**10, 2**21
+
+
+def reduce_in_bands(program: ir.Program, floats: bool) -> ir.Program:
+    """With `floats` it takes sums, whose order is not fixed yet, and otherwise reductions that have none.
+
+    Those wait until after differentiation, which shares the ties of a maximum evenly.
+    """
+    chosen = {
+        outer: found
+        for outer in program.body.find(ir.Map)
+        if (found := [op for op in outer.body.ops if _walks_columns(outer, op, floats)])
+    }
+    return reduce_in_bands(ir.prune(_Bands(chosen).run(program)), floats) if chosen else program
+
+
+def _walks_columns(outer: ir.Map, inner: ir.Op, floats: bool) -> bool:
+    if not (isinstance(inner, ir.Map) and inner.kinds and outer.static_count and inner.static_count):
+        return False
+    kinds = {"add"} if floats else set(reductions.FOLDS)
+    if inner.width or reductions.has_order(inner) != floats or not kinds.issuperset(inner.kinds):
+        return False
+    loads = [(op, ir.linear_form(op.index)) for op in inner.body.find(ir.Load)]
+    row_bytes = sum(
+        op.buffer.dtype.itemsize * outer.static_count
+        for op, terms in loads
+        if terms[outer.counter] == 1 and abs(terms[inner.counter]) >= outer.static_count
+    )
+    return (
+        inner.static_count >= _LEAST_ROWS
+        and row_bytes >= _LEAST_ROW_BYTES
+        and row_bytes * inner.static_count >= _LEAST_BYTES
+        and all(abs(terms[outer.counter]) <= 1 for _, terms in loads)
+        and _inputs(outer, inner) is not None
+    )
+
+
+def _inputs(outer: ir.Map, inner: ir.Map) -> list[ir.Op] | None:
+    """The ops of `outer` that give what `inner` takes, if they and `inner` can run ahead of all the rest."""
+    written = {buffer for op in outer.inner() for buffer in op.writes}
+    needed, found = set(ir.free_values(inner.body)), []
+
+    def can_move(op: ir.Op) -> bool:
+        return isinstance(op, ir.Apply | ir.If) or (isinstance(op, ir.Load) and op.buffer not in written)
+
+    for op in reversed(outer.body.ops[: outer.body.ops.index(inner)]):
+        if isinstance(op, ir.Check):  # it may guard the loads
+            return None
+        if not needed.isdisjoint(op.results):
+            found.append(op)
+            needed.update(op.operands)
+    are_simple = all(can_move(op) and not op.regions for op in found)
+    return found[::-1] if are_simple and all(map(can_move, inner.inner())) else None
+
+
+class _Bands(ir.Rewriter):
+    def __init__(self, chosen: dict[ir.Map, list[ir.Op]]) -> None:
+        super().__init__()
+        self.chosen = chosen
+        self.totals: dict[ir.Op, tuple[ir.Map, list[ir.Value]]] = {}
+
+    def map(self, op: ir.Map) -> list[ir.Value]:
+        for inner in self.chosen.get(op, ()):
+            assert isinstance(inner, ir.Map)
+            self.totals[inner] = op, self._reduce_bands(op, inner)
+        if op not in self.totals:
+            return super().map(op)
+        b, (outer, totals) = self.b, self.totals[op]
+
+        def terms(band: ir.Value) -> list[ir.Value]:
+            return [b.load(x, self._place(x, outer, band, self[outer.counter])) for x in totals]
+
+        pairs = list(zip(op.kinds, self.values(op.inits), strict=True))
+        return b.map(ceiling(b, op.count, _ROWS), terms, pairs, origin=op.origin)
+
+    def _place(self, totals: ir.Value, outer: ir.Map, band: ir.Value, column: ir.Value) -> ir.Value:
+        b = self.b
+        return b.op("add", b.op("mul", b.index(totals, band), b.index(totals, outer.count)), b.index(totals, column))
+
+    def _reduce_bands(self, outer: ir.Map, inner: ir.Map) -> list[ir.Value]:
+        assert outer.static_count and inner.static_count
+        b, bands = self.b, -(-inner.static_count // _ROWS)
+        totals = [b.alloc(x.dtype, bands * outer.static_count) for x in inner.results]
+        before = ir.Block(outer.body.params, tuple(_inputs(outer, inner) or ()), ())
+        empty = list(zip(inner.kinds, reductions.empty_state(inner), strict=True))
+
+        def column(band: ir.Value, j: ir.Value) -> None:
+            self.block(before, j)
+            start = b.op("mul", band, _ROWS)
+
+            def terms(k: ir.Value) -> Sequence[ir.Value]:
+                return self.block(inner.body, b.op("add", k, start))
+
+            rows = b.op("min", b.op("sub", inner.count, start), _ROWS)
+            for x, total in zip(totals, b.map(rows, terms, empty, bound=_ROWS), strict=True):
+                b.store(x, self._place(x, outer, band, j), total)
+
+        b.map(ir.Const(inner.count.dtype, bands), lambda band: b.map(outer.count, lambda j: column(band, j)))
+        return totals
