@@ -56,7 +56,10 @@ def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
 
     m = RNG.normal(size=(1000, 700)).astype(np.float32)
     body = scheduled(columns, m, X[:1000], rtol=1e-3)
-    assert max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop)) < 100
+    assert (
+        max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop))
+        < 100
+    )
 
 
 def test_stages_of_a_row_are_joined_and_keep_only_that_row():

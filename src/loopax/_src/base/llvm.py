@@ -107,7 +107,9 @@ def phi(b: ll.IRBuilder, *incoming: tuple[ll.Value, ll.Block]) -> ll.Value:
 Arm = Callable[[], Sequence[ll.Value] | None]
 
 
-def choose(b: ll.IRBuilder, c: ll.Value, then: Arm, other: Arm, likely: bool | None = None, whole: bool = False) -> list[ll.Value]:
+def choose(
+    b: ll.IRBuilder, c: ll.Value, then: Arm, other: Arm, likely: bool | None = None, whole: bool = False
+) -> list[ll.Value]:
     """An if and an else, which give values of the same types.
 
     A `whole` condition stays one branch. LLVM would give its parts one each, and those predict worse.

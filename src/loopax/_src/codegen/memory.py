@@ -24,6 +24,7 @@ from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
 
 _CACHED_BYTES = 2**18
+_STREAMED_BYTES, _AHEAD_BYTES = 2**24, 2048
 
 
 class Local(NamedTuple):
@@ -218,6 +219,8 @@ class Memory:
         pointer = llvm.offset(b, item.pointer, element, first)
         is_inside = b.icmp_unsigned("<", first, first.type(max(param.buffer.size - self.lanes + 1, 0)))
         if spread == Spread.CONSECUTIVE:
+            if param.buffer.nbytes >= _STREAMED_BYTES:  # the hardware stops at the end of each page
+                vectors.prefetch(b, pointer, _AHEAD_BYTES, self.lanes * param.dtype.itemsize)
             return contiguous(pointer, is_inside)
         strays = b.icmp_signed("!=", index, vectors.consecutive(b, first, self.lanes))
         strays = llvm.any_lane(b, where(b, mask, strays, 0))

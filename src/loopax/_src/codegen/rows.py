@@ -3,8 +3,8 @@
 from llvmlite import ir as ll
 
 from loopax._src.base import llvm
-from loopax._src.base.llvm import I32, I64, VOID
-from loopax._src.codegen.vectors import load, size_of, store
+from loopax._src.base.llvm import I32, I64
+from loopax._src.codegen.vectors import load, prefetch, size_of, store
 
 
 def _transpose_tiles(b: ll.IRBuilder, vectors: list[ll.Value]) -> list[ll.Value]:
@@ -32,9 +32,7 @@ def _prefetch(
 ) -> None:
     """Fetches a tile's worth of the next group's rows. Hardware does not foresee so many short streams."""
     done = b.mul(b.zext(column, I64), I64(lanes))
-    for start in range(0, lanes * n, 64 // size_of(element)):
-        pointer = llvm.offset(b, last, element, b.add(done, I64(size + start)))
-        llvm.call(b, "llvm.prefetch.p0", VOID, pointer, I32(0), I32(2), I32(1))
+    prefetch(b, llvm.offset(b, last, element, done), size * size_of(element), lanes * n * size_of(element))
 
 
 def copy_tiles(

@@ -25,6 +25,14 @@ def store(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value) -> None:
     b.store(x, pointer, align=size_of(llvm.element_of(x.type)))
 
 
+def prefetch(b: ll.IRBuilder, pointer: ll.Value, start: int, nbytes: int) -> None:
+    """Asks for the bytes from `start` on to be brought into the second cache. They need not exist."""
+    for line in range(start, start + nbytes, 64):
+        llvm.call(
+            b, "llvm.prefetch.p0", VOID, llvm.offset(b, pointer, llvm.I8, I64(line)), I32(0), I32(2), I32(1)
+        )
+
+
 def iota(element: ll.Type, lanes: int) -> ll.Value:
     return llvm.constants(element, range(lanes))
 

@@ -10,8 +10,8 @@ from loopax._src import ir
 from loopax._src.ir import reductions
 from loopax._src.ir.expand import ceiling
 
-_ROWS = reductions.SHORT
-_LEAST_ROWS, _LEAST_ROW_BYTES, _LEAST_BYTES = 8 * _ROWS, 2**10, 2**21
+_ROWS = 8  # few enough streams for the prefetcher
+_LEAST_ROWS, _LEAST_ROW_BYTES, _LEAST_BYTES = 128, 2**10, 2**21
 
 
 def reduce_in_bands(program: ir.Program, floats: bool) -> ir.Program:
@@ -88,7 +88,9 @@ class _Bands(ir.Rewriter):
 
     def _place(self, totals: ir.Value, outer: ir.Map, band: ir.Value, column: ir.Value) -> ir.Value:
         b = self.b
-        return b.op("add", b.op("mul", b.index(totals, band), b.index(totals, outer.count)), b.index(totals, column))
+        return b.op(
+            "add", b.op("mul", b.index(totals, band), b.index(totals, outer.count)), b.index(totals, column)
+        )
 
     def _reduce_bands(self, outer: ir.Map, inner: ir.Map) -> list[ir.Value]:
         assert outer.static_count and inner.static_count

@@ -51,7 +51,16 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     program = _run(program, Stage.TRACED, ir.prune, sums)
     program = _run(program, Stage.PREPARED, resolve_references, unroll, promote)
     program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), remove_checks, ir.prune)
-    program = _run(program, Stage.PREPARED, forward_stores, reshape_nests, functools.partial(reduce_in_bands, floats=True), fuse, ir.prune, fix_widths)
+    program = _run(
+        program,
+        Stage.PREPARED,
+        forward_stores,
+        reshape_nests,
+        functools.partial(reduce_in_bands, floats=True),
+        fuse,
+        ir.prune,
+        fix_widths,
+    )
     if (size := costs.local_bytes(program.body)) >= limits.MAX_LOCAL_BYTES:
         raise KernelError(
             f"This kernel's local arrays take {size:,} bytes, past the limit of {limits.MAX_LOCAL_BYTES:,}.",
@@ -81,7 +90,13 @@ def schedule(
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
     program = _run(
-        program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False), fuse_maps, promote, functools.partial(flatten, floats=True), ir.prune
+        program,
+        Stage.RUNNABLE,
+        functools.partial(reduce_in_bands, floats=False),
+        fuse_maps,
+        promote,
+        functools.partial(flatten, floats=True),
+        ir.prune,
     )
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
