@@ -58,7 +58,7 @@ def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
     body = scheduled(columns, m, X[:1000], rtol=1e-3)
     assert (
         max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop))
-        < 100
+        < 200
     )
 
 

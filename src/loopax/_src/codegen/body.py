@@ -154,12 +154,16 @@ class Body:
             x and self.schedule.spread(x) not in (Spread.UNIFORM, Spread.CONSECUTIVE) for x in terms
         ):
             return None
-        fixed = I32(0)
+        counter = llvm.resize(b, self._held(loop.counter), I64, signed=True)
+        return b.add(b.add(b.sext(self._sum(terms), I64), b.mul(counter, I64(step))), I64(offset))
+
+    def _sum(self, terms: ir.affine.Terms) -> ll.Value:
+        """A linear form of what is held, in 32 bits."""
+        b, total = self.b, I32(0)
         for x, factor in terms.items():
             term = I32(1) if x is None else llvm.resize(b, self._held(x), I32)
-            fixed = b.add(fixed, b.mul(term, I32(ir.Const(INT32, factor).value)))
-        counter = llvm.resize(b, self._held(loop.counter), I64, signed=True)
-        return b.add(b.add(b.sext(fixed, I64), b.mul(counter, I64(step))), I64(offset))
+            total = b.add(total, b.mul(term, I32(ir.Const(INT32, factor).value)))
+        return total
 
     def _alloc(self, op: ir.Alloc) -> None:
         self.memory.locals[op.buffer] = new_local(

@@ -25,6 +25,7 @@ from loopax._src.codegen.tape import Ring, Stack, Variable
 from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import reductions
 
+_LINE_BYTES, _LEAST_ALIGNED_GROUPS = 64, 8
 _MOST_OPS_TWICE = 400  # a second body, for full groups, takes as long to compile as the first
 
 
@@ -91,9 +92,17 @@ class HostBody(Body):
         has_checks = op.body.has(ir.Check) and not self.schedule.flags
         carefully = self.host.carefully if has_checks else I1(0)
         n = op.static_count or 0
-        if n >= lanes and not has_checks and (n % lanes == 0 or _is_idempotent(op)):
-            with llvm.counting(b, begin, end, I64(lanes)) as i:  # the last group overlaps the one before
-                group(llvm.intrinsic(b, "umin", i, I64(n - lanes)) if n % lanes else i, None)
+        if n >= lanes and not has_checks and _is_idempotent(op):
+            # Groups may overlap. So the last needs no mask, and all but the ends store to whole cache lines.
+            early = self._misalignment(op) if n >= _LEAST_ALIGNED_GROUPS * lanes else I64(0)
+            stop = b.select(b.icmp_unsigned("==", end, I64(n)), b.add(end, early), end)
+            with llvm.counting(b, begin, stop, I64(lanes)) as i:
+                group(
+                    llvm.intrinsic(b, "umin", llvm.intrinsic(b, "usub.sat", i, early), I64(n - lanes)), None
+                )
+        elif n and n % lanes == 0 and not has_checks:
+            with llvm.counting(b, begin, end, I64(lanes)) as i:
+                group(i, None)
         else:
             if (op.most or lanes) >= lanes and sum(1 for _ in op.inner()) <= _MOST_OPS_TWICE:
                 first, begin = begin, b.select(carefully, begin, b.and_(end, I64(-lanes)))
@@ -103,6 +112,21 @@ class HostBody(Body):
             with llvm.counting(b, begin, end, step) as i:
                 group(i, llvm.intrinsic(b, "umin", b.sub(end, i), step))
         return self._results(op, end, [_Typed(v.get(), x.dtype) for v, x in zip(state, empty, strict=True)])
+
+    def _misalignment(self, op: ir.Map) -> ll.Value:
+        """By how many elements the map's first run of stores starts past the beginning of a cache line."""
+        assert op.spreading is not None
+        b, inside = self.b, self.defined_in(op)
+        for store in op.body.find(ir.Store):
+            terms = ir.linear_form(store.index, inside)
+            if (
+                terms.pop(op.counter, 0) == 1
+                and store.buffer not in inside
+                and inside.keys().isdisjoint(terms)
+            ):
+                per_line = min(_LINE_BYTES // store.buffer.dtype.itemsize, op.spreading.lanes)
+                return b.zext(b.and_(self._sum(terms), I32(per_line - 1)), I64)
+        return I64(0)
 
     def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
         """Runs one group of lanes, of which `left` have an iteration, or else all."""
