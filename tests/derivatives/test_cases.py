@@ -107,7 +107,7 @@ def test_a_value_from_before_a_loop(backend):
 
 
 def test_no_step_limit(backend):
-    @loopax.kernel(tape_bytes=2**27 if backend in ("ptx", "gpu") else None)
+    @loopax.kernel
     def power(a, n):
         p = 1.0
         for _ in range(n):

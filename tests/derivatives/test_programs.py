@@ -72,19 +72,8 @@ def items(size, count=19):
 
 @pytest.mark.parametrize(("f", "size"), [(exits, 5), (swaps, 3), (swaps, 20), (scattered, 70)])
 def test_both_modes(backend, f, size):
-    """On a GPU, this tape is so small that each item replays many times."""
+    """This budget is so small that the loops are checkpointed."""
     check_derivatives(loopax.kernel(f, tape_bytes=64), *items(size))
-
-
-@pytest.mark.parametrize(("f", "size", "tape_bytes"), [(exits, 5, 1), (swaps, 20, 200)])
-def test_a_tiny_ring_gives_the_same_bits(f, size, tape_bytes):
-    k, (x, n) = loopax.kernel(f, tape_bytes=tape_bytes), items(size)
-    gradient = jax.vmap(jax.grad(lambda x, n: sum(y.sum() for y in k(x, n))))
-    with backends.use("simd"):
-        want = gradient(x, n)
-        with settings.override(ring_tape=True):
-            assert "replay" in loopax.inspect(gradient, x, n)[0].llvm
-            same(gradient(x, n), want)
 
 
 @pytest.mark.parametrize(("lanes", "f", "size"), [(4, scattered, 3), (8, swaps, 20), (32, exits, 5)])
@@ -133,7 +122,7 @@ def test_shared_inputs_and_summed_results(backend):
     same(derivatives(loopax.grid(pair, (40, 40), sum=(True, False))), derivatives(in_jax), 1e-9, 1e-9)
 
 
-def test_a_replay_takes_the_branches_that_the_value_took(backend):
+def test_a_rerun_takes_the_branches_that_the_value_took(backend):
     @loopax.kernel(tape_bytes=64)
     def visits(x):
         y, total = x, 0.0
@@ -159,28 +148,10 @@ def test_shared_gradients_repeat_bit_for_bit():
     same(first, np.bincount((x * 50).astype(int), x), 1e-12)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_tape_size(platform):
-    def scratch(steps, batch, tape_bytes=None):
-        @loopax.kernel(tape_bytes=tape_bytes)
-        def decay(k):
-            y = 1.0
-            for _ in range(steps):
-                y -= k * y * y
-            return y
-
-        return loopax.inspect(jax.vmap(jax.grad(decay)), np.ones(batch), platform=platform)[0].scratch_bytes
-
-    if platform == "cpu":
-        assert 0 < scratch(10_000, 256) == scratch(10_000, 2560) <= 10 * scratch(1000, 256)
-    else:
-        assert 0 < scratch(10**5, 256) == scratch(10**6, 256) < scratch(10**6, 256, tape_bytes=2**16)
-
-
 OUT_OF_MEMORY = """
 import resource, jax, loopax
 
-@loopax.kernel
+@loopax.kernel(tape_bytes=2**30)
 def power(a, n):
     p = 1.0
     for _ in range(n):

@@ -5,7 +5,6 @@ import re
 
 import jax
 import numpy as np
-import pytest
 from support.compiled import compiled
 
 import loopax
@@ -225,14 +224,11 @@ def test_idle_lanes_do_not_send_a_sine_down_its_slow_path():
     assert re.search(r'(%"[^"]*") = select +<16 x i1> .*\n.*call .*sin.*\1', llvm)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_a_loop_of_bounded_length_has_a_tape_of_fixed_size(platform):
+def test_a_loop_of_bounded_length_has_a_tape_of_fixed_size():
     def power(x):
         p = x
         for _ in range(40):
             p *= p + x
         return p
 
-    tape = compiled(jax.vmap(jax.grad(loopax.kernel(power))), X, platform=platform).schedule.tape
-    assert tape.kind != "growing"
-    assert tape.replay is None
+    assert not compiled(jax.vmap(jax.grad(loopax.kernel(power))), X).schedule.tape.grows

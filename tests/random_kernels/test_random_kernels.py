@@ -85,7 +85,7 @@ def check_derivatives(program):
         return
     v, w = like(point), like(values)
     name = backends.NAMES[-1] if program.seed % 16 == 0 else "scalar" if program.seed % 4 == 1 else "simd"
-    with running_on(name, ring_tape=program.seed % 3 == 0, **(full_width(program) if name == "simd" else {})):
+    with running_on(name, **(full_width(program) if name == "simd" else {})):
         gradient = jax.jit(jax.grad(lambda *point: dot(compiled(*point), w), argnums=(0, 1, 2, 3)))
         tangents = jax.jit(lambda *point: jax.jvp(compiled, point, tuple(v))[1])(*point)
         agree(python, tangents)

@@ -2,6 +2,7 @@
 
 from loopax._src.autodiff.custom import check_runnable, drop_rules
 from loopax._src.autodiff.jvp import jvp
-from loopax._src.autodiff.transpose import transpose
+from loopax._src.autodiff.reverse import transpose
+from loopax._src.autodiff.tape import Budget, lay_out_tape
 
-__all__ = ["check_runnable", "drop_rules", "jvp", "transpose"]
+__all__ = ["Budget", "check_runnable", "drop_rules", "jvp", "lay_out_tape", "transpose"]

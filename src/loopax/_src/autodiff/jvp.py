@@ -1,12 +1,14 @@
 """Forward mode: each value that depends on a chosen input gains a tangent, and each such buffer a twin."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from loopax._src import ir
 from loopax._src.autodiff import custom, flow, rules
 from loopax._src.base import dtypes
+
+_CHEAP_CYCLES = 12
+_MOST_STORED = 2**22
 
 
 def jvp(
@@ -25,13 +27,29 @@ def _tangent_sources(op: ir.Apply) -> Sequence[ir.Value]:
     return rules.differentiable_args(op) if dtypes.is_float(op.result.dtype) else ()
 
 
+def _extremes(op: ir.Map, active: set[Hashable]) -> list[ir.Reduction]:
+    return [r for r in op.reductions if r.kind in ("min", "max") and r.result in active]
+
+
+def _has_effects(op: ir.Map) -> bool:
+    own = {alloc.buffer for alloc in op.body.find(ir.Alloc)}
+    return any(buffer not in own for inner in op.inner() for buffer in inner.writes)
+
+
+def _is_costly(op: ir.Map) -> bool:
+    cycles = sum(ir.ELEMENTWISE[inner.kind].cost for inner in op.body.find(ir.Apply))
+    return cycles > _CHEAP_CYCLES or op.body.has(ir.Repeat, ir.Product)
+
+
 def _needs_order(op: ir.Op, active: set[Hashable]) -> bool:
     """Whether `op` is a map whose tangent is no map: that of a running product needs the product so far."""
     if not isinstance(op, ir.Map):
         return False
     updates = (store for store in op.body.find(ir.Store) if store.combine not in (None, "add"))
-    return any(r.kind == "mul" and r.result in active for r in op.reductions) or any(
-        store.buffer in active for store in updates
+    return (
+        any(r.kind == "mul" and r.result in active for r in op.reductions)
+        or any(store.buffer in active for store in updates)
+        or (bool(_extremes(op, active)) and op.most is None and _has_effects(op))
     )
 
 
@@ -148,39 +166,64 @@ class _Jvp(ir.Rewriter):
         return results[:count]
 
     def _map(self, op: ir.Map) -> Sequence[ir.Value]:
-        """A sum or a pick has one more as its tangent. That of an extreme is the mean over its ties."""
-        b = self.b
-        has_extreme = any(r.kind in ("min", "max") and r.result in self.active for r in op.reductions)
-        if has_extreme:  # the ties are known only afterwards, so the terms are computed twice
-            self.bind(op.results, ir.Rewriter(b, self.env).map(op))
-        # Each entry is a kind, an init, and a function that gives the term once the body has run.
-        entries: list[tuple[str, ir.Value, Callable[[], ir.Value]]] = []
-        for r in op.reductions:
-            entries.append((r.kind, self[r.init], lambda r=r: self[r.term]))
-            if r.result in self.active and r.kind in ("min", "max"):
-                is_candidate = r.init != ir.reductions.identity(r.kind, r.init.dtype)
-                for share in (self.tangent, lambda x: ir.Const(x.dtype, 1)):
-                    init = (
-                        self._if_tied(r.init, r.result, share) if is_candidate else ir.Const(r.init.dtype, 0)
-                    )
-                    entries.append(("add", init, functools.partial(self._if_tied, r.term, r.result, share)))
-            elif r.result in self.active:
-                entries.append((r.kind, self.tangent(r.init), functools.partial(self.tangent, r.term)))
+        """A sum or a pick has one more as its tangent. That of an extreme takes a second map."""
+        b, extremes = self.b, _extremes(op, self.active)
+        moving = [r for r in op.reductions if r.result in self.active and r not in extremes]
+        # The second map computes the terms again, unless that costs much or writes something.
+        has_effects = bool(extremes) and _has_effects(op)
+        is_stored = has_effects or (_is_costly(op) and op.most is not None and op.most <= _MOST_STORED)
+        stored = {
+            r.result: [b.alloc(r.term.dtype, op.most or 0) for _ in range(1 + has_effects)]
+            for r in (extremes if is_stored else ())
+        }
+
+        def with_tangents(field: Callable[[ir.Reduction], ir.Value]) -> list[ir.Value]:
+            pairs = ([self[field(r)], self.tangent(field(r))][: 1 + (r in moving)] for r in op.reductions)
+            return [x for pair in pairs for x in pair]
 
         def body(i: ir.Value) -> list[ir.Value]:
             self.block(op.body, i)
-            return [term() for _, _, term in entries]
+            for r in extremes:
+                for array, x in zip(
+                    stored.get(r.result, ()), (self[r.term], self.tangent(r.term)), strict=False
+                ):
+                    b.store(array, i, x)
+            return with_tangents(lambda r: r.term)
 
-        pairs = [(kind, init) for kind, init, _ in entries]
-        found, results = iter(b.map(self[op.count], body, pairs, **ir.fields_of(op))), []
+        kinds = [r.kind for r in op.reductions for _ in range(1 + (r in moving))]
+        pairs = list(zip(kinds, with_tangents(lambda r: r.init), strict=True))
+        found = iter(b.map(self[op.count], body, pairs, **ir.fields_of(op)))
         for r in op.reductions:
-            results.append(next(found))
-            if r.result in self.active:
-                tangent = next(found)
-                if r.kind in ("min", "max"):
-                    tangent = b.op("div", tangent, b.op("max", next(found), 1))
-                self.tangents[r.result] = tangent
-        return self.values(op.results) if has_extreme else results
+            self.env[r.result] = next(found)
+            if r in moving:
+                self.tangents[r.result] = next(found)
+        for r in extremes:
+            self.tangents[r.result] = self._mean_over_ties(op, r, stored.get(r.result, []))
+        return self.values(op.results)
 
-    def _if_tied(self, x: ir.Value, extreme: ir.Value, share: Callable[[ir.Value], ir.Value]) -> ir.Value:
-        return self.b.op("select", self.b.op("eq", self[x], self[extreme]), share(x), 0)
+    def _mean_over_ties(self, op: ir.Map, r: ir.Reduction, stored: list[ir.Value]) -> ir.Value:
+        b, zero = self.b, ir.Const(r.result.dtype, 0)
+
+        def if_tied(x: ir.Value, tangent: Callable[[], ir.Value]) -> list[ir.Value]:
+            is_tied = b.op("eq", x, self[r.result])
+            share = b.if_(is_tied, lambda: [tangent()], lambda: [zero])
+            return [*share, b.convert(is_tied, dtypes.INT32)]
+
+        def tie(i: ir.Value) -> list[ir.Value]:
+            def tangent() -> ir.Value:
+                if len(stored) == 2:
+                    return b.load(stored[1], i)
+                if stored:
+                    self.block(op.body, i)
+                return self.tangent(r.term)
+
+            if not stored:
+                self.block(op.body, i)
+            return if_tied(b.load(stored[0], i) if stored else self[r.term], tangent)
+
+        inits: list[ir.Value] = [zero, ir.Const(dtypes.INT32, 0)]
+        if r.init != ir.reductions.identity(r.kind, zero.dtype):
+            inits = if_tied(self[r.init], lambda: self.tangent(r.init))
+        fields = {**ir.fields_of(op), "width": op.width or ir.reductions.width_for(op.most)}
+        total, ties = b.map(self[op.count], tie, [("add", x) for x in inits], **fields)
+        return b.op("div", total, b.convert(b.op("max", ties, 1), total.dtype))

@@ -11,3 +11,9 @@ MAX_LOCAL_BYTES = 2**31
 
 SMALL = 16
 """Arrays of up to this many elements are unrolled, so that they can live in registers."""
+
+CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**13)
+"""Reverse mode's default budget in bytes, and the most lanes or GPU threads that it is divided among."""
+
+MAX_TAPE_BYTES = 2**30
+"""A larger `tape_bytes` counts as this, for a thread's lanes together."""

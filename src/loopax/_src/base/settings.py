@@ -12,7 +12,6 @@ class Settings:
     lanes: int | None = None
     # An `ir.Spreading` for every map that can take it, however small, in a launch that has one lane.
     spread: Any = None
-    ring_tape: bool = False  # the CPU uses the GPU's bounded tape
     verify: bool = False  # the IR is checked after every pass
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
     gpu_stand_in: Any = None

@@ -20,7 +20,7 @@ from loopax._src.base.llvm import I32, I64
 from loopax._src.codegen import scalar, vectors
 from loopax._src.codegen.masks import LOGIC, Masks
 from loopax._src.codegen.memory import Memory, new_local
-from loopax._src.codegen.tape import Ring, Stack
+from loopax._src.codegen.tape import Stack
 from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import Spread
 
@@ -36,7 +36,7 @@ class Body:
         self,
         memory: Memory,
         mask: Mask,
-        tape: Stack | Ring | None,
+        tape: Stack | None,
         fail: Fail | None,
     ) -> None:
         self.memory, self.b, self.schedule, self.lanes = memory, memory.b, memory.schedule, memory.lanes
@@ -182,7 +182,21 @@ class Body:
 
     def _push(self, op: ir.Push) -> None:
         assert self.tape is not None
-        self.tape.push(op, self.lanes, [self._get(x) for x in op.values])
+        first = self.tape.records[op.label] if op.is_rerun else op
+        pairs = zip(op.values, map(self._varies, first.values), strict=True)
+        self.tape.push(
+            first, self.lanes, [self._get(x, True) if varies else self._common(x) for x, varies in pairs]
+        )
+
+    def _common(self, x: ir.Value) -> ll.Value:
+        """What every active lane holds, whether or not the analysis knows that they agree."""
+        b, held = self.b, self._get(x)
+        if not self._varies(x):
+            return held
+        if x.dtype == dtypes.BOOL:
+            return self._running(self.mask, held)[1]
+        bits = b.bitcast(held, ll.VectorType(ll.IntType(8 * x.dtype.itemsize), self.lanes))
+        return b.bitcast(self._greatest(bits, self.mask), held.type.element)
 
     def _pop(self, op: ir.Pop) -> list[ll.Value]:
         assert self.tape is not None
@@ -310,7 +324,8 @@ class Body:
     def _longest(self, count: ir.Value, mask: Mask) -> ll.Value:
         """The greatest count among the lanes of `mask`, whose counts are positive."""
         n = self._get(count)
-        if not self._varies(count):
-            return n
+        return self._greatest(n, mask) if self._varies(count) else n
+
+    def _greatest(self, n: ll.Value, mask: Mask) -> ll.Value:
         name = f"llvm.vector.reduce.umax.{llvm.suffix(n.type)}"
         return llvm.call(self.b, name, n.type.element, vectors.where(self.b, mask, n, 0))

@@ -13,7 +13,6 @@ from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.maps import Host, HostBody, new_stack
 from loopax._src.codegen.memory import Local, Memory, new_local
-from loopax._src.codegen.tape import Ring, Stack
 from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import Spread
 
@@ -76,10 +75,10 @@ def run_group(
         failures.append((lanes, b.block))
         b.branch(failed)
 
-    tape = _tape(frame, position, mask, host)
     if host is None:
-        body = Body(memory, mask, tape, count_failure)
+        body = Body(memory, mask, None, count_failure)
     else:
+        tape = new_stack(frame, host.worker) if schedule.tape else None
         body = HostBody(memory, mask, tape, count_failure if schedule.flags else _abort(frame, host), host)
     body.run(schedule.program.body)
     if not schedule.flags:
@@ -109,28 +108,3 @@ def run_interior(
 
 def _abort(frame: Frame, host: Host) -> Fail:
     return functools.partial(messages.failed_check, frame, host.worker)
-
-
-def _tape(frame: Frame, position: Sequence[ll.Value], mask: Mask, host: Host | None) -> Stack | Ring | None:
-    tape = frame.schedule.tape
-    if tape is None:
-        return None
-    if tape.kind != "ring":
-        assert host is not None
-        return new_stack(frame, host.worker)
-    if tape.replay is None:
-        return Ring(frame)
-    state = [*position, *([mask] if mask else [])]
-    types = [I64, *(x.type for x in state)]
-    rerun = Frame(frame.b.module, "replay", frame.scratch, frame.scratch.replay_locals, types)
-    rerun.function.attributes.add("noinline")
-    stop, *place = rerun.extras
-    lanes = place.pop() if mask else None
-    Body(Memory.of_item(rerun, place, {}), lanes, Ring(rerun, stop=stop), None).run(tape.replay)
-    rerun.b.ret(I32(0))
-    return Ring(
-        frame,
-        lambda stop: rerun.call(
-            frame.b, rerun.arguments(frame.pointers), frame.scratch_pointer, frame.sizes, stop, *state
-        ),
-    )

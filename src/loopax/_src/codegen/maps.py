@@ -21,7 +21,7 @@ from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import Group, Local, Memory
 from loopax._src.codegen.scratch import Machine, Scratch
-from loopax._src.codegen.tape import Ring, Stack, Variable
+from loopax._src.codegen.tape import Stack, Variable
 from loopax._src.codegen.vectors import Mask
 from loopax._src.ir import reductions
 
@@ -48,7 +48,7 @@ def scratch_of(schedule: ir.Schedule, op: ir.Map) -> Scratch:
 
 def new_stack(frame: Frame, worker: ll.Value) -> Stack:
     assert frame.schedule.tape is not None
-    grows = frame.schedule.tape.kind == "growing"
+    grows = frame.schedule.tape.grows
     return Stack(frame, worker if grows else None, lambda: messages.no_memory_for_tape(frame, worker))
 
 
@@ -60,7 +60,7 @@ class _Typed(NamedTuple):
 class HostBody(Body):
     """A body on the CPU. If it has one lane, it may hold maps."""
 
-    def __init__(self, memory: Memory, mask: Mask, tape: Stack | Ring | None, fail: Fail, host: Host) -> None:
+    def __init__(self, memory: Memory, mask: Mask, tape: Stack | None, fail: Fail, host: Host) -> None:
         super().__init__(memory, mask, tape, fail)
         self.host = host
 

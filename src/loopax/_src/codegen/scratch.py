@@ -43,8 +43,7 @@ class Scratch:
         self.size = 0
         tape = schedule.tape if (block or schedule.program.body).has(ir.Push) else None
         self.locals = self._place(block or schedule.program.body)
-        self.replay_locals = self._place(tape.replay) if tape and tape.replay else {}
-        self.tape = self._take(tape.size * (tape.slot_bytes * machine.sharers or 1)) if tape else 0
+        self.tape = self._take(tape.size) if tape and not tape.grows else 0
 
     def _take(self, nbytes: int) -> int:
         start = self.size
@@ -80,6 +79,17 @@ class Scratch:
         return {
             buffer: start for slot in slots for start in [self._take(slot.nbytes)] for buffer in slot.buffers
         }
+
+
+def thread_bytes(schedule: ir.Schedule) -> int:
+    """The most that one thread of a CPU holds: for an item, for its share of a map, and on its tape."""
+    shares = [
+        Scratch(schedule, Machine(False, op.spreading.lanes), op.body).size
+        for op in schedule.program.body.find(ir.Map)
+        if op.spreading and op.spreading.threads
+    ]
+    grown = schedule.tape.size if schedule.tape and schedule.tape.grows else 0
+    return Scratch(schedule, Machine(False, schedule.lanes)).size + max(shares, default=0) + grown
 
 
 def _locals(block: ir.Block, sharers: int) -> Iterator[tuple[ir.Value, int]]:

@@ -1,4 +1,4 @@
-"""The tape of a group of lanes. See Note [The tape] in autodiff/transpose.py."""
+"""The tape of a group of lanes. See Note [The tape] in autodiff/reverse/primals.py."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,9 +8,8 @@ from loopax._src import ir
 from loopax._src.base import abi, llvm
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.llvm import I1, I8, I32, I64, PTR
-from loopax._src.codegen import scalar, vectors
+from loopax._src.codegen import scalar
 from loopax._src.codegen.frame import Frame
-from loopax._src.codegen.memory import thread_index
 
 _FIRST_BYTES = 2**16
 
@@ -37,6 +36,7 @@ class Stack:
             worker,
             out_of_memory,
         )
+        self.records: dict[int, ir.Push] = {}  # the push that has set each one's layout
         self.top, self.end = Variable(self.b, PTR), Variable(self.b, PTR)
         if worker is None:
             self.top.set(llvm.offset(self.b, frame.scratch_pointer, I8, I64(frame.scratch.tape)))
@@ -69,6 +69,7 @@ class Stack:
 
     def push(self, op: ir.Push, lanes: int, xs: Sequence[ll.Value]) -> None:
         b, (offsets, size) = self.b, ir.record_layout(op.values, self.schedule.spreads, lanes)
+        self.records[op.label] = op
         if self.worker is not None:
             full = b.icmp_unsigned(">", llvm.offset(b, self.top.get(), I8, I64(size)), self.end.get())
             with b.if_then(full, likely=False):
@@ -84,71 +85,15 @@ class Stack:
         self.top.set(llvm.offset(b, top, I8, I64(size)))
 
     def pop(self, op: ir.Pop, lanes: int) -> list[ll.Value]:
-        b, (offsets, size) = self.b, ir.record_layout(op.values, self.schedule.spreads, lanes)
+        b, pushed, varying = self.b, self.records[op.label].values, self.schedule.spreads
+        offsets, size = ir.record_layout(pushed, varying, lanes)
         top, values = self.top.set(llvm.offset(b, self.top.get(), I8, I64(-size))), []
-        for result, offset in zip(op.values, offsets, strict=True):
+        for arg, result, offset in zip(pushed, op.values, offsets, strict=True):
             pointer = llvm.offset(b, top, I8, I64(offset))
-            if self._is_bits(result):
-                values.append(
-                    b.bitcast(b.load(pointer, typ=ll.IntType(lanes), align=1), ll.VectorType(I1, lanes))
-                )
+            if self._is_bits(arg):
+                x = b.bitcast(b.load(pointer, typ=ll.IntType(lanes), align=1), ll.VectorType(I1, lanes))
             else:
-                raw = b.load(pointer, typ=_stored_type(self.schedule, result, lanes), align=1)
-                values.append(scalar.from_memory(b, raw, result.dtype))
+                type_ = llvm.vector_of(scalar.memory_type(arg.dtype), lanes if arg in varying else 1)
+                x = scalar.from_memory(b, b.load(pointer, typ=type_, align=1), arg.dtype)
+            values.append(llvm.splat(b, x, lanes) if result in varying else x)
         return values
-
-
-def _stored_type(schedule: ir.Schedule, value: ir.Value, lanes: int) -> ll.Type:
-    return llvm.vector_of(scalar.memory_type(value.dtype), lanes if value in schedule.spreads else 1)
-
-
-class Ring:
-    """A fixed number of slots, of which the oldest are overwritten.
-
-    When the backward sweep needs one that is gone, `replay(position)` runs the item again up to there.
-    A tape of length L in a ring of T so costs about L / 2T more runs. In that rerun `stop` is the position.
-    """
-
-    def __init__(
-        self, frame: Frame, replay: Callable[[ll.Value], object] | None = None, stop: ll.Value | None = None
-    ) -> None:
-        self.b, self.frame, self.replay, self.stop = frame.b, frame, replay, stop
-        assert frame.schedule.tape is not None
-        self.tape = frame.schedule.tape
-        self.position, self.written = Variable(self.b, I64), Variable(self.b, I64)
-        self.written.set(self.position.set(I64(0)))
-        self.base = llvm.offset(self.b, frame.scratch_pointer, I8, I64(frame.scratch.tape))
-        if frame.machine.gpu:
-            self.base = llvm.offset(
-                self.b, self.base, ll.IntType(8 * self.tape.slot_bytes), thread_index(self.b)
-            )
-
-    def _slot(self, position: ll.Value, k: int) -> ll.Value:
-        b = self.b
-        slot = b.add(position, I64(k))
-        slot = b.and_(slot, I64(self.tape.size - 1)) if self.tape.replay else slot
-        return llvm.offset(
-            b, self.base, ll.ArrayType(I8, self.tape.slot_bytes * self.frame.machine.sharers), slot
-        )
-
-    def push(self, op: ir.Push, lanes: int, xs: Sequence[ll.Value]) -> None:
-        b, position = self.b, self.position.get()
-        for k, (arg, x) in enumerate(zip(op.values, xs, strict=True)):
-            raw = llvm.splat(b, scalar.to_memory(b, x, arg.dtype), lanes)
-            vectors.store(b, self._slot(position, k), raw)
-        position = self.written.set(self.position.set(b.add(position, I64(len(xs)))))
-        if self.stop is not None:
-            with b.if_then(b.icmp_signed(">=", position, self.stop), likely=False):
-                b.ret(I32(0))
-
-    def pop(self, op: ir.Pop, lanes: int) -> list[ll.Value]:
-        b, end = self.b, self.position.get()
-        position = self.position.set(b.sub(end, I64(len(op.values))))
-        if self.replay is not None:
-            with b.if_then(
-                b.icmp_signed("<", position, b.sub(self.written.get(), I64(self.tape.size))), likely=False
-            ):
-                self.replay(self.written.set(end))
-        types = [_stored_type(self.frame.schedule, result, lanes) for result in op.values]
-        raws = (vectors.load(b, self._slot(position, k), type_) for k, type_ in enumerate(types))
-        return [scalar.from_memory(b, raw, result.dtype) for raw, result in zip(raws, op.values, strict=True)]

@@ -290,6 +290,7 @@ class Loop(Repeat):
 
     go: Value
     reverse: bool = False
+    label: int | None = None  # shared with its reversal, until the tape is laid out
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -359,6 +360,9 @@ class Push(Op):
 
     label: int
     values: tuple[Value, ...]
+    most: int = 1  # of these records, on the tape at once
+    # It repeats another push with this label, whose values tell what is alike in all lanes.
+    is_rerun: bool = False
 
     @property
     def operands(self) -> tuple[Value, ...]:

@@ -11,24 +11,25 @@ from loopax._src.ir.rewrite import Rewriter
 from loopax._src.ir.uses import Graph
 
 
-def prune(program: Program, tape_only: bool = False, kept: Iterable[Value] = ()) -> Program:
+def prune(program: Program, kept: Iterable[Value] = ()) -> Program:
     """Keeps the checks, the writes to outputs and to `kept` buffers, and what they need.
 
-    With `tape_only`, keeps just what writes the tape. Every loop is taken to end.
+    Every loop is taken to end.
     """
-    needs = Graph()
-    _link(needs, program.body, None)
-    roots: list[Hashable]
-    if tape_only:
-        pushes = list(program.body.find(ops.Push))
-        roots = [*pushes, *(slot for push in pushes for slot in _slots(push))]
-    else:
-        roots = [_contents(param) for param in program.params if param.buffer.kind == "out"]
-        roots += (*map(_contents, kept), *program.body.find(ops.Check))
+    needs = dependences(program.body)
+    roots = [contents(param) for param in program.params if param.buffer.kind == "out"]
+    roots += (*map(contents, kept), *program.body.find(ops.Check))
     return _Prune(needs.reach(roots)).run(program)
 
 
-def _contents(buffer: Value) -> Hashable:
+def dependences(block: Block) -> Graph:
+    """Leads from each op, value and `contents` to those that it needs."""
+    needs = Graph()
+    _link(needs, block, None)
+    return needs
+
+
+def contents(buffer: Value) -> Hashable:
     return (buffer, "contents")
 
 
@@ -66,14 +67,14 @@ def _link(needs: Graph, block: Block, parent: Op | None) -> None:
                 for slot, x in zip(_slots(op), op.values, strict=True):
                     needs.link([x], [slot])
             case _:
-                needs.link(map(_contents, op.writes), [op])
-                needs.link([op], [*op.operands, *map(_contents, op.reads)])
+                needs.link(map(contents, op.writes), [op])
+                needs.link([op], [*op.operands, *map(contents, op.reads)])
 
 
 def _link_merge(needs: Graph, merged: list[Value], sources: list[Value]) -> None:
     needs.link(merged, sources)
     if merged[0].is_buffer:  # they may be one buffer, so a write to any may be read through any
-        aliases = [_contents(buffer) for buffer in (*merged, *sources)]
+        aliases = [contents(buffer) for buffer in (*merged, *sources)]
         needs.link(aliases, aliases)
 
 

@@ -14,7 +14,8 @@ def fields_of(op: ops.Repeat) -> dict[str, Any]:
     shared = {"bound": op.bound, "origin": op.origin}
     if isinstance(op, ops.Map):
         return {**shared, "width": op.width, "spreading": op.spreading}
-    return {**shared, "reverse": isinstance(op, ops.Loop) and op.reverse}
+    assert isinstance(op, ops.Loop)
+    return {**shared, "reverse": op.reverse, "label": op.label}
 
 
 class Rewriter:

@@ -64,12 +64,10 @@ class Spread(enum.Enum):
 
 @dataclass(frozen=True)
 class Tape:
-    """A `fixed` stack of `size` bytes, a `growing` one, or a `ring` of `size` slots that `replay` refills."""
+    """A stack of at most `size` bytes. It lies in scratch memory, unless it `grows` as far as it is used."""
 
-    kind: str
-    size: int = 0
-    slot_bytes: int = 0
-    replay: Block | None = None
+    size: int
+    grows: bool
 
 
 @dataclass(frozen=True)

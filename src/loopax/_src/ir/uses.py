@@ -1,7 +1,7 @@
 """Questions about which values flow where."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import TypeGuard
 
 from loopax._src.ir.core import Apply, Block, Const, Op, Undef, Value
@@ -61,12 +61,14 @@ class Graph:
             for reduction in op.reductions:
                 self.link([reduction.init, reduction.term], [reduction.result])
 
-    def reach(self, roots: Iterable[Hashable]) -> set[Hashable]:
+    def reach(self, roots: Iterable[Hashable], ends: Container[Hashable] = ()) -> set[Hashable]:
+        """What `roots` lead to, on paths that go no further than one of `ends`."""
         seen = set(roots)
         pending = list(seen)
         while pending:
             for target in self._edges.get(pending.pop(), ()):
                 if target not in seen:
                     seen.add(target)
-                    pending.append(target)
+                    if target not in ends:
+                        pending.append(target)
         return seen

@@ -82,7 +82,6 @@ def schedule(
     sizes: Sequence[Any],
     target: Target,
     on_error: str,
-    tape_bytes: int | None,
 ) -> ir.Schedule:
     """Fits `program` to a launch over `sizes`. They guide choices, but smaller ones work too."""
     symbolic = not all(isinstance(size, int) for size in sizes)
@@ -106,8 +105,7 @@ def schedule(
         for k in range(len(sizes) - len(program.extents))
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
-    is_bounded = target.gpu or settings.current().ring_tape
-    site = _Site(program, layouts, fixed, known, wide, target, spreads_maps=not is_bounded)
+    site = _Site(program, layouts, fixed, known, wide, target, spreads_maps=not target.gpu)
     axes = lane_choice.axes_to_try(layouts, known, 32 if target.gpu else target.vector_bits // 16)
     can_restart = [
         axis for axis in axes if on_error != "nan" or not failures.sums_early(program, given, axis)
@@ -118,7 +116,7 @@ def schedule(
         plan = failures.with_flags(
             plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
         )
-    plan = _with_tape(plan, is_bounded, tape_bytes)
+    plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
 
 
@@ -205,12 +203,3 @@ class _Site:
             aliases=placement.aliases,
         )
         return _analysed(plan)
-
-
-def _with_tape(plan: ir.Schedule, bounded: bool, tape_bytes: int | None) -> ir.Schedule:
-    if not bounded:
-        return dataclasses.replace(plan, tape=tape.stack(plan.program, plan.spreads, plan.lanes))
-    ring = tape.ring(plan.program, tape_bytes)
-    if ring and ring.replay:
-        plan = dataclasses.replace(plan, spreads=_varying(plan, plan.program.body, ring.replay))
-    return dataclasses.replace(plan, tape=ring)

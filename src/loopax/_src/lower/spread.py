@@ -32,10 +32,12 @@ def spreads(
             case ir.Loop():
                 late_starters = op.body.params[1:] if op.reverse else ()
                 graph.link([op.count, op.go, op.again], [*op.results, *late_starters])
-            case ir.Push() | ir.Pop():
-                for position, value in enumerate(op.values):  # a record has one layout
+            case ir.Push() if not op.is_rerun:
+                for position, value in enumerate(op.values):
                     graph.link([value], [(op.label, position)])
-                    graph.link([(op.label, position)], op.results[position : position + 1])
+            case ir.Pop():
+                for position, value in enumerate(op.values):
+                    graph.link([(op.label, position)], [value])
             case _:
                 graph.link(op.operands, op.results)
     found = {value: Spread.VARYING for value in graph.reach(roots) if isinstance(value, ir.Value)}

@@ -22,9 +22,7 @@ def schedule(launch: Launch, platform: str) -> ir.Schedule:
 def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedule:
     target = lower.Target(gpu=True) if platform == "cuda" else lower.Target(False, cpu.vector_bits())
     layouts = [port.layout for port in launch.ports]
-    return lower.schedule(
-        launch.runnable(), layouts, launch.sizes, target, launch.on_error, launch.tape_bytes
-    )
+    return lower.schedule(launch.runnable(platform), layouts, launch.sizes, target, launch.on_error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +36,8 @@ class _Planned:
 def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
     # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
     decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks)
-    return _Planned((dataclasses.replace(launch, sizes=()), settings.current(), decisions), plan)
+    key = (dataclasses.replace(launch, sizes=()), launch.budget("cpu"), settings.current(), decisions)
+    return _Planned(key, plan)
 
 
 def cpu_payload(plan: ir.Schedule, code: cpu_codegen.CpuCode) -> bytes:

@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 from loopax._src import ir
 from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
+from loopax._src.codegen.scratch import thread_bytes
 from loopax._src.primitive import compile
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.rules import launch_p
@@ -31,7 +32,7 @@ class LaunchReport:
     lanes: int
     """The items that one CPU thread runs at once. It is 1 on a GPU."""
     scratch_bytes: int
-    """For each thread on the CPU, without a tape that grows. For the whole launch on a GPU."""
+    """The most that locals, tapes and checkpoints take: for each thread on the CPU, or in all on a GPU."""
     checks: tuple[str, ...]
     """The run-time checks that could not be proved needless."""
     ir: str = dataclasses.field(repr=False)
@@ -121,7 +122,11 @@ def _report(launch: Launch, platform: str) -> LaunchReport:
         llvm_ir, scratch_bytes, assemble = gpu_code.llvm_ir, gpu_code.scratch_bytes, lambda: gpu_code.ptx
     else:
         code = cpu_codegen.emit(plan)
-        llvm_ir, scratch_bytes, assemble = *code, lambda: cpu.assembly(compile.cpu_payload(plan, code))
+        llvm_ir, scratch_bytes, assemble = (
+            code.llvm_ir,
+            thread_bytes(plan),
+            lambda: cpu.assembly(compile.cpu_payload(plan, code)),
+        )
     checks = tuple(compile.describe_checks(plan.program))
     return LaunchReport(
         launch.name,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 
 from loopax._src import autodiff, ir, lower
+from loopax._src.base import limits
 
 
 class Port(NamedTuple):
@@ -65,10 +67,28 @@ class Launch:
     def with_ports(self, ports: Iterable[Port]) -> Launch:
         return dataclasses.replace(self, ports=tuple(ports))
 
-    def runnable(self) -> ir.Program:
+    def swept(self) -> ir.Program:
         """The program without the outputs that have no port, and with its backward sweep if it has one."""
         params = tuple(port.param for port in self.ports)
-        return _runnable(self.program, params, tuple(port.param for port in self.ports if port.flipped))
+        return _swept(self.program, params, tuple(port.param for port in self.ports if port.flipped))
+
+    def budget(self, platform: str) -> autodiff.Budget | None:
+        """What reverse mode may keep for each item that is under way."""
+        if not any(port.flipped for port in self.ports):
+            return None
+        is_gpu, items = platform == "cuda", math.prod(self.sizes)
+        shared, most = limits.GPU_TAPES if is_gpu else limits.CPU_TAPES
+        sharers = min(1 << (items - 1).bit_length(), most) if isinstance(items, int) else most
+        if self.tape_bytes is None:
+            return autodiff.Budget(shared // sharers, shared // most, has_stack=not is_gpu)
+        given = min(self.tape_bytes, limits.MAX_TAPE_BYTES // (1 if is_gpu else sharers))
+        return autodiff.Budget(
+            given, given if is_gpu else min(given, limits.MAX_TAPE_BYTES // most), not is_gpu
+        )
+
+    def runnable(self, platform: str) -> ir.Program:
+        budget = self.budget(platform)
+        return _laid_out(self.swept(), budget) if budget else self.swept()
 
 
 @functools.lru_cache(maxsize=128)
@@ -77,10 +97,11 @@ def _prepare_rule(program: ir.Program) -> ir.Program:
 
 
 jvp_program = functools.lru_cache(maxsize=128)(functools.partial(autodiff.jvp, prepare=_prepare_rule))
+_laid_out = functools.lru_cache(maxsize=128)(autodiff.lay_out_tape)
 
 
 @functools.lru_cache(maxsize=128)
-def _runnable(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
+def _swept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
     program = ir.prune(dataclasses.replace(program, params=params))
     if (plain := autodiff.drop_rules(program)) is not program:
         program = ir.prune(lower.promote(plain))  # the buffers of those calls become registers

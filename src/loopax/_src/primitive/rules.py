@@ -104,7 +104,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> lis
         flips = port.is_result or ad.is_undefined_primal(array)
         ports.append(port._replace(flipped=port.flipped != flips))
     transposed = launch.with_ports(ports)
-    transposed.runnable()  # refuses a kernel that is not linear now, while the user's call is on the stack
+    transposed.swept()  # refuses a kernel that is not linear now, while the user's call is on the stack
     found = _run(transposed, arrays)
     return [
         placement.like(found[port.param], x.aval) if port.param in found else None

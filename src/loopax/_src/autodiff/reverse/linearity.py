@@ -1,24 +1,64 @@
 """What transposition must know of a program beforehand."""
 
+import functools
 from collections.abc import Collection, Hashable
 
 from loopax._src import ir
 from loopax._src.autodiff import flow
+from loopax._src.autodiff.nesting import Nesting
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 
 
-def linear_values(program: ir.Program, inputs: Collection[ir.Value]) -> set[Hashable]:
-    """The values and buffers that depend on `inputs`, on which they must depend linearly."""
-    linear = flow.dependents(program, inputs, lambda op: op.args)
-    for op in program.body.find(ir.Apply):
-        if op.result in linear and not _is_linear(op, linear):
-            raise KernelError(
-                f"This kernel is not linear, so it has no transpose: it applies `{op.kind}` to its input.",
-                "Use jax.vjp, which linearises it first.",
-                op.location,
-            )
-    return linear
+class Parts:
+    """A program, and which of its values and buffers depend on the `flipped` inputs."""
+
+    def __init__(self, program: ir.Program, flipped: Collection[ir.Value]) -> None:
+        self.program, self.flipped = program, flipped
+        inputs = [param for param in flipped if param.buffer.kind == "in"]
+        self.linear = flow.dependents(program, inputs, lambda op: op.args) | set(flipped)
+        # See Note [Custom rules] in ir/ops.py.
+        self.residuals = {x for op in program.body.find(ir.Custom) for x in op.inputs[: op.rule.residuals]}
+
+    @functools.cached_property
+    def nesting(self) -> Nesting:
+        return Nesting(self.program.body)
+
+    def of(self, program: ir.Program) -> "Parts":
+        return Parts(program, self.flipped)
+
+    def is_linear(self, op: ir.Op) -> bool:
+        return any(x in self.linear for x in (*op.operands, *op.results))
+
+    def is_swept(self, buffer: ir.Value) -> bool:
+        """Whether the backward sweep has work to do where `buffer` is written."""
+        return buffer in self.linear or buffer in self.residuals
+
+    def check(self) -> None:
+        for op in self.program.body.walk():
+            if kind := _bend(op, self.linear):
+                raise KernelError(
+                    f"This kernel is not linear, so it has no transpose: it applies `{kind}` to its input.",
+                    "Use jax.vjp, which linearises it first.",
+                    op.location,
+                )
+
+
+def _bend(op: ir.Op, linear: set[Hashable]) -> str | None:
+    """The name of what `op` does to a linear value, unless that is linear too."""
+    match op:
+        case ir.Apply() if op.result in linear and not _is_linear(op, linear):
+            return op.kind
+        case ir.Store() if op.buffer in linear and op.combine != "add":
+            return op.combine
+        case ir.Product() if op.left.buffer in linear and op.right.buffer in linear:
+            return "matmul"
+        case ir.Copy() if op.source in linear and not dtypes.is_float(op.target.dtype):
+            return "convert"
+        case ir.Map():
+            moving = (r.kind for r in op.reductions if r.term in linear or r.init in linear)
+            return next((kind for kind in moving if kind not in ("add", "pick")), None)
+    return None
 
 
 def _is_linear(op: ir.Apply, linear: set[Hashable]) -> bool:
@@ -55,6 +95,9 @@ def sometimes_unused(program: ir.Program, linear: set[Hashable]) -> set[Hashable
                 visit(region, depth + (not certain))
                 for result, x in zip(reversed(op.results), reversed(region.yields), strict=False):
                     backward.link([result], [x])
+            for reduction in op.reductions if isinstance(op, ir.Map) else ():
+                backward.link([reduction.result], [reduction.init])
+                roots.extend([reduction.init, reduction.term] if reduction.kind == "pick" else [])
             for carry in op.carries if isinstance(op, ir.Loop) else ():
                 backward.link([carry.param], [carry.init, carry.next])
                 if not (certain and counts[carry.result] and counts[carry.param]):

@@ -1,0 +1,75 @@
+"""Where ops stand in a program, and whether an array still changes after they read it."""
+
+import itertools
+from collections.abc import Iterator
+
+from loopax._src import ir
+
+_TRIPS_BY_DATA = 24  # a guess at a loop whose bound says little about its length
+
+
+class Nesting:
+    def __init__(self, body: ir.Block) -> None:
+        self.body, self.homes = body, ir.homes(body)
+        self.owners: dict[ir.Block, ir.Op] = {}
+        self.order: dict[ir.Op, int] = {}
+        self.first_writes: dict[ir.Value, ir.Op] = {}
+        self._last_writes: dict[ir.Value, int] = {}
+        for position, op in enumerate(body.walk()):
+            self.order[op] = position
+            self.owners.update(dict.fromkeys(op.regions, op))
+            for buffer in op.writes:
+                self.first_writes.setdefault(buffer, op)
+                self._last_writes[buffer] = position
+
+    def home(self, x: ir.Value | ir.Op) -> ir.Block:
+        """Parameters and constants belong to the program's body."""
+        return self.homes.get(x, self.body)
+
+    def blocks(self, x: ir.Value | ir.Op) -> Iterator[ir.Block]:
+        """The blocks around `x`, from its own outwards."""
+        yield (block := self.home(x))
+        while block is not self.body:
+            yield (block := self.homes[self.owners[block]])
+
+    def sees(self, op: ir.Op, x: ir.Value) -> bool:
+        return self.home(x) in self.blocks(op)
+
+    def around(self, x: ir.Value | ir.Op, within: ir.Block | None = None) -> list[ir.Op]:
+        """The ops around `x`, from the innermost outwards, as far as the block `within`."""
+        blocks = itertools.takewhile(lambda block: block not in (within, self.body), self.blocks(x))
+        return [self.owners[block] for block in blocks]
+
+    def repeats(self, x: ir.Value | ir.Op, within: ir.Block | None = None) -> list[ir.Repeat]:
+        return [op for op in self.around(x, within) if isinstance(op, ir.Repeat)]
+
+    def root(self, x: ir.Value | ir.Op) -> ir.Block:
+        """The body of the nearest map around `x`, or of the program. It has a tape of its own."""
+        return next((op.body for op in self.around(x) if isinstance(op, ir.Map)), self.body)
+
+    def is_settled(self, buffer: ir.Value, reader: ir.Op) -> bool:
+        """Whether nothing writes to `buffer` once `reader` has started."""
+        if buffer not in self._last_writes:
+            return True
+        outermost = [reader, *self.repeats(reader, self.home(buffer))][-1]
+        return self._last_writes[buffer] < self.order[outermost]
+
+    def likely_trips(self, op: ir.Repeat) -> int:
+        """Its bound, unless that is likely to be far off, as for a row of a banded matrix."""
+        if op.most is not None and op.is_counted and self._is_regular(op.count):
+            return op.most
+        return min(op.most or _TRIPS_BY_DATA, _TRIPS_BY_DATA)
+
+    def _is_regular(self, count: ir.Value) -> bool:
+        """Whether `count` is fixed for the whole program, or follows counters as a triangle's rows do."""
+        while (op := count.made_by("convert", "max")) and all(isinstance(x, ir.Const) for x in op.args[1:]):
+            count = op.args[0]
+        if op := count.made_by("distance"):
+            terms = ir.linear_form(op.args[1])
+            terms.subtract(ir.linear_form(op.args[0]))
+        else:
+            terms = ir.linear_form(count)
+        leaves = [x for x, factor in terms.items() if x is not None and factor]
+        if not leaves:
+            return isinstance(count, ir.Const)
+        return all(not self.repeats(x) or x in self.home(x).params[:1] for x in leaves)

@@ -1,0 +1,41 @@
+"""Reverse mode: runs the nonlinear part of a program forwards, then its linear part backwards.
+
+`sweep.py` walks backwards, with a rule from each of the other files. `primals.py` supplies the nonlinear
+values that the rules need. `normalise.py` and `saving.py` prepare the program for both.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+from loopax._src import ir
+from loopax._src.autodiff import custom
+from loopax._src.autodiff.reverse import arithmetic, control, maps, memory, products
+from loopax._src.autodiff.reverse.normalise import normalise
+from loopax._src.autodiff.reverse.saving import save_for_maps
+from loopax._src.autodiff.reverse.sweep import Rule, Sweep
+
+_RULES: dict[type[ir.Op], Rule] = {
+    ir.Apply: arithmetic.reverse_apply,
+    ir.Load: memory.reverse_load,
+    ir.Store: memory.reverse_store,
+    ir.Copy: memory.reverse_copy,
+    ir.Custom: memory.reverse_custom,
+    ir.Product: products.reverse_product,
+    ir.If: control.reverse_if,
+    ir.Loop: control.reverse_loop,
+    ir.Map: maps.reverse_map,
+}
+
+
+def transpose(program: ir.Program, flipped: Collection[ir.Value], prepare: custom.Prepare) -> ir.Program:
+    """A `flipped` output becomes an input for its cotangent, and a `flipped` input an output for its own.
+
+    The result cannot run until `lay_out_tape` has been through it: see Note [The tape] in primals.py.
+    """
+    parts, saves = save_for_maps(normalise(program, flipped))
+    sweep = Sweep(parts, saves, prepare, _RULES)
+    program = parts.program
+    sweep.reverse(program.body, {})
+    body = ir.Block((), (*sweep.primals.forward(program.body), *sweep.b.scope.ops), ())
+    params = tuple(sweep.adjoints.get(param, param) for param in program.params)
+    return ir.prune(dataclasses.replace(program, params=params, body=body))

@@ -1,0 +1,57 @@
+"""The reverse of a map is a map. Each iteration runs its own body again, and then sweeps back through it.
+
+What iterations read in common they now update in common, and what they updated they read, so Note [Maps]
+still holds. The cotangents of values from outside become sums.
+"""
+
+from loopax._src import ir
+from loopax._src.autodiff.reverse import stencils
+from loopax._src.autodiff.reverse.sweep import Cotangents, Sweep, take
+
+
+def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
+    b, count = sweep.b, sweep.primals[op.count]
+    seeds: list[tuple[ir.Value, ir.Value, ir.Value | None]] = []  # a term, its cotangent, and whose it is
+    search = op.count
+    for kind, init, term, result in op.reductions:
+        if kind in ir.reductions.SEARCHES:
+            search = sweep.primals.saves.recalled.get(result, result)
+        elif result in cts:
+            ct, is_pick = cts.pop(result), kind == "pick"
+            seeds.append((term, ct, b.convert(sweep.primals[search], count.dtype) if is_pick else None))
+            sweep.give(cts, init, b.op("select", b.op("lt", 0, count), 0, ct) if is_pick else ct)
+    winners = {winner for _, _, winner in seeds}
+    sole = winners.pop() if len(winners) == 1 and not _writes_outside(sweep, op) else None
+
+    with b.inside() as backward:
+        sweep.primals.enter(op.body, backward)
+        inner: Cotangents = {}
+        for term, ct, winner in seeds:
+            is_taken = ir.TRUE if sole or winner is None else b.op("eq", op.counter, winner)
+            sweep.give(inner, term, b.op("select", is_taken, ct, 0))
+        sweep.reverse(op.body, inner)
+    body = ir.Block(op.body.params, (*sweep.primals.forward(op.body), *backward.ops), tuple(inner.values()))
+    outer = {x: sweep.primals[x] for x in ir.free_values(body)}
+
+    most = 1 if sole else op.most
+    reductions = [("add", take(cts, x)) for x in inner]
+    with b.inside() as scope:
+        totals = b.map(
+            b.op("min", count, 1) if sole else count,
+            lambda i: ir.Rewriter(b, outer).block(body, sole or i),
+            reductions,
+            bound=most,
+            width=ir.reductions.width_for(most) if reductions else None,
+            origin=None if sole else op.origin,
+        )
+    is_outermost = all(x.most == 1 for x in sweep.nesting.repeats(op) if isinstance(x, ir.Map))
+    top = sweep.primals.scope_of(sweep.nesting.body)
+    for x, ct in zip(
+        inner, stencils.emit(b, scope.finish(totals), top if is_outermost else None), strict=True
+    ):
+        sweep.give(cts, x, ct)
+
+
+def _writes_outside(sweep: Sweep, op: ir.Map) -> bool:
+    written = {buffer for inner in op.inner() for buffer in inner.writes if sweep.parts.is_swept(buffer)}
+    return any(sweep.nesting.sees(op, buffer) for buffer in written)

@@ -1,0 +1,209 @@
+"""Saves what the reverse of a map will read, where that changes in the meantime.
+
+A reversed iteration runs its body again. If it needs elements of an array that is overwritten later, there
+are three ways to have them, of which the cheapest is taken:
+
+- The map stores each value that it loads, in an array with an element for each iteration.
+- The window of the array that it reads is copied beforehand, and the map reads the copy.
+- If either would cost far more than the map's own work, it becomes a loop, whose loads are taped.
+
+The result of a long inner reduction is stored in the first way too, so that it is computed once.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from loopax._src import ir
+from loopax._src.autodiff.reverse.linearity import Parts
+from loopax._src.base import limits
+from loopax._src.base.dtypes import index_type
+from loopax._src.ir.prune import contents, dependences
+
+_MOST_PER_READ, _FREE = 8, 64  # elements that a map may save for each that it reads, and beyond those
+_MOST_RESULTS = 2**22
+
+
+@dataclasses.dataclass
+class Saves:
+    arrays: set[ir.Value] = dataclasses.field(default_factory=set)  # filled once, by the map that reads them
+    recalled: dict[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)  # as read back from those
+    # The forward sweep has no need of a window, and reads the array itself.
+    originals: dict[ir.Op, ir.Op] = dataclasses.field(default_factory=dict)
+
+
+class _Window(NamedTuple):
+    buffer: ir.Value
+    start: list[tuple[ir.Value | None, int]]
+    size: int
+    readers: list[ir.Op]
+
+
+@dataclasses.dataclass
+class _Plan:
+    values: list[ir.Value]
+    windows: list[_Window]
+
+
+def save_for_maps(parts: Parts) -> tuple[Parts, Saves]:
+    while True:
+        plans = {op: _Planner(parts, op).plan() for op in parts.program.body.find(ir.Map)}
+        # What is left to an inner map depends on whether the outer one stays.
+        serial = {op for op, plan in plans.items() if plan is None}
+        if not serial:
+            break
+        parts = parts.of(ir.expand.serialize(parts.program, serial.__contains__))
+    rewriter = _Save(
+        parts, {op: plan for op, plan in plans.items() if plan and (plan.values or plan.windows)}
+    )
+    return parts.of(rewriter.run(parts.program)) if rewriter.plans else parts, rewriter.saves
+
+
+def _capacity(repeats: Iterable[ir.Repeat]) -> float:
+    return math.prod(math.inf if op.most is None else op.most for op in repeats)
+
+
+class _Planner:
+    """Decides for the arrays that lie outside one map, but inside any map around it."""
+
+    def __init__(self, parts: Parts, op: ir.Map) -> None:
+        self.parts, self.nesting, self.op = parts, parts.nesting, op
+        self.home = self.nesting.homes[op]
+
+    def _repeats(self, x: ir.Value | ir.Op) -> list[ir.Repeat]:
+        return self.nesting.repeats(x, self.home)
+
+    def _trips(self, x: ir.Value | ir.Op) -> int:
+        return math.prod(map(self.nesting.likely_trips, self._repeats(x)))
+
+    def _is_outer(self, buffer: ir.Value) -> bool:
+        return self.nesting.sees(self.op, buffer)
+
+    def _changes(self, buffer: ir.Value) -> bool:
+        nesting, is_ours = self.nesting, self.nesting.root(buffer) is self.nesting.root(self.op)
+        is_read = buffer not in self.parts.linear and self._is_outer(buffer)
+        return is_read and is_ours and not nesting.is_settled(buffer, self.op)
+
+    def plan(self) -> _Plan | None:
+        """None if the map had better be a loop."""
+        inner = list(self.op.inner())
+        readers = [(x, op) for op in inner for x in dict.fromkeys(op.reads) if self._changes(x)]
+        results = [x for op in inner if self._is_long(op) for x in op.results if x not in self.parts.linear]
+        if not readers and not results:
+            return _Plan([], [])
+        needed = self._needed(inner, results)
+        plan, groups = _Plan([x for x in results if x in needed], []), defaultdict(list)
+        inside, counts = ir.homes(self.op.body), ir.affine.counts_of(ir.Block((), (self.op,), ()))
+        for buffer, op in readers:
+            if op in needed and not isinstance(op, ir.Custom):
+                indices = [op.index] if isinstance(op, ir.Load) else []
+                row = ir.affine.row_of(indices, buffer, inside, counts)  # no counter is set apart
+                groups[buffer, self._precedes_writes(op, buffer), row and row.base].append((op, row))
+        for (buffer, is_early, _), members in groups.items():
+            ops = [op for op, _ in members]
+            window = _window(buffer, ops, [row for _, row in members])
+            each = sum(_capacity(self._repeats(op)) if isinstance(op, ir.Load) else math.inf for op in ops)
+            size = min(each, window.size if is_early else math.inf)
+            if size > self._affordable(buffer, ops):
+                return None
+            if size == each:
+                plan.values += (x for op in ops for x in op.results)
+            else:
+                plan.windows.append(window)
+        return plan
+
+    def _affordable(self, buffer: ir.Value, readers: Sequence[ir.Op]) -> float:
+        """Once in an array's life, all of it can be copied."""
+        is_once = not self.nesting.repeats(self.op, self.nesting.home(buffer))
+        reads = sum(
+            self._trips(op) * (1 if isinstance(op, ir.Load) else buffer.buffer.size**0.5) for op in readers
+        )
+        return min(max(_MOST_PER_READ * reads + _FREE, is_once * buffer.buffer.size), 2**31 - 1)
+
+    def _is_long(self, op: ir.Op) -> bool:
+        if not isinstance(op, ir.Map) or not op.kinds or self.nesting.root(op) is not self.op.body:
+            return False
+        is_long = self.nesting.likely_trips(op) > limits.SMALL or op.body.has(ir.Repeat)
+        return is_long and _capacity(self._repeats(op)) <= min(
+            _MOST_RESULTS, _MOST_PER_READ * self._trips(op)
+        )
+
+    def _needed(self, inner: Sequence[ir.Op], results: Sequence[ir.Value]) -> set[Hashable]:
+        """What a reversed iteration depends on, if it is given the outer arrays and these results."""
+        parts = self.parts
+        roots: list[Hashable] = [x for op in inner for x in op.results if x in parts.linear]
+        roots += (op for op in inner if isinstance(op, ir.Custom) or any(map(parts.is_swept, op.writes)))
+        given = [contents(x) for op in inner for x in op.reads if self._is_outer(x)]
+        return dependences(self.op.body).reach(roots, {*given, *results})
+
+    def _precedes_writes(self, reader: ir.Op, buffer: ir.Value) -> bool:
+        """Whether `reader` sees `buffer` as it was before the map."""
+        loops = [op for op in self._repeats(reader) if isinstance(op, ir.Loop)]
+        last = [reader, *loops[-1].inner()][-1] if loops else reader
+        writers = (op for op in self.op.inner() if buffer in op.writes)
+        return all(self.nesting.order[op] > self.nesting.order[last] for op in writers)
+
+
+def _window(buffer: ir.Value, readers: list[ir.Op], rows: Sequence[ir.affine.Row | None]) -> _Window:
+    if known := list(filter(None, rows)):
+        start = min(row.start for row in known)
+        if (size := max(row.start + row.size for row in known) - start) < buffer.buffer.size:
+            return _Window(buffer, [(None, start), *known[0].base], size, readers)
+    return _Window(buffer, [], buffer.buffer.size, readers)
+
+
+class _Save(ir.Rewriter):
+    def __init__(self, parts: Parts, plans: dict[ir.Map, _Plan]) -> None:
+        super().__init__()
+        self.nesting, self.plans, self.saves = parts.nesting, plans, Saves()
+        self.arrays: dict[ir.Value, tuple[ir.Value, list[ir.Repeat]]] = {}
+        self.copies: defaultdict[ir.Op, dict[ir.Value, tuple[ir.Value, ir.Value]]] = defaultdict(dict)
+
+    def map(self, op: ir.Map) -> list[ir.Value]:
+        if plan := self.plans.get(op):
+            for x in plan.values:
+                repeats = self.nesting.repeats(x, self.nesting.homes[op])
+                self.arrays[x] = self.b.alloc(x.dtype, int(_capacity(repeats))), repeats
+                self.saves.arrays.add(self.arrays[x][0])
+            for window in plan.windows:
+                self._copy(window)
+        return super().map(op)
+
+    def _copy(self, window: _Window) -> None:
+        b, source = self.b, self[window.buffer]
+        terms = [(x and self[x], factor) for x, factor in window.start]
+        start = ir.affine.evaluate(b, terms, source.buffer.index_type)
+        # Bounds are loose and loads conditional, so the window may reach past the array.
+        start = b.op("max", b.op("min", start, source.buffer.size - window.size), 0)
+        copy = b.alloc(source.dtype, window.size)
+        b.map(window.size, lambda i: b.store(copy, i, b.load(source, b.op("add", b.index(source, i), start))))
+        for reader in window.readers:
+            self.copies[reader][window.buffer] = copy, start
+
+    def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
+        b = self.b
+        if op not in self.copies:
+            return list(map(self._through_array, op.results, super().rewrite(op)))
+        if isinstance(op, ir.Load):
+            (copy, start), index = self.copies[op][op.buffer], self[op.index]
+            x = b.load(copy, b.op("sub", index, start))
+            assert x.op is not None
+            self.saves.originals[x.op] = dataclasses.replace(
+                op, buffer=self[op.buffer], index=index, result=x
+            )
+            return [x]
+        env = {x: self[x] for x in op.operands} | {x: copy for x, (copy, _) in self.copies[op].items()}
+        return ir.Rewriter(b, env).rewrite(op)
+
+    def _through_array(self, old: ir.Value, x: ir.Value) -> ir.Value:
+        if old not in self.arrays:
+            return x
+        b, (array, repeats) = self.b, self.arrays[old]
+        strides = [int(_capacity(repeats[:k])) for k in range(len(repeats))]
+        terms = zip(self.values(op.counter for op in repeats), strides, strict=True)
+        index = ir.affine.evaluate(b, terms, index_type(array.buffer.size))
+        b.store(array, index, x)
+        self.saves.recalled[x] = b.load(array, index)
+        return self.saves.recalled[x]

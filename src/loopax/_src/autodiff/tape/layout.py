@@ -1,0 +1,175 @@
+"""Gives each recorded iteration a position, for its kept arrays, and its record if there is no stack."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from loopax._src import ir
+from loopax._src.autodiff.tape.budget import Plan
+from loopax._src.base.dtypes import INT32, DType
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    index: ir.Value
+    capacity: int  # which `index` stays below
+
+    def split(self, b: ir.Builder, i: ir.Value, count: int) -> Position:
+        """The i-th of `count` parts of this position."""
+        return Position(
+            b.op("add", b.op("mul", self.index, count), b.convert(i, INT32)), self.capacity * count
+        )
+
+    def or_spare(self, b: ir.Builder, is_own: ir.Value) -> Position:
+        """This position, or else one that all share."""
+        return Position(b.op("select", is_own, self.index, self.capacity), self.capacity + 1)
+
+
+class Place(NamedTuple):
+    """Where the ops that are being written stand."""
+
+    root: ir.Scope  # of the program, or of a map's iteration
+    records: Position
+    slots: Position  # of checkpoints
+    is_recorded: ir.Value = ir.TRUE
+    alarms: tuple[ir.Value, ...] = ()  # flags of the ragged segments around here
+
+    @staticmethod
+    def first(root: ir.Scope) -> Place:
+        only = Position(ir.Const(INT32, 0), 1)
+        return Place(root, only, only)
+
+
+class Layout(ir.Rewriter):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan, self.place = plan, Place.first(self.b.scope)
+        self.is_rerun = False
+        self.positions: dict[ir.Block, Position] = {}  # of the current iterations, by their forward bodies
+        self.arrays: dict[object, ir.Value] = {}
+        self.stacks: dict[ir.Value, ir.Block | None] = {}  # for each kept array, the body that it belongs to
+
+    @contextmanager
+    def at(self, place: Place, loop: ir.Loop | None = None) -> Iterator[None]:
+        outer, self.place = self.place, place
+        if loop:
+            self.positions[self.plan.forward[loop.label].body] = place.records
+        yield
+        self.place = outer
+
+    def array(self, key: object, dtype: DType, size: int) -> ir.Value:
+        """An array that lasts as long as the tape."""
+        if key not in self.arrays:
+            with self.b.inside(self.place.root):
+                self.arrays[key] = self.b.alloc(dtype, size)
+        return self.arrays[key]
+
+    def loop(self, op: ir.Loop) -> list[ir.Value]:
+        if not self.plan.has_records(op):
+            return super().loop(dataclasses.replace(op, label=None))
+        b, place, most = self.b, self.place, self.plan.forward[op.label].most or 1
+
+        def step(i: ir.Value, carries: list[ir.Value]) -> list[ir.Value]:
+            records, slots = (x.split(b, i, most) for x in (place.records, place.slots))
+            with self.at(place._replace(records=records, slots=slots), op):
+                return self.block(op.body, i, *carries)
+
+        fields = ir.fields_of(dataclasses.replace(op, label=None))
+        return b.loop(self[op.count], self[op.go], self.values(op.inits), step, **fields)
+
+    def map(self, op: ir.Map) -> list[ir.Value]:
+        b = self.b
+
+        def body(i: ir.Value) -> list[ir.Value]:
+            with self.at(Place.first(b.scope)):
+                return self.block(op.body, i)
+
+        count, inits = self[op.count], self.values(op.inits)
+        if op.most == 1 and set(op.kinds) <= {"add"}:  # it was a map only to be run again
+            return b.if_(
+                b.op("lt", 0, count),
+                lambda: [
+                    b.op("add", *pair) for pair in zip(inits, body(ir.Const(count.dtype, 0)), strict=True)
+                ],
+                lambda: inits,
+            )
+        return b.map(count, body, list(zip(op.kinds, inits, strict=True)), **ir.fields_of(op))
+
+    def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
+        b = self.b
+        match op:
+            case ir.Push():
+                self.push(op.label, self.values(op.values))
+            case ir.Pop():
+                return self.pop(op.label, [x.dtype for x in op.values])
+            case ir.Alloc() if op.buffer in self.plan.kept:
+                return [self._keep(op)]
+            case ir.Load():
+                return [self.load(op.buffer, self[op.index])]
+            case ir.Store():
+                self.store(op.buffer, self[op.index], self[op.value], op.combine)
+            case ir.Copy() if op.target in self.stacks or op.source in self.stacks:
+                ir.expand.copy_as_map(b, op.target, op.source, op.start, self.load, self.store)
+            case ir.Product():
+                views = (op.target, op.left, op.right)
+                target, left, right = (
+                    x.rename(self.__getitem__)._replace(offset=self._index(x.buffer, self[x.offset]))
+                    for x in views
+                )
+                b.product(target, left, right, op.adds)
+            case ir.Map() if self.place.is_recorded != ir.TRUE and self._only_saves(op):
+                b.if_(self.place.is_recorded, lambda: self.map(op), list)
+            case _:
+                return super().rewrite(op)
+        return []
+
+    def _only_saves(self, op: ir.Map) -> bool:
+        written = {x for inner in op.inner() for x in inner.writes}
+        return not op.kinds and not op.body.has(ir.Check) and written <= self.plan.saved
+
+    # Records
+
+    def push(self, label: int, values: Sequence[ir.Value]) -> None:
+        b, index, capacity = self.b, self.place.records.index, self.place.records.capacity
+
+        def record() -> None:
+            if self.plan.budget.has_stack:
+                b.emit(ir.Push(label, tuple(values), capacity, self.is_rerun, location=b.location))
+                return
+            for k, x in enumerate(values):
+                b.store(self.array((label, k), x.dtype, capacity), index, x)
+
+        b.if_(self.place.is_recorded, record, list)
+
+    def pop(self, label: int, dtypes: Sequence[DType]) -> Sequence[ir.Value]:
+        b, index, capacity = self.b, self.place.records.index, self.place.records.capacity
+        if self.plan.budget.has_stack:
+            return b.emit(ir.Pop(label, tuple(map(ir.Value, dtypes)), location=b.location))
+        return [b.load(self.array((label, k), dtype, capacity), index) for k, dtype in enumerate(dtypes)]
+
+    # Kept arrays
+
+    def _keep(self, op: ir.Alloc) -> ir.Value:
+        buffer, nesting = op.buffer, self.plan.nesting
+        loops = (x.body for x in nesting.repeats(buffer, nesting.root(buffer)) if self.plan.is_forward(x))
+        self.stacks[buffer] = next(loops, None)
+        self.env[buffer] = self.array(buffer, buffer.dtype, self.place.records.capacity * buffer.buffer.size)
+        if op.zeroed:
+            self.b.map(buffer.buffer.size, lambda i: self.store(buffer, i, ir.Const(buffer.dtype, 0)))
+        return self[buffer]
+
+    def _index(self, old: ir.Value, index: ir.Value) -> ir.Value:
+        if (body := self.stacks.get(old)) is None:
+            return index
+        b, stack = self.b, self[old]
+        start = b.op("mul", b.index(stack, self.positions[body].index), old.buffer.size)
+        return b.op("add", start, b.index(stack, index))
+
+    def load(self, old: ir.Value, index: ir.Value) -> ir.Value:
+        return self.b.load(self[old], self._index(old, index))
+
+    def store(self, old: ir.Value, index: ir.Value, x: ir.Value, combine: str | None = None) -> None:
+        self.b.store(self[old], self._index(old, index), x, combine)
