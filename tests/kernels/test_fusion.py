@@ -87,6 +87,11 @@ def softmax(x):
     return e / e.sum()
 
 
+def by_rows(x):
+    e = np.exp(x.reshape(40, -1))
+    return e / e.sum(axis=1, keepdims=True)
+
+
 def in_a_loop(x):
     e, total = np.exp(x), 0.0
     for i in range(10):
@@ -103,6 +108,7 @@ def twice_at_one_index(x):
     ("f", "arrays"),
     [
         (softmax, 1),
+        (by_rows, 1),
         (lambda x: jnp.var(jnp.exp(x)), 1),
         (lambda x: (np.exp(x)[:, None] * x[:100]).sum(axis=0), 1),
         (in_a_loop, 1),

@@ -40,7 +40,11 @@ def compress(cx: Context, a: Array, mask: Array) -> Array:
             lazy.fill(cx, views.row(cx, chosen, [count]), views.row(cx, a, index))
             return [cx.b.op("add", count, 1)]
 
-        return cx.b.if_(lazy.read(cx, mask, index), keep, lambda: [count])
+        is_chosen = lazy.read(cx, mask, index)
+        if a.ndim > mask.ndim:
+            return cx.b.if_(is_chosen, keep, lambda: [count])
+        # A branch would be hard to predict. What is not chosen is overwritten, or lies past the end.
+        return [cx.b.op("select", is_chosen, *keep(), count)]
 
     (count,) = loops.fold(cx, mask.shape, [indices.value(cx, 0)], visit)
     return views.along(cx, chosen, 0, 0, Length(count, mask.size))

@@ -138,7 +138,7 @@ def buffer_of(cx: Context, a: Array) -> ir.Value:
     """The buffer of `a`. If it has none yet, it is stored at the place where it was defined."""
     storage = a.storage
     if (e := storage.expression) is not None:
-        if e.evaluations:  # the loads that replace them will ask nothing of its operands
+        if e.emitted:  # the loads that replace them will ask nothing of its operands
             _forget_evaluations(e)
         _remove(e.guards)
         with cx.resuming(e.place):
