@@ -375,6 +375,10 @@ def test_an_extreme_shares_a_tie_evenly(f, shape):
     np.testing.assert_allclose(jax.grad(loopax.kernel(f))(x), x / x.size, rtol=1e-6)
 
 
+def test_a_python_int_in_a_list_is_not_cut_to_its_neighbours_dtype():
+    agrees(lambda x, n: np.array([x[0], int(n), 300]), np.array([7], np.uint8), 1000)
+
+
 # Sorting
 
 

@@ -152,7 +152,7 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
 
     shape = gather(x, ())
     if dtype is None:
-        dtype = common_dtype(cx, [leaf for _, leaf in leaves]) if leaves else cx.float
+        dtype = common_dtype(cx, as_operands(cx, [leaf for _, leaf in leaves])) if leaves else cx.float
     rows = [(index, converted(cx, leaf, dtype)) for index, leaf in leaves]
     if lazy.is_small(shape):
         return lazy.table(cx, shape, dtype, [x for _, a in rows for x in lazy.read_all(cx, a)])
@@ -160,6 +160,20 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
     for index, a in rows:
         lazy.fill(cx, views.row(cx, result, index), a)
     return result
+
+
+def as_operands(cx: Context, xs: Sequence[Any]) -> list[Any]:
+    """Outside ufuncs, NumPy makes an array of a Python int too, so a narrow partner does not cut it short."""
+    xs = [from_sequence(cx, x) for x in xs]
+    strong = [x.dtype for x in xs if isinstance(x, Array) or (isinstance(x, Num) and not x.weak)]
+    if not any(dtypes.KINDS.get(d) in ("i", "u") and d.itemsize < cx.int.itemsize for d in strong):
+        return xs
+
+    def made_strong(x: Any) -> Any:
+        is_int = isinstance(x, int | Num) and dtypes.is_int(kind_of(cx, x).dtype)
+        return Num(cast(cx, x, kind_of(cx, x).dtype)) if is_int else x
+
+    return [made_strong(x) for x in xs]
 
 
 def as_array(cx: Context, x: Any) -> Array:

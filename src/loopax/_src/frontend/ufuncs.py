@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays
@@ -61,4 +60,5 @@ def update(cx: Context, target: Array, function: Callable[[Any, Any], Any], x: A
             )
         return ndarrays.element_of(cx, result, target.dtype)
 
-    maps.assign(cx, target, x if isinstance(x, Array) else lazy.scalar(cx, ir.FALSE), combine)
+    # A number keeps its weak type by going around the map, whose operand is then of no use.
+    maps.assign(cx, target, x if isinstance(x, Array) else target, combine)

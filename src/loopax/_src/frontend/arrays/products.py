@@ -18,8 +18,7 @@ def contract(cx: Context, x: Array, y: Array, batched: int, summed: int, dtype: 
 
     The first `batched` axes of both, and the last `summed`, must have the same lengths.
     """
-    batch, inner = x.shape[:batched], x.shape[x.ndim - summed :]
-    rows, columns = (z.shape[batched : z.ndim - summed] for z in (x, y))
+    batch, rows, columns, inner = _groups(x, y, batched, summed)
     wide = folds.accumulator(dtype)
     m, n, k = map(capacity, (rows, columns, inner))
     is_unrolled = k <= _SHALLOW or max(m * n, k) <= limits.SMALL
@@ -32,8 +31,7 @@ def contract(cx: Context, x: Array, y: Array, batched: int, summed: int, dtype: 
 
 def contract_lazily(cx: Context, x: Array, y: Array, batched: int, summed: int, dtype: Any) -> Array:
     """`contract`, with a reduction for each element, so that no operand has to be a matrix in memory."""
-    batch, inner = x.shape[:batched], x.shape[x.ndim - summed :]
-    rows, columns = (z.shape[batched : z.ndim - summed] for z in (x, y))
+    batch, rows, columns, inner = _groups(x, y, batched, summed)
     wide = folds.accumulator(dtype)
 
     def at(index: Index) -> Element:
@@ -51,13 +49,18 @@ def contract_lazily(cx: Context, x: Array, y: Array, batched: int, summed: int, 
     return lazy.define(cx, batch + rows + columns, dtype, e)
 
 
+def _groups(x: Array, y: Array, batched: int, summed: int) -> tuple[Shape, Shape, Shape, Shape]:
+    rows, columns = (z.shape[batched : z.ndim - summed] for z in (x, y))
+    return x.shape[:batched], rows, columns, x.shape[x.ndim - summed :]
+
+
 def _matrices(cx: Context, a: Array, batch: Shape, *groups: Shape) -> Array:
     """`a` in memory, with one axis for each group of axes."""
     a = views.reshape(
         cx, a, (*batch, *(group[0] if len(group) == 1 else math.prod(group) for group in groups))
     )
     if a.storage.expression and a.size < a.storage.expression.array.size:
-        a = lazy.copy(cx, a)
+        a = lazy.copy(cx, a)  # to store only the part that is needed
     lazy.buffer_of(cx, a)
     return a
 

@@ -2,22 +2,21 @@
 
 import cmath
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, ndarrays, operators, pairs, scalars, traced, ufuncs
 from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, numeric
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.promotion import cast, inexact, kind_of
-from loopax._src.frontend.values import Access, Array, Complex, Num, is_static, shape_of, static_int
+from loopax._src.frontend.promotion import inexact
+from loopax._src.frontend.values import Access, Array, Complex, is_static, shape_of, static_int
 
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
@@ -41,20 +40,6 @@ def _find(module: Any, path: str) -> Any:
     return getattr(module.linalg, path.removeprefix("linalg.")) if "." in path else getattr(module, path)
 
 
-def _as_arrays(cx: Context, xs: Sequence[Any]) -> list[Any]:
-    """Outside ufuncs, NumPy makes an array of a Python int too, so a narrow partner does not cut it short."""
-    xs = [ndarrays.from_sequence(cx, x) for x in xs]
-    strong = [x.dtype for x in xs if isinstance(x, Array) or (isinstance(x, Num) and not x.weak)]
-    if not any(dtypes.KINDS.get(d) in ("i", "u") and d.itemsize < cx.int.itemsize for d in strong):
-        return xs
-
-    def made_strong(x: Any) -> Any:
-        is_int = isinstance(x, int | Num) and dtypes.is_int(kind_of(cx, x).dtype)
-        return Num(cast(cx, x, kind_of(cx, x).dtype)) if is_int else x
-
-    return [made_strong(x) for x in xs]
-
-
 def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
     """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
 
@@ -62,7 +47,9 @@ def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
         words = [word for word in keywords if word in _ARRAY_KEYWORDS]
         given = [*args[:count], *map(keywords.get, words)]
         is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-        given = [ndarrays.from_sequence(cx, x) for x in given] if is_ufunc else _as_arrays(cx, given)
+        given = (
+            [ndarrays.from_sequence(cx, x) for x in given] if is_ufunc else ndarrays.as_operands(cx, given)
+        )
         keywords |= {word: given.pop() for word in reversed(words)}
         return _ordered(
             cx, name, given, traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
@@ -88,7 +75,7 @@ def _ordered(cx: Context, name: str, given: Any, result: Any) -> Any:
 
 def _join(name: str) -> Rule:
     def rule(cx: Context, pieces: Any, *args: Any, **keywords: Any) -> Any:
-        pieces = _as_arrays(cx, pieces) if isinstance(pieces, tuple | list) else pieces
+        pieces = ndarrays.as_operands(cx, pieces) if isinstance(pieces, tuple | list) else pieces
         return _ordered(
             cx, name, pieces, traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
         )
