@@ -55,7 +55,7 @@ def broken(*args, **kwargs):
         ("numba_call", "loopax._src.doctor.numba_call", f"does not suit jax {jax.__version__}"),
         ("numba_call", "numba.njit", "--upgrade numba"),
         ("CUDA C++", "loopax._src.doctor.kernel_call", f"does not suit jax {jax.__version__}"),
-        ("CUDA C++", "loopax._src.foreign.nvrtc.compile_cuda", "--upgrade 'loopax[cuda]'"),
+        ("CUDA C++", "loopax._src.foreign.cuda.nvrtc.compile_ptx", "--upgrade 'loopax[cuda]'"),
     ],
 )
 def test_the_advice_names_the_package_that_is_at_fault(name, culprit, advice, monkeypatch, capsys):

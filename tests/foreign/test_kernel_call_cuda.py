@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import gpu_free
-from support.cuda_kernels import RUN_TIME_ERRORS, array, launched_ptx, needs_nvrtc, on_the_cpu, run
+from support.cuda_kernels import RUN_TIME_ERRORS, array, launched_ptx, needs_nvrtc, on_the_cpu, run, to_ptx
 
 import loopax
-from loopax._src.foreign import nvrtc
+from loopax._src.foreign.cuda.compiler import limit_version
 
 pytestmark = needs_nvrtc
 
@@ -76,8 +76,8 @@ def test_code_for_newer_gpus_compiles_with_no_gpu():
 
 
 def test_ptx_is_labelled_for_an_older_driver():
-    assert nvrtc.limit_version("// 9.9\n.version 9.5\n", (8, 4)) == "// 9.9\n.version 8.4\n"
-    assert nvrtc.limit_version(".version 9.0\n", (9, 10)) == ".version 9.0\n"
+    assert limit_version("// 9.9\n.version 9.5\n", (8, 4)) == "// 9.9\n.version 8.4\n"
+    assert limit_version(".version 9.0\n", (9, 10)) == ".version 9.0\n"
 
 
 BY_VALUE = """
@@ -120,7 +120,7 @@ CASES = {
 
 
 def by_value(*options):
-    return nvrtc.compile_cuda(BY_VALUE, None, None, options)[0]
+    return to_ptx(BY_VALUE, *options)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -20,7 +20,7 @@ from support.cuda_kernels import (
 )
 
 import loopax
-from loopax._src.foreign import nvrtc
+from loopax._src.foreign.cuda.compiler import limit_version
 from loopax._src.foreign.ptx.parser import parse
 
 BUILDS = {"optimised": (), "debug": ("-G",)}
@@ -226,7 +226,7 @@ def test_numba():
     """Numba passes an array as two unused pointers, its size, item size, data, shape and strides."""
     x, out = integers(9, (6, 150), "f4"), np.zeros(3, "f4")
     args = 0, 0, x.size, 4, x, *x.shape, *x.strides, 2, 0, 0, 3, 4, 3, 4
-    ptx = nvrtc.limit_version((DATA / "numba.ptx").read_text(), (8, 0))  # for older drivers
+    ptx = limit_version((DATA / "numba.ptx").read_text(), (8, 0))  # for older drivers
     found = run(ptx, "__main__::row_norms", out, *args, output_indices=[14], grid_dims=6, block_dims=64)
     np.testing.assert_allclose(found, np.log(np.linalg.norm(x, axis=1)).reshape(3, 2).sum(1), rtol=1e-6)
 

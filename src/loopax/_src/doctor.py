@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from loopax._src.base import compat
-from loopax._src.foreign import nvrtc
+from loopax._src.foreign.cuda import inputs, nvrtc
 from loopax._src.foreign.kernel_call import kernel_call
 from loopax._src.foreign.numba.api import numba_call
 from loopax._src.primitive.api import kernel
@@ -125,7 +125,7 @@ def _fix(device: Any, name: str) -> str:
         return "JAX itself fails on this device. Reinstall JAX, and for a GPU check the driver"
     if name == "numba_call" and _failure(device, lambda: _numba_add()(1.0, 2.0)):
         return "Numba fails on its own too: pip install --upgrade numba"
-    if name == "CUDA C++" and _failure(device, lambda: nvrtc.compile_cuda(_DOUBLE, "twice")):
+    if name == "CUDA C++" and _failure(device, _test_nvrtc):
         return f"NVIDIA's compiler fails on its own too: pip install --upgrade {_OPTIONAL[name][1]}"
     return (
         f"loopax is at fault, or does not suit jax {jax.__version__}. Upgrade loopax or try an earlier JAX, "
@@ -157,6 +157,10 @@ def _numba_add() -> Any:
 def _test_numba() -> None:
     total = numba_call(_numba_add(), jax.ShapeDtypeStruct((), np.float32), 1.0, 2.0)
     np.testing.assert_equal(float(total), 3)
+
+
+def _test_nvrtc() -> None:
+    nvrtc.compile_ptx(inputs.gather(_DOUBLE, None, inputs.Options()), "twice", ())
 
 
 def _test_cuda() -> None:

@@ -1,7 +1,6 @@
 """`kernel_call`: launches a hand-written PTX or CUDA C++ kernel."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -9,8 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from loopax._src.foreign.arguments import Arguments, check_dtype, check_pointer
+from loopax._src.foreign.arguments import Arguments, Slot, check_dtype
 from loopax._src.foreign.bridge import Field, bridge
 from loopax._src.foreign.call import (
     Callee,
@@ -20,11 +20,13 @@ from loopax._src.foreign.call import (
     result_positions,
     static_int,
 )
-from loopax._src.foreign.ptx import emulate
+from loopax._src.foreign.constants import set_constants
+from loopax._src.foreign.cuda.compiler import Kernel
+from loopax._src.foreign.ptx import emulate, rewrite
 from loopax._src.foreign.ptx.machine import Launch
-from loopax._src.foreign.ptx.parser import Function, parse
-from loopax._src.foreign.ptx.program import Program
-from loopax._src.foreign.source import find_entry
+from loopax._src.foreign.ptx.parser import Function
+from loopax._src.foreign.source import find_kernel
+from loopax._src.foreign.typed_arguments import TypedArguments
 from loopax._src.runtime import gpu
 
 Dims = tuple[int, int, int]
@@ -38,7 +40,7 @@ MAX_SHARED_BYTES = 227 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernel:
+class _Launcher:
     """A bridged entry. It takes the operands, zeros for each result that updates none, and the results."""
 
     ptx: str
@@ -80,19 +82,13 @@ def _dims(given: Any, what: str, limits: Dims) -> Dims:
     return x, y, z
 
 
-@functools.lru_cache(maxsize=256)
-def _static_shared_bytes(ptx: str, symbol: str) -> int:
-    module = parse(ptx)
-    return Program(module, module.entries[symbol]).shared[1]
-
-
 def _check_launch(ptx: str, entry: Function, block: Dims, shared_bytes: int) -> None:
     most = min(math.prod(entry.directives.get("maxntid", (MAX_THREADS,))), MAX_THREADS)
     if math.prod(block) > most:
         raise ValueError(f"block_dims={block} is {math.prod(block)} threads, and the kernel allows {most}.")
     if (required := (*entry.directives.get("reqntid", block), 1, 1)[:3]) != block:
         raise ValueError(f"The kernel requires block_dims={required}, not {block}.")
-    static = _static_shared_bytes(ptx, entry.name)
+    static = rewrite.program_of(ptx, entry.name).shared[1]
     if static > MAX_STATIC_SHARED_BYTES:
         raise ValueError(
             f"The kernel declares {static} bytes of shared memory, and a GPU allows "
@@ -130,6 +126,18 @@ def _updated_operand(operands: list[Any], fields: Sequence[Field], result: Any, 
     return matches[0]
 
 
+def _add_parameters(
+    kernel: Kernel, constants: Any, arguments: Arguments
+) -> tuple[str, list[tuple[Field, ...]]]:
+    """Makes parameters of the variables that are set and of the checks on traced numbers, and fills them."""
+    ptx, fields = set_constants(kernel, constants, arguments)
+    if arguments.conditions:
+        ptx = rewrite.assert_flags(ptx, kernel.entry.name, tuple(text for _, text in arguments.conditions))
+    for holds, text in arguments.conditions:
+        fields.append(tuple(arguments.pass_by_value(holds, Slot(0, np.dtype("u1")), text)))
+    return ptx, fields
+
+
 def kernel_call(
     source: str | os.PathLike,
     name: str,
@@ -143,6 +151,8 @@ def kernel_call(
     input_output_aliases: Mapping[int, int] | None = None,
     has_side_effect: bool = False,
     vmap_method: str | None = "sequential",
+    constants: Mapping[str, Any] | None = None,
+    compiler_options: Sequence[str | os.PathLike] | None = None,
     **unknown: Any,
 ) -> Any:
     """Launches a hand-written PTX or CUDA C++ kernel. On the CPU, the same PTX runs with checked memory.
@@ -155,8 +165,10 @@ def kernel_call(
         result_shape_dtypes: An array or `jax.ShapeDtypeStruct`, or a pytree of them. Results start as zeros.
         *args: An array is passed as a pointer to row-major data, which the kernel must not write to. A
             number or 0-d array is passed by value in the parameter's type, except that a float for a
-            64-bit integer parameter is passed as a pointer. A tuple fills a struct that is passed by value.
-        kernel_type: `"ptx"`, or `"cuda"`, which needs the extra `loopax[cuda]`.
+            pointer is passed as a pointer to it. A tuple fills a struct that is passed by value. With CUDA
+            C++, an argument that the kernel would misread raises.
+        kernel_type: `"ptx"`, or `"cuda"`, which needs the extra `loopax[cuda]`. A file with host code may
+            also need nvcc.
         grid_dims: The number of blocks, as an int or 1 to 3 ints.
         block_dims: The number of threads in a block, likewise.
         shared_mem_bytes: The size of dynamic shared memory.
@@ -166,6 +178,8 @@ def kernel_call(
             of its own: it is what the kernel leaves in that argument. The caller's array does not change.
         has_side_effect: Whether to run the kernel even if its results are unused.
         vmap_method: As in `jax.ffi.ffi_call`. The launch dimensions stay as given.
+        constants: Maps names of `__constant__` variables to arrays, numbers or tuples, which may be traced.
+        compiler_options: For CUDA C++, a list such as `["-I", folder, "-DN=4"]`.
 
     Returns:
         Arrays in the structure of `result_shape_dtypes`.
@@ -186,20 +200,25 @@ def kernel_call(
     aliases = _check_aliases(input_output_aliases, len(args), len(results))
     fresh = [i for i in range(len(results)) if i not in aliases.values()]
     positions = result_positions(output_indices, len(args), len(fresh))
-    ptx, entry = find_entry(source, name, kernel_type)
-    _check_launch(ptx, entry, block, shared_bytes)
+    found = find_kernel(source, name, kernel_type, () if compiler_options is None else compiler_options)
+    entry = found.entry
+    _check_launch(found.ptx, entry, block, shared_bytes)
     if len(entry.parameters) != len(args) + len(fresh):
+        listed = f" ({', '.join(map(str, found.signature))})" if found.signature else ""
         raise ValueError(
-            f"The kernel {name!r} takes {len(entry.parameters)} parameters, but the call has {len(args)} "
-            f"arguments and {len(fresh)} results that are not aliased."
+            f"The kernel {name!r} takes {len(entry.parameters)} parameters{listed}, but the call has "
+            f"{len(args)} arguments and {len(fresh)} results that are not aliased."
         )
 
-    arguments = Arguments(entry)
+    arguments = Arguments(entry) if found.signature is None else TypedArguments(entry, found.signature)
     others = [i for i in range(len(entry.parameters)) if i not in positions]
     fields = {
         position: arguments.add(x, entry.parameters[position], f"argument {i}", is_updated=i in aliases)
         for i, (position, x) in enumerate(zip(others, args, strict=True))
     }
+    ptx, added = _add_parameters(found, {} if constants is None else constants, arguments)
+    if added:
+        _check_launch(ptx, entry, block, shared_bytes)
     operands = arguments.operands
     updates = {
         _updated_operand(operands, fields[others[i]], results[j], f"argument {i}"): j
@@ -208,13 +227,13 @@ def kernel_call(
     first_result = len(operands) + len(fresh)
     for position, i in zip(positions, fresh, strict=True):
         check_dtype(results[i].dtype, f"result {i}")
-        check_pointer(entry.parameters[position], f"result {i}")
+        arguments.check_result(results[i], entry.parameters[position], f"result {i}")
         fields[position] = (Field(0, first_result + i),)
-    ptx = bridge(ptx, entry.name, tuple(fields[i] for i in sorted(fields)), first_result + len(results))
+    ptx = bridge(ptx, entry.name, (*(fields[i] for i in sorted(fields)), *added), first_result + len(results))
 
     title = f"kernel_call of {name!r}"
     launch = Launch(title, block, shared_bytes, inline=True)
-    kernel = _Kernel(
+    kernel = _Launcher(
         ptx, entry.name, grid, launch, tuple(updates.items()), tuple(arguments.labels), has_side_effect
     )
     callee = Callee(

@@ -4,11 +4,11 @@ import codecs
 import os
 import pathlib
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from loopax._src.foreign import nvrtc
-from loopax._src.foreign.ptx.parser import Function, parse
+from loopax._src.foreign.cuda import inputs, symbols
+from loopax._src.foreign.cuda.compiler import Kernel, compile_kernel
+from loopax._src.foreign.ptx.parser import parse
 
 
 def _read(source: Any) -> tuple[str, pathlib.Path | None]:
@@ -24,46 +24,16 @@ def _read(source: Any) -> tuple[str, pathlib.Path | None]:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), path
 
 
-def _plain_name(symbol: str) -> str:
-    """The qualified name in a mangled C++ symbol, without its template arguments."""
-    parts, position = [], 3 if symbol.startswith("_ZN") else 2
-    while symbol.startswith("_Z") and (length := re.match(r"L?(\d{1,4})", symbol[position:])):
-        position += length.end() + int(length[1])
-        parts.append(symbol[position - int(length[1]) : position])
-        if not symbol.startswith("_ZN"):
-            break
-    return "::".join(parts) or symbol
-
-
-def _unknown(name: str, symbols: Sequence[str]) -> str:
-    names = [s if _plain_name(s) == s else f"{_plain_name(s)} ({s})" for s in symbols]
-    return f"The source has no single kernel named {name!r}. Its kernels are: {', '.join(names) or 'none'}."
-
-
-def _compile(text: str, name: str, path: pathlib.Path | None) -> tuple[str, str]:
-    try:
-        return nvrtc.compile_cuda(text, name, path)
-    except nvrtc.CompileError as error:
-        log = str(error)
-    # If the source compiles alone, the fault is in the name, or in the template that it instantiates.
-    symbols = list(parse(nvrtc.compile_cuda(text, None, path)[0]).entries)
-    hint = "A template needs its arguments, as in 'scale<float>'."
-    raise ValueError(f"{_unknown(name, symbols)} {hint}\nWith this name: {log}")
-
-
-def find_entry(source: Any, name: str, kernel_type: str) -> tuple[str, Function]:
-    """The PTX of `source`, and the entry in it that `name` means."""
+def find_kernel(source: Any, name: str, kernel_type: str, compiler_options: Any) -> Kernel:
     text, path = _read(source)
-    symbol = name
+    options = inputs.parse_options(compiler_options)
     if kernel_type == "cuda":
-        text, symbol = _compile(text, name, path)
-    elif ".entry" not in text:
+        return compile_kernel(inputs.gather(text, path, options), name)
+    if ".entry" not in text or not (entries := parse(text).entries):
         hint = " For CUDA C++, pass kernel_type='cuda'." if "__global__" in text else ""
         raise ValueError(f"The PTX has no .entry.{hint}")
-    entries = parse(text).entries
-    if not entries:
-        raise ValueError("The PTX has no .entry." if kernel_type == "ptx" else _unknown(name, []))
-    matches = [symbol] if symbol in entries else [s for s in entries if _plain_name(s) == name]
-    if len(matches) != 1:
-        raise ValueError(_unknown(name, list(entries)))
-    return text, entries[matches[0]]
+    if compiler_options:
+        raise ValueError("compiler_options are for kernel_type='cuda'. PTX is already compiled.")
+    if len(matches := symbols.matching(name, entries)) != 1:
+        raise ValueError(symbols.unknown_kernel(name, entries))
+    return Kernel(text, entries[matches[0]])

@@ -104,6 +104,8 @@ class Module(NamedTuple):
     """The source as ASCII with no comments. Every line keeps its number."""
     scope: Scope
     files: dict[int, str]
+    spans: list[tuple[Variable | Function, int, int]]
+    """The offsets in `text` of each declaration and definition outside a function."""
 
     @property
     def entries(self) -> dict[str, Function]:
@@ -232,12 +234,12 @@ def _clean(source: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def parse(source: str) -> Module:
-    module = Module(_clean(source), Scope(), {})
+    module = Module(_clean(source), Scope(), {}, [])
     # Cooperative groups ask where the shared memory that a GPU keeps for them is.
     _declare(".shared .align 16 .b8 %reserved_smem_offset_1[1024]", module.scope)
     text, scopes = module.text, [module.scope]
     function, origin = None, None
-    line, counted, position = 1, 0, 0
+    line, counted, position, function_start = 1, 0, 0, 0
     try:
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
             line += text.count("\n", counted, position)
@@ -264,23 +266,28 @@ def parse(source: str) -> Module:
                 if origin is None or origin[0] == int(match["loc_file"]):
                     origin = int(match["loc_file"]), int(match["loc_line"])
             elif kind == "declaration":
-                _declare(match[0][:-1], scope)
+                first, *_ = _declare(match[0][:-1], scope)
+                if not function:
+                    module.spans.append((first, *match.span()))
             elif kind == "open":
                 if len(scopes) > MAX_NESTING:
                     raise PtxError("braces are nested too deeply")
                 scopes.append(Scope(scope))
             elif kind == "close":
                 scopes.pop()
-                function = function if len(scopes) > 1 else None
+                if function and len(scopes) == 1:
+                    module.spans.append((function, function_start, position))
+                    function = None
             elif kind == "function":
                 inner = Scope(scope)
                 declared = _function(match, inner)
                 if declared.body_start is None:
                     scope.names.setdefault(declared.name, declared)
+                    module.spans.append((declared, *match.span()))
                 else:
                     function = scope.names[declared.name] = declared
                     scopes.append(inner)
-                    origin = None
+                    function_start, origin = match.start(), None
             elif kind == "alias" and match["aliased"] in scope.names:
                 scope.names[match["alias_name"]] = scope.names[match["aliased"]]
             elif kind == "file":
