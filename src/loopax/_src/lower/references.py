@@ -22,6 +22,9 @@ from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT32
 
+_PAGE = 4096
+_STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, going by the low bits alone
+
 
 @dataclass(eq=False)
 class _Family:
@@ -34,6 +37,13 @@ class _Family:
     @property
     def is_copied(self) -> bool:
         return self.buffer.kind == "local" and self.buffer.size <= limits.SMALL
+
+    @property
+    def stride(self) -> int:
+        """Between the slots of a pool. Large ones are never a multiple of a page apart."""
+        if self.buffer.nbytes < _PAGE:
+            return self.buffer.size
+        return (-(-self.buffer.nbytes // _PAGE) * _PAGE + _STAGGER) // self.buffer.dtype.itemsize
 
     @property
     def is_pooled(self) -> bool:
@@ -137,7 +147,7 @@ class _Resolve(ir.Rewriter):
         for family in self.pools[block]:
             allocs = [ref.op for ref in family.members if isinstance(ref.op, ir.Alloc)]
             count = 1 + max((len(self.live.others(op, op.buffer)) for op in allocs), default=0)
-            pool = self.b.alloc(family.buffer.dtype, count * family.buffer.size)
+            pool = self.b.alloc(family.buffer.dtype, count * family.stride)
             self.storage.update(dict.fromkeys(family.members, pool))
         return super().block(block, *params)
 
@@ -197,7 +207,7 @@ class _Resolve(ir.Rewriter):
         if family.is_copied:
             return storage, index
         dtype = dtypes.index_type(storage.buffer.size)
-        start = b.op("mul", b.convert(self.slots[ref], dtype), family.buffer.size)
+        start = b.op("mul", b.convert(self.slots[ref], dtype), family.stride)
         return storage, b.op("add", start, b.convert(index, dtype))
 
     def _load(self, ref: ir.Value, index: ir.Value) -> ir.Value:

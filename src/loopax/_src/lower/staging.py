@@ -51,10 +51,19 @@ def plan(
         if (
             pays
             and row.size * buffer.dtype.itemsize * lanes <= MOST_STAGED_BYTES
-            and _fits(row, op, buffer, counts)
+            and (_always_run(op.body).issuperset(accesses) or _fits(row, op, buffer, counts))
         ):
             stages.append(Stage(buffer, row, accesses, not overwrites(op.body, buffer, row.size), is_written))
     return stages
+
+
+def _always_run(body: ir.Block) -> set[ir.Op]:
+    """The ops that run in full in every iteration, so that all that they reach exists."""
+    found: set[ir.Op] = set()
+    for op in () if body.has(ir.Check) else body.ops:
+        is_fixed = isinstance(op, ir.Repeat) and op.is_counted and op.static_count
+        found |= _always_run(op.regions[0]) if is_fixed else {op}
+    return found
 
 
 def _fits(row: affine.Row, op: ir.Map, buffer: ir.Value, counts: Mapping[ir.Value | None, int]) -> bool:
