@@ -7,7 +7,7 @@ updates an input in place cannot be repeated, so it runs carefully at once.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir as ll
@@ -27,6 +27,9 @@ from loopax._src.ir import reductions
 
 _LINE_BYTES, _LEAST_ALIGNED_GROUPS = 64, 8
 _MOST_OPS_TWICE = 400  # a second body, for full groups, takes as long to compile as the first
+
+
+_Group = Callable[[ll.Value, ll.Value | None], None]
 
 
 class Host(NamedTuple):
@@ -91,29 +94,64 @@ class HostBody(Body):
         group = functools.partial(self._group, op, state)
         has_checks = op.body.has(ir.Check) and not self.schedule.flags
         carefully = self.host.carefully if has_checks else I1(0)
-        n = op.static_count or 0
-        if n >= lanes and not has_checks and _is_idempotent(op):
-            # Groups may overlap. So the last needs no mask, and all but the ends store to whole cache lines.
-            early = self._misalignment(op) if n >= _LEAST_ALIGNED_GROUPS * lanes else I64(0)
-            stop = b.select(b.icmp_unsigned("==", end, I64(n)), b.add(end, early), end)
+        n, is_long = op.static_count or 0, (op.most or 2**31) >= _LEAST_ALIGNED_GROUPS * lanes
+        # Groups start this much early, so that they store to whole cache lines.
+        early = self._misalignment(op) if is_long and not op.kinds else None
+        if n >= lanes and not has_checks and _is_idempotent(op):  # groups may overlap, so none needs a mask
+            stop = b.select(b.icmp_unsigned("==", end, I64(n)), b.add(end, early), end) if early else end
             with llvm.counting(b, begin, stop, I64(lanes)) as i:
-                group(
-                    llvm.intrinsic(b, "umin", llvm.intrinsic(b, "usub.sat", i, early), I64(n - lanes)), None
-                )
+                i = llvm.intrinsic(b, "usub.sat", i, early) if early else i
+                group(llvm.intrinsic(b, "umin", i, I64(n - lanes)), None)
         elif n and n % lanes == 0 and not has_checks:
             with llvm.counting(b, begin, end, I64(lanes)) as i:
                 group(i, None)
+        elif (op.most or lanes) >= lanes and sum(1 for _ in op.inner()) <= _MOST_OPS_TWICE:
+            self._with_masked_ends(group, lanes, begin, end, early, carefully)
         else:
-            if (op.most or lanes) >= lanes and sum(1 for _ in op.inner()) <= _MOST_OPS_TWICE:
-                first, begin = begin, b.select(carefully, begin, b.and_(end, I64(-lanes)))
-                with llvm.counting(b, first, begin, I64(lanes)) as i:
-                    group(i, None)
-            step = b.select(carefully, I64(1), I64(lanes))
-            with llvm.counting(b, begin, end, step) as i:
-                group(i, llvm.intrinsic(b, "umin", b.sub(end, i), step))
+            self._masked_groups(group, lanes, begin, end, carefully)
         return self._results(op, end, [_Typed(v.get(), x.dtype) for v, x in zip(state, empty, strict=True)])
 
-    def _misalignment(self, op: ir.Map) -> ll.Value:
+    def _masked_groups(
+        self, group: _Group, lanes: int, begin: ll.Value, end: ll.Value, carefully: ll.Value
+    ) -> None:
+        b = self.b
+        step = b.select(carefully, I64(1), I64(lanes))
+        with llvm.counting(b, begin, end, step) as i:
+            group(i, llvm.intrinsic(b, "umin", b.sub(end, i), step))
+
+    def _with_masked_ends(
+        self,
+        group: _Group,
+        lanes: int,
+        begin: ll.Value,
+        end: ll.Value,
+        early: ll.Value | None,
+        carefully: ll.Value,
+    ) -> None:
+        b = self.b
+        first = (
+            llvm.intrinsic(b, "umin", b.add(begin, b.and_(b.neg(early), I64(lanes - 1))), end)
+            if early
+            else begin
+        )
+        last = b.select(carefully, first, b.add(first, b.and_(b.sub(end, first), I64(-lanes))))
+
+        def full_groups(start: ll.Value) -> None:
+            with llvm.counting(b, start, last, I64(lanes)) as i:
+                group(i, None)
+
+        if early is None:
+            full_groups(first)
+            return self._masked_groups(group, lanes, last, end, carefully)
+        # To emit each body once, one turn runs the first end and the full groups, and another the last end.
+        with llvm.counting(b, I32(0), I32(2)) as turn:
+            is_first = b.icmp_unsigned("==", turn, I32(0))
+            self._masked_groups(
+                group, lanes, b.select(is_first, begin, last), b.select(is_first, first, end), carefully
+            )
+            full_groups(b.select(is_first, first, last))
+
+    def _misalignment(self, op: ir.Map) -> ll.Value | None:
         """By how many elements the map's first run of stores starts past the beginning of a cache line."""
         assert op.spreading is not None
         b, inside = self.b, self.defined_in(op)
@@ -126,7 +164,7 @@ class HostBody(Body):
             ):
                 per_line = min(_LINE_BYTES // store.buffer.dtype.itemsize, op.spreading.lanes)
                 return b.zext(b.and_(self._sum(terms), I32(per_line - 1)), I64)
-        return I64(0)
+        return None
 
     def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
         """Runs one group of lanes, of which `left` have an iteration, or else all."""
