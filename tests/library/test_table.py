@@ -20,9 +20,11 @@ from support.oracles import kernel_of_rows
 
 from loopax._src.base import settings
 from loopax._src.frontend import library
+from loopax._src.frontend.library import prelude
 
 TABLES = {
-    name: getattr(library_rows, name) for name in ("PYTHON", "COMPLEX", "SCALARS", "ARRAYS", "COMBINING")
+    name: getattr(library_rows, name)
+    for name in ("PYTHON", "COMPLEX", "SCALARS", "ARRAYS", "COMBINING", "PRELUDE")
 }
 MODULES = {"math": math, "cmath": cmath, "np": np, "jnp": jnp}
 ITEMS = 64  # of each kind of array
@@ -272,7 +274,11 @@ def test_against_python(tmp_path, table, dtypes, mode):
             WHOSE.format(row) for row in rows if not any(name in row for name in ("complex", "modf", "frexp"))
         ]
     # The rows of arrays compile much faster for one lane, and the frontend is the same for any number.
-    lanes = settings.override(lanes=1) if table in ("ARRAYS", "COMBINING") else contextlib.nullcontext()
+    lanes = (
+        settings.override(lanes=1)
+        if table in ("ARRAYS", "COMBINING", "PRELUDE")
+        else contextlib.nullcontext()
+    )
     with (
         jax.enable_x64(mode == "x64"),
         lanes,
@@ -287,7 +293,7 @@ def test_against_python(tmp_path, table, dtypes, mode):
 NO_ROW = {
     *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict, isinstance),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
-    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, print, breakpoint, "nonzero"),
+    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, print, breakpoint),
 }
 
 
@@ -300,4 +306,5 @@ def test_every_function_has_a_row():
                 called.add(eval(ast.unparse(callee), dict(MODULES)))
             elif isinstance(callee, ast.Attribute):
                 called.add(callee.attr)
-    assert {*library.FUNCTIONS, *library.METHODS} - called == NO_ROW
+    known = {*library.FUNCTIONS, *library.METHODS, *prelude.FUNCTIONS, *prelude.METHODS}
+    assert known - called == NO_ROW

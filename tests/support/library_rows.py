@@ -113,3 +113,61 @@ COMBINING = [
         np.arange(0.5, 9, 1.75, a.dtype); np.arange(-3, 3, 0.5, dtype=int) + n
     """),
 ]
+
+# The functions that are written in the kernel language. A run-time length is given as a summary.
+_SUMMARY = "(lambda r: (r.size, (r.flatten() * np.arange(1, r.size + 1)).sum()))({})"
+_NANS = "nanprod nancumsum nancumprod nanvar nanstd nanargmin nanargmax nanmedian"
+_SPLITS = "np.split(v, 2); np.array_split(v, 3); np.hsplit(m, [1]); np.vsplit(m, 3); np.dsplit(m[None], 2)"
+
+PRELUDE = [
+    *_each("{}(v)", "np.", f"{_NANS} isposinf isneginf atleast_3d diagflat ediff1d trapezoid"),
+    *_each("{}(m, 0)", "np.", _NANS),
+    *_each("{}(v, 0.25)", "np.", "quantile nanquantile percentile nanpercentile"),
+    *_each("np.quantile(m, (0.1, 0.75), 1, method='{}')", "", "linear lower higher nearest midpoint"),
+    *_each("{}(s)", "np.", "cov corrcoef rot90 isscalar iscomplexobj"),
+    *_lines(_SPLITS),
+    *_lines("""
+        np.bitwise_count(a); np.argsort(v, kind='stable'); np.sort(v, kind='mergesort'); np.isin(m, v)
+        np.partition(v, 2)[2]; v[np.argpartition(v, 1)[1]]; v[v.argpartition(3)[3]]; np.dstack((v, v))
+        np.digitize(v, [0, 1, 3]); np.digitize(v, [3, 1, 0], True); np.cov(s[0], s[1], ddof=0)
+        np.histogram(s, 3); np.histogram(v, [-1, 0, 2]); np.histogram(s, 2, (0, 8), weights=s / 2)
+        np.take(m, [2, 0], 1); v.take(1); np.take_along_axis(m, np.argsort(m, 0, 'stable'), 0)
+        np.delete(v, 1)
+        np.resize(v, (2, 3)); np.select([v > 1, v > 0], [v, v[::-1]], a); np.tri(2, 3, 0, a.dtype)
+        np.vander(s[0], 3); np.logspace(0, s[0, 1] > 4, 3); np.ndarray(2, a.dtype)[:0]; np.add.outer(v, v)
+        np.maximum.accumulate(m); np.minimum.reduce(m); np.fmax.reduce(m, 1); np.add(v, v, out=v.copy())
+        (lambda x: (np.fill_diagonal(x, a), x)[1])(m.copy())
+        (lambda x: (np.put(x, [5, 0], a), x)[1])(m.copy())
+        (lambda x: (np.add.at(x, [1, 1, 0], a), x)[1])(v.copy())
+    """),
+    *map(
+        _SUMMARY.format,
+        _lines("""
+            np.nonzero(m)[1]; v.nonzero()[0]; np.flatnonzero(m); np.argwhere(m); np.where(v > 0)[0]
+            np.unique(s); np.unique(v, return_counts=True)[1]; np.unique(m, True, True)[2]
+            np.trim_zeros(s[0])
+            np.extract(s > 9, s); np.compress(s[0] > 9, s, 1); np.delete(s, [0, 2])
+            np.bincount(v > 0, s[0, [0] * 4])
+            np.union1d(s[0], s[1]); np.intersect1d(s[0], s[1]); np.setdiff1d(s, s[1]); np.setxor1d(s[0], s[1])
+        """),
+    ),
+]
+
+# For `x` and `y`, vectors of one run-time length, `z`, a matrix with two such axes, and `n`, a small integer.
+RUN_TIME_LENGTHS = _lines("""
+    np.sort(x); np.argsort(x); np.sort(z, 0); z.argsort(); np.searchsorted(np.sort(x), y, 'right')
+    np.median(x); np.median(z, 1); np.quantile(x, [0.2, 1]); np.nanpercentile(z, 30, 0, keepdims=True)
+    np.flip(x); np.flip(z, 1); np.flipud(z); np.fliplr(z); z.swapaxes(0, 1); np.expand_dims(x, 1); np.rot90(z)
+    x.reshape(-1, 1); z.flatten(); z.flatten().reshape(-1, len(z)); np.append(x, y).reshape(2, -1); z.argmax()
+    np.concatenate((x, [1.0], y)); np.concatenate((z, z), 1); np.hstack((x, 2)); np.vstack((x, y))
+    np.stack((x, y), 1); np.column_stack((x, y)); np.repeat(x, n); np.repeat(x, (y > 0) + 1)
+    np.tile(x, (2, n))
+    np.roll(x, n); np.roll(z, -1, 1); np.tril(z); np.triu(z, 1); np.trace(z); np.outer(z, x); np.diff(z, 1, 0)
+    np.linalg.norm(x, 1); np.linalg.norm(x, np.inf); np.linalg.norm(x, 3); np.linalg.norm(z, 1)
+    np.linalg.norm(z, 2, 0); np.cumsum(x); z.cumprod(1); np.ptp(x); np.average(z, 1, z[0] ** 2 + 1)
+    np.nansum(x); np.nanmean(z, 0); np.nanmin(x); np.nanmax(z, 1); np.cov(x, y, ddof=0); np.isclose(x, y[0])
+    np.interp(y, np.sort(x), y); np.array_equal(x, y[1:]); np.allclose(x, x); np.histogram(x, n + 1)[0]
+    np.arange(n); np.arange(5, n, -2); np.arange(0.5, n, 0.75); np.linspace(x[0], 2, n); np.eye(n, len(x))
+    np.full((n, 2), x[0]); np.ones((len(x), n)) @ np.ones((n, 2)); np.unique(np.round(x))
+    np.bincount(x > 0, y)
+""")

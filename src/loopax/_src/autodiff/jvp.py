@@ -81,7 +81,9 @@ class _Jvp(ir.Rewriter):
                 tangents = [self.tangents.get(arg) for arg in op.args]
                 self.tangents[op.result] = rules.tangent(b, op, results[0], self.values(op.args), tangents)
             case ir.Alloc():
-                self.tangents[op.buffer] = b.alloc(op.buffer.dtype, op.buffer.buffer.size, op.zeroed)
+                self.tangents[op.buffer] = b.alloc(
+                    op.buffer.dtype, op.buffer.buffer.size, op.zeroed, *self.values(op.operands)
+                )
             case ir.Load():
                 self.tangents[op.result] = b.load(self.tangent(op.buffer), self[op.index])
             case ir.Copy() if op.source in self.active:

@@ -9,6 +9,12 @@ MAX_DEPTH = 64
 MAX_LOCAL_BYTES = 2**31
 """Local arrays of one item."""
 
+RESERVE = 2**20
+"""The least room, in elements, for a list or an array whose length has no known bound."""
+
+LARGEST_BOUND = 2**26
+"""A bound on a run-time length that is larger than this counts as none."""
+
 SMALL = 16
 """Arrays of up to this many elements are unrolled, so that they can live in registers."""
 

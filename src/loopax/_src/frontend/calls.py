@@ -51,8 +51,12 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         numba = numba_types.Declarations((), {}) if cx.numba else None
         frame = Frame(cx, outer.source, callee.definition, name, outer, (), cx.b.location, numba, callee)
         return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
+    if (out := library.output_of(callee, args, keywords)) is not None:
+        return library.store_result(cx, out[0], call(cx, callee, *out[1:]))
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
+    if written := library.as_source(callee, args, keywords):
+        return _call_from_source(cx, written[0], None, written[1], keywords)
     result = library.call(cx, callee, args, keywords)
     helper = _undecorated(callee)
     return result if helper is None else _restore_sharing(cx, helper, args, keywords, result)

@@ -12,7 +12,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.guesses import Guesses
-from loopax._src.frontend.values import Access, Array, Complex, Key, Num, Place, Storage
+from loopax._src.frontend.values import Access, Array, Complex, Key, Length, Num, Place, Storage
 
 T = TypeVar("T")
 
@@ -54,6 +54,17 @@ class Context:
         self.trips = 1  # how often the ops that are emitted now run, at most
         self.reloads: dict[ir.Value, Any] = {}  # elements that were computed, and can be loaded instead
         self.assumed_apart: list[tuple[Storage, Storage]] = []
+        # See Note [Room] in arrays/lengths.py.
+        self.lengths: dict[ir.Value, Length] = {}  # by what `len` gave for them
+        self.spans: dict[ir.Value, tuple[int, int]] = {}  # of the items of static ranges
+
+    @property
+    def reserve_size(self) -> int:
+        """It grows with the arrays that the kernel is given, since scratch tends to follow them."""
+        given = jax.tree.leaves(self.frames[0].env) if self.frames else ()
+        sizes = [x.size for x in given if isinstance(x, np.ndarray | jax.Array) and isinstance(x.size, int)]
+        largest = max([0, *sizes, *(x.buffer.size for x in self.inputs)])
+        return max(limits.RESERVE, min(2 * largest, limits.LARGEST_BOUND))
 
     def step(self) -> None:
         self.steps += 1

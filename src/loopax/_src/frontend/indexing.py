@@ -1,5 +1,6 @@
 """Subscripts: checked indices, slices, masks, and look-ups in tuples."""
 
+import functools
 import operator
 from typing import Any
 
@@ -32,11 +33,11 @@ def read(cx: Context, container: Any, key: Any) -> Any:
     if isinstance(container, Flat) and not is_number(key):  # it gives a copy
         return read(cx, views.reshape(cx, lazy.copy(cx, container.base), container.shape), key)
     if isinstance(container, Array):
-        key = ndarrays.from_nested(cx, key) if isinstance(key, list) else key
         if _is_mask(key):
-            return gathers.compress(cx, container, _fitted(cx, key, container))
-        if isinstance(key, Array):
-            return _gather(cx, container, key)
+            return gathers.compress(cx, [container], _fitted(cx, key, container))[0]
+        if has_arrays(key):
+            source, positions, axes = _selection(cx, container, key)
+            return views.transpose(cx, gathers.take(cx, source, *positions), axes)
         return ndarrays.settle(cx, view(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
         return Deferred(operator.getitem, (container, key), {})
@@ -68,6 +69,12 @@ def write(cx: Context, container: Any, key: Any, value: Any) -> None:
         whole = target(cx, container, ...)
         new, mask = ndarrays.element_of(cx, value, whole.dtype), _fitted(cx, key, whole)
         maps.assign(cx, whole, mask, lambda old, is_chosen: elements.select(cx.b, is_chosen, new, old))
+    elif has_arrays(key):
+        whole, positions, axes = _selection(cx, target(cx, container, ...), key)
+        shape = positions[0].shape + whole.shape[len(positions) :]
+        x = ndarrays.converted(cx, ndarrays.from_sequence(cx, value), whole.dtype)
+        x = views.broadcast(cx, x, tuple(shape[axis] for axis in axes))
+        gathers.put(cx, whole, positions, views.transpose(cx, x, [*map(axes.index, range(len(axes)))]))
     else:
         value = ndarrays.from_sequence(cx, value)
         ufuncs.assign(cx, target(cx, container, key), value)
@@ -129,16 +136,9 @@ def _fitted(cx: Context, mask: Array, a: Array) -> Array:
 
 
 def _integer(cx: Context, i: Any, extent: int) -> ir.Value:
-    if _is_mask(i):
-        raise KernelError(
-            "A mask must be the only index, and the only write through it is `a[mask] = real number`.",
-            "Read a[:, 0][mask] for a[mask, 0]. To write, use a[:] = np.where(mask, new, a), or a loop.",
-        )
     if not isinstance(i, Num | int) or not dtypes.is_int(dtype := kind_of(cx, i).dtype):
         raise KernelError(
-            f"An index must be an integer, not {describe(i)}.",
-            "Convert a number with int(...). In place of several index arrays, or to write through one, "
-            "write a loop.",
+            f"An index must be an integer, not {describe(i)}.", "Convert it, with int(...) or .astype(int)."
         )
     width = max(dtype.itemsize, dtypes.index_type(extent).itemsize)
     return cast(cx, i, dtypes.int_type(width, dtypes.is_signed(dtype)))
@@ -198,9 +198,43 @@ def _fixed_slice(cx: Context, key: slice, width: int, extent: int) -> tuple[ir.V
     return position, len(range(0, width, step)), step
 
 
-def _gather(cx: Context, a: Array, chosen: Array) -> Array:
-    positions = ufuncs.apply(cx, lambda i: Num(_checked(cx, i, a.shape[0], "axis 0 with size ")), chosen)
-    return gathers.take(cx, a, positions)
+def has_arrays(key: Any) -> bool:
+    """Whether `key` has index arrays or masks, so that it selects a copy and no view."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return any(isinstance(part, Array | list | tuple | range) for part in parts)
+
+
+def _selection(cx: Context, a: Array, key: Any) -> tuple[Array, list[Array], list[int]]:
+    """A view, positions along its leading axes, and how to transpose what they select to get `a[key]`."""
+    keys = [ndarrays.from_sequence(cx, cx.lift(part)) for part in (key if isinstance(key, tuple) else (key,))]
+    widths = [part.ndim if _is_mask(part) else int(part is not None and part is not ...) for part in keys]
+    if sum(widths) > a.ndim:
+        raise KernelError(f"Too many indices for {describe(a)}.", "Give at most one index for each axis.")
+    basic: list[Any] = []  # the key of the view
+    chosen: dict[int, Array] = {}  # by the axis of the view
+    axis = rank = 0  # of `a`, and of the view so far
+    for part, width in zip(keys, widths, strict=True):
+        width = a.ndim - sum(widths) if part is ... else width
+        if _is_mask(part):
+            mask = _fitted(cx, part, views.transpose(cx, a, [*range(axis, a.ndim), *range(axis)]))
+            chosen.update(enumerate(gathers.nonzero(cx, mask, cx.index), rank))
+        elif isinstance(part, Array):
+            part = part if part.size else maps.convert(cx, part, cx.index)  # an empty list gives floats
+            chosen[rank] = ufuncs.apply(cx, functools.partial(_position, cx, a, axis), part)
+        basic += [slice(None)] * width if isinstance(part, Array) else [part]
+        axis, rank = axis + width, rank + (1 if part is None else 0 if is_number(part) else width)
+    source, shape = view(cx, a, tuple(basic)), indices.common_shape(cx, *(p.shape for p in chosen.values()))
+    source = views.transpose(cx, source, [*chosen, *indices.other_axes(source.ndim, chosen)])
+    # The selected axes stay in place if the key's arrays and integers are neighbours, or else come first.
+    places = [k for k, part in enumerate(keys) if isinstance(part, Array) or is_number(part)]
+    before = min(chosen) if places[-1] - places[0] < len(places) else 0
+    others = range(len(shape), len(shape) + source.ndim - len(chosen))
+    positions = [views.broadcast(cx, p, shape) for p in chosen.values()]
+    return source, positions, [*others[:before], *range(len(shape)), *others[before:]]
+
+
+def _position(cx: Context, a: Array, axis: int, i: Num) -> Num:
+    return Num(_checked(cx, i, a.shape[axis], f"axis {axis} with size "))
 
 
 def _pick(cx: Context, items: Any, i: Num) -> Any:

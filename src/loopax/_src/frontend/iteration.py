@@ -33,10 +33,14 @@ def iterate(cx: Context, x: Any) -> Iteration:
         return Iteration(n if isinstance(n, int) else n.value, lambda k: ndarrays.get(cx, x, [k]))
     if isinstance(x, range):
         start = ir.Const(cx.int if dtypes.holds(cx.int, *sorted((x.start, x.stop))) else INT64, x.start)
-        return Iteration(
-            run_static(len, x),
-            lambda k: x[k] if isinstance(k, int) else Num(_nth(cx, k, start, x.step), True),
-        )
+
+        def item(k: Position) -> Any:
+            if isinstance(k, int):
+                return x[k]
+            cx.spans[value := _nth(cx, k, start, x.step)] = min(x.start, x.stop), max(x.start, x.stop)
+            return Num(value, weak=True)
+
+        return Iteration(run_static(len, x), item)
     if isinstance(x, tuple | list | dict | str | type({}.keys()) | type({}.values()) | type({}.items())):
         items: list[Any] = list(x)
         return Iteration(len(items), lambda k: cx.lift(items[k]), unrolled=True)  # type: ignore[index]

@@ -8,7 +8,7 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.frontend import pairs
-from loopax._src.frontend.values import Access, Array, Shape, Storage, is_known, most
+from loopax._src.frontend.values import Access, Array, Reserve, Shape, Storage, capacity, is_known, most
 
 Order = Sequence[int]
 """The axes, from the one with the largest stride to the one with the smallest."""
@@ -21,6 +21,16 @@ def dense_strides(shape: Shape, dtype: Any, order: Order | None = None) -> tuple
         strides[axis] = step
         step *= most(shape[axis])
     return tuple(strides)
+
+
+def is_packed(shape: Shape) -> bool:
+    """Whether a new array of this shape lies in a reserve. See Note [Room] in arrays/lengths.py."""
+    return any(isinstance(most(n), Reserve) for n in shape)
+
+
+def room(shape: Shape) -> int:
+    """How many elements a new array of this shape has room for."""
+    return max((most(n) for n in shape if isinstance(most(n), Reserve)), default=capacity(shape))
 
 
 def whole(

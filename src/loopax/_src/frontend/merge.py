@@ -29,10 +29,10 @@ from loopax._src.frontend.values import (
     Length,
     Num,
     Pair,
+    Reserve,
     Storage,
     Unset,
     describe,
-    is_known,
     is_number,
     most,
 )
@@ -255,8 +255,10 @@ def _shape(cx: Context, x: Array, y: Array, inner: Container[object]) -> Iterato
     for n, m in zip(x.shape, y.shape, strict=True):
         if n == m and (isinstance(n, int) or n.value not in inner):
             yield n
-        elif is_known((n, m)):
-            raise _Conflict(x, y)
+        elif isinstance(n, Length) and n.value in inner and n.value.op is None and most(m) > n.most:
+            yield _Length(
+                cx.index, Reserve(max(cx.reserve_size, most(m)))
+            )  # it grows with each turn of a loop
         else:
             yield _Length(cx.index, max(most(n), most(m)))
 
@@ -278,9 +280,10 @@ def _view(cx: Context, x: Array, y: Array, inner: Container[object]) -> _Same | 
         if a.dtype != dtype and a.access.may_change:
             raise _Conflict(x, y)
         if _is_copied(a, dtype, access):
-            a = layouts.whole(
-                ir.Value(pairs.buffer(dtype, a.size, "local")), cx.b.scope, a.shape, dtype, access
-            )
+            with cx.b.inside():  # thrown away: `_fill` makes the copy
+                a = lazy.new(cx, dtype, a.shape)
+            if not layouts.is_static(a):
+                a = dataclasses.replace(a, strides=tuple(ir.Value(cx.index) for _ in a.shape))
         sides.append(a)
     types = [max((a.storage.type for a in sides), key=lambda buffer: buffer.size), *[cx.index] * (x.ndim + 1)]
     both = zip(*map(_parts, sides), types, strict=True)

@@ -20,6 +20,7 @@ from loopax._src.frontend.values import (
     Flat,
     Index,
     Key,
+    Length,
     Num,
     Pair,
     Shape,
@@ -58,6 +59,8 @@ def size(cx: Context, shape: Sequence[Extent]) -> Any:
     product: ir.Value = ir.Const(dtype, 1)
     for n in shape:
         product = cx.b.op("mul", product, cx.b.convert(indices.value(cx, n), dtype))
+    if len(shape) == 1 and isinstance(shape[0], Length):
+        cx.lengths[product] = shape[0]
     return Num(product, weak=True)
 
 
@@ -127,9 +130,11 @@ def converted(cx: Context, x: Any, dtype: Any) -> Array:
 
 def reshape(cx: Context, a: Array, shape: Shape) -> Array:
     view = views.reshape(cx, a, shape)
-    if view.storage is not a.storage and not layouts.is_static(a) and a.access.may_change:
+    is_decided = layouts.is_static(a) and is_known(a.shape + shape)
+    if view.storage is not a.storage and not is_decided and a.access.may_change:
         raise KernelError(
-            "Whether this reshape copies depends on the path taken.", "Reshape a copy of the array."
+            "Whether this reshape copies depends on the path taken, or on run-time lengths.",
+            "Reshape a copy of the array, as from `.flatten()`.",
         )
     return view
 
@@ -194,5 +199,6 @@ def check_result(x: Any) -> None:
     if is_ragged(x):
         raise KernelError(
             "The length of this result is known only at run time, but a result's shape must be static.",
-            "Return an array of fixed length and the count, and slice outside.",
+            "Give it one shape on every path. If its length depends on data, return an array of fixed length and "
+            "the count, and slice outside; jnp.nonzero and its kin pad to `size=n`.",
         )

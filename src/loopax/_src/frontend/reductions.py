@@ -1,6 +1,5 @@
 """NumPy's reductions and products."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from loopax._src.frontend import ndarrays, scalars, ufuncs
 from loopax._src.frontend.arrays import folds, indices, maps, products, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import Kind, inexact, kind_of
-from loopax._src.frontend.values import Array, describe, is_known, shape_of, static_int
+from loopax._src.frontend.values import Array, describe, is_known, static_int
 
 _OPS = {"sum": "add", "prod": "mul", "mean": "add", "min": "min", "max": "max", "any": "or", "all": "and"}
 
@@ -69,7 +68,7 @@ def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None) -> Any:
     """`argmin` or `argmax`: the first extreme, or the first NaN."""
     a = ndarrays.as_array(cx, a)
     if axis is None and a.ndim != 1:
-        a = views.reshape(cx, a, (math.prod(shape_of(a)),))
+        a = views.flat(cx, a)
     if isinstance(axis, tuple):
         raise KernelError(f"`{name}` takes one axis.", "Give an integer, or no axis.")
     kind_of(cx, a)  # refuses complex numbers and keys

@@ -39,6 +39,7 @@ class Source:
 
     def __init__(self, code: types.CodeType, module_globals: dict[str, Any]) -> None:
         self.code = code
+        self._is_library = str(module_globals.get("__name__")).startswith(f"{__package__}.library.")
         file = code.co_filename
         loader = module_globals.get("__loader__") if module_globals.get("__file__") == file else None
         if isinstance(loader, zipimport.zipimporter):  # whose own `get_source` takes every file for UTF-8
@@ -57,6 +58,8 @@ class Source:
         )
 
     def locate(self, node: Any, function: str, caller: Location | None) -> Location:
+        if caller is not None and self._is_library:
+            return caller
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         text = self.lines[node.lineno - 1]
         return Location(self.code.co_filename, node.lineno, function, text, node.col_offset, end, caller)

@@ -132,9 +132,9 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
     combine = functools.partial(operators.binary, cx, name)
     if isinstance(target, ast.Subscript):
         with f.at(target):
-            view = indexing.target(
-                cx, *(expressions.evaluate(f, part) for part in (target.value, target.slice))
-            )
+            place = [expressions.evaluate(f, part) for part in (target.value, target.slice)]
+            is_copy = indexing.has_arrays(place[1])
+            view = (indexing.read if is_copy else indexing.target)(cx, *place)
         old = ndarrays.settle(cx, view)
     else:
         old = expressions.evaluate(f, target)
@@ -148,6 +148,8 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
             _check_product(f, old, value)
         ufuncs.update(cx, old, combine, ndarrays.from_sequence(cx, value))
+        if isinstance(target, ast.Subscript) and is_copy:
+            indexing.write(cx, place[0], place[1], old)
     elif isinstance(old, Array) and isinstance(target, ast.Name):
         result = ndarrays.freeze(combine(old, value))
         if isinstance(result, Array):

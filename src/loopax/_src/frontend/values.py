@@ -83,6 +83,10 @@ class Access(enum.Enum):
         return self in (Access.MUTABLE, Access.MIXED)
 
 
+class Reserve(int):
+    """Stands in for an unknown bound. See Note [Room] in arrays/lengths.py."""
+
+
 @dataclass(frozen=True)
 class Length:
     """The length of an axis, where only the running kernel knows it."""
@@ -144,6 +148,7 @@ class Expression:
     evaluations: int = 0  # how many elements the running kernel has been told to compute
     emitted: dict[tuple[Any, ...], Element] = field(default_factory=dict)  # by scope and index
     inlined: list[tuple[ir.Value, int, Index]] = field(default_factory=list)  # those that took ops, by part
+    order: Sequence[int] | None = None  # of its axes in memory
     array: Array = field(init=False)
     place: Place = field(init=False)
 

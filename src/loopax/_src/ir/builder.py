@@ -106,8 +106,16 @@ class Builder:
 
     # Memory
 
-    def alloc(self, dtype: DType, size: int, zeroed: bool = False) -> Value:
-        return self.emit(ops.Alloc(Value(Buffer(dtype, size, "local")), zeroed, location=self.location))[0]
+    def alloc(self, dtype: DType, size: int, zeroed: bool = False, used: Value | None = None) -> Value:
+        buffer, used = Value(Buffer(dtype, size, "local")), used if size > limits.SMALL else None
+        return self.emit(ops.Alloc(buffer, zeroed, used, location=self.location))[0]
+
+    def zeros(self, dtype: DType, size: int, used: Value | None) -> Value:
+        """A local that is zeroed as far as it is used."""
+        buffer = self.alloc(dtype, size, used is None, used)
+        if used is not None:
+            self.map(used, lambda i: self.store(buffer, i, Const(dtype, 0)))
+        return buffer
 
     def index(self, buffer: Value, index: Value | int) -> Value:
         """`index`, in the dtype that `buffer` takes."""

@@ -14,10 +14,15 @@ from loopax._src.ir.core import FOREVER, TRUE, Block, Const, Op, Value
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Alloc(Op):
-    """A new local array."""
+    """A new local array. If `used` is given, nothing reaches past that many of its elements."""
 
     buffer: Value
     zeroed: bool
+    used: Value | None = None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return () if self.used is None else (self.used,)
 
     @property
     def results(self) -> tuple[Value, ...]:

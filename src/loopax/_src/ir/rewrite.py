@@ -64,7 +64,7 @@ class Rewriter:
             case ops.Map():
                 return self.map(op)
             case ops.Alloc():
-                return [b.alloc(op.buffer.dtype, op.buffer.buffer.size, op.zeroed)]
+                return [b.alloc(op.buffer.dtype, op.buffer.buffer.size, op.zeroed, *self.values(op.operands))]
             case ops.Copy():
                 b.copy(self[op.target], self[op.source], op.start)
             case ops.Product():

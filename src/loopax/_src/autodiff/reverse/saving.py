@@ -177,8 +177,14 @@ class _Save(ir.Rewriter):
         start = ir.affine.evaluate(b, terms, source.buffer.index_type)
         # Bounds are loose and loads conditional, so the window may reach past the array.
         start = b.op("max", b.op("min", start, source.buffer.size - window.size), 0)
-        copy = b.alloc(source.dtype, window.size)
-        b.map(window.size, lambda i: b.store(copy, i, b.load(source, b.op("add", b.index(source, i), start))))
+        used = (
+            source.op.used if isinstance(source.op, ir.Alloc) and window.size == source.buffer.size else None
+        )
+        copy = b.alloc(source.dtype, window.size, used=used)
+        b.map(
+            used or window.size,
+            lambda i: b.store(copy, i, b.load(source, b.op("add", b.index(source, i), start))),
+        )
         for reader in window.readers:
             self.copies[reader][window.buffer] = copy, start
 

@@ -65,7 +65,8 @@ class Sweep:
         if buffer not in self.adjoints:
             dtype = sum_type(buffer.dtype) if buffer in self.linear else buffer.dtype
             with self.b.inside(self.primals.scope_of(self.nesting.home(buffer))):
-                self.adjoints[buffer] = self.b.alloc(dtype, buffer.buffer.size, zeroed=True)
+                used = buffer.op.used if isinstance(buffer.op, ir.Alloc) else None
+                self.adjoints[buffer] = self.b.zeros(dtype, buffer.buffer.size, used and self.primals[used])
         return self.adjoints[buffer]
 
     def must_clear(self, op: ir.Op) -> bool:

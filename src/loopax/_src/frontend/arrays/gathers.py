@@ -1,14 +1,15 @@
-"""Arrays whose elements are picked from others: by positions, by a mask, by joining and by padding."""
+"""Elements that are picked from arrays, by positions, a mask, joining or padding, or put at positions."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from loopax._src import ir
 from loopax._src.frontend import layouts
-from loopax._src.frontend.arrays import elements, indices, lazy, loops, views
+from loopax._src.frontend.arrays import elements, folds, indices, lazy, lengths, loops, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, Element, Expression, Index, Int, Length, Shape, is_known
+from loopax._src.frontend.values import Array, Element, Expression, Index, Int, Length, Shape, is_known, most
 
 _PICK_COST = 3  # of finding an element, beside reading it
 
@@ -18,44 +19,73 @@ def gather(cx: Context, a: Array, shape: Shape, locate: Callable[[Index], Elemen
     return lazy.define(cx, shape, a.dtype, Expression(locate, [a, *others], _PICK_COST))
 
 
-def take(cx: Context, a: Array, positions: Array) -> Array:
-    """`a[positions]`. They are in range, or computing them fails."""
-    rank, rest = positions.ndim, a.shape[1:]
+def take(cx: Context, a: Array, *positions: Array) -> Array:
+    """`a[positions]`. They have one shape and are in range, or computing them fails."""
+    rank, rest = positions[0].ndim, a.shape[len(positions) :]
 
     def at(index: Index) -> Element:
-        return lazy.read(cx, a, [indices.of(cx, lazy.read(cx, positions, index[:rank])), *index[rank:]])
+        return lazy.read(cx, a, [*_chosen(cx, positions, index[:rank]), *index[rank:]])
 
-    guards = lazy.guards_of(cx, positions) if is_known(rest) and 0 not in rest else ()
-    return lazy.define(
-        cx, positions.shape + rest, a.dtype, Expression(at, [a, positions], _PICK_COST, guards=guards)
+    guards = lazy.guards_of(cx, *positions) if is_known(rest) and 0 not in rest else ()
+    e = Expression(at, [a, *positions], _PICK_COST, guards=guards)
+    return lazy.define(cx, positions[0].shape + rest, a.dtype, e)
+
+
+def _chosen(cx: Context, positions: Sequence[Array], index: Index) -> Index:
+    return [indices.of(cx, lazy.read(cx, p, index)) for p in positions]
+
+
+def put(cx: Context, a: Array, positions: Sequence[Array], x: Array) -> None:
+    """`a[positions] = x`, as if all were read first. Where a position repeats, the last write stays."""
+    lazy.buffer_of(cx, a)
+    x, *positions = (maps.apart(cx, z, a) for z in (x, *positions))
+
+    def move(index: Index) -> None:
+        lazy.fill(cx, views.row(cx, a, _chosen(cx, positions, index)), views.row(cx, x, index))
+
+    loops.in_order(cx, positions[0].shape, move)
+
+
+def compress(cx: Context, arrays: Sequence[Array], mask: Array) -> list[Array]:
+    """`a[mask]` for each array: the chosen elements or rows, packed into a new array."""
+    b, size = cx.b, lengths.product(cx, mask.shape)
+    if not lazy.is_small(mask.shape):  # computed twice, it might round differently
+        lazy.buffer_of(cx, mask)
+    count = folds.total(cx, "add", cx.index, mask.shape, lambda index: lazy.read(cx, mask, index))
+    spare = Length(b.op("min", b.op("add", count, 1), indices.value(cx, size)), most(size))
+    results = [lazy.new(cx, a.dtype, (spare, *a.shape[mask.ndim :])) for a in arrays]
+
+    def visit(index: Index, k: ir.Value) -> list[ir.Value]:
+        def keep() -> list[ir.Value]:
+            for result, a in zip(results, arrays, strict=True):
+                lazy.fill(cx, views.row(cx, result, [k]), views.row(cx, a, index))
+            return [b.op("add", k, 1)]
+
+        is_chosen = lazy.read(cx, mask, index)
+        if arrays[0].ndim > mask.ndim:
+            return b.if_(is_chosen, keep, lambda: [k])
+        # A branch would be hard to predict. What is not chosen is overwritten, or lies in the spare place.
+        return [b.op("select", is_chosen, *keep(), k)]
+
+    loops.fold(cx, mask.shape, [indices.value(cx, 0)], visit)
+    return [views.along(cx, result, 0, 0, Length(count, most(size))) for result in results]
+
+
+def nonzero(cx: Context, mask: Array, dtype: Any) -> list[Array]:
+    """For each axis, the positions where `mask` is true."""
+    return compress(
+        cx, [maps.convert(cx, maps.iota(cx, mask.shape, k), dtype) for k in range(mask.ndim)], mask
     )
 
 
-def compress(cx: Context, a: Array, mask: Array) -> Array:
-    """`a[mask]`: the chosen elements or rows, packed into a new array."""
-    chosen = lazy.new(cx, a.dtype, (mask.size, *a.shape[mask.ndim :]))
-
-    def visit(index: Index, count: ir.Value) -> list[ir.Value]:
-        def keep() -> list[ir.Value]:
-            lazy.fill(cx, views.row(cx, chosen, [count]), views.row(cx, a, index))
-            return [cx.b.op("add", count, 1)]
-
-        is_chosen = lazy.read(cx, mask, index)
-        if a.ndim > mask.ndim:
-            return cx.b.if_(is_chosen, keep, lambda: [count])
-        # A branch would be hard to predict. What is not chosen is overwritten, or lies past the end.
-        return [cx.b.op("select", is_chosen, *keep(), count)]
-
-    (count,) = loops.fold(cx, mask.shape, [indices.value(cx, 0)], visit)
-    return views.along(cx, chosen, 0, 0, Length(count, mask.size))
-
-
 def concatenate(cx: Context, pieces: Sequence[Array], axis: int) -> Array:
-    *starts, length = itertools.accumulate((x.shape[axis] for x in pieces), initial=0)
+    length = lengths.total(cx, [x.shape[axis] for x in pieces])
+    counts = (indices.count(x.shape[axis]) for x in pieces[:-1])
+    starts = itertools.accumulate([0, *counts], functools.partial(indices.op, cx, "add"))
     placed = [(start, x) for start, x in zip(starts, pieces, strict=True) if x.shape[axis]]
     shape, dtype = (*pieces[0].shape[:axis], length, *pieces[0].shape[axis + 1 :]), pieces[0].dtype
 
-    def among(candidates: Sequence[tuple[int, Array]], index: Index) -> Element:
+    def among(candidates: Sequence[tuple[Int, Array]], index: Index) -> Element:
         if len(candidates) == 1:
             ((start, x),) = candidates
             return lazy.read(cx, x, indices.replaced(index, axis, indices.op(cx, "sub", index[axis], start)))

@@ -25,6 +25,10 @@ def value(cx: Context, i: Int | Length) -> ir.Value:
     return i.value if isinstance(i, Length) else i
 
 
+def count(n: Extent) -> Int:
+    return n if isinstance(n, int) else n.value
+
+
 def op(cx: Context, kind: str, x: Int, y: Int) -> Int:
     if isinstance(x, int) and isinstance(y, int) and (fold := ir.ELEMENTWISE[kind].fold):
         return fold(x, y)
@@ -35,11 +39,11 @@ def test(cx: Context, kind: str, x: Int | Length, y: Int | Length) -> ir.Value:
     return cx.b.op(kind, value(cx, x), value(cx, y))
 
 
-def advance(cx: Context, start: Int, count: Int, step: Int) -> Int:
-    """start + count * step"""
-    if count == 0 or step == 0:
+def advance(cx: Context, start: Int, times: Int, step: Int) -> Int:
+    """start + times * step"""
+    if times == 0 or step == 0:
         return start
-    moved = count if step == 1 else op(cx, "mul", count, step)
+    moved = times if step == 1 else op(cx, "mul", times, step)
     return moved if start == 0 else op(cx, "add", start, moved)
 
 
@@ -53,13 +57,13 @@ def ravel(cx: Context, index: Index, shape: Shape) -> Int:
     """The position of `index` in row-major order."""
     flat: Int = 0
     for i, n in zip(index, shape, strict=True):
-        flat = advance(cx, i, flat, n)
+        flat = advance(cx, i, flat, count(n))
     return flat
 
 
 def unravel(cx: Context, flat: Int, shape: Shape) -> Index:
     index = []
-    for n in shape[:0:-1]:
+    for n in map(count, shape[:0:-1]):
         index.append(op(cx, "mod", flat, n))
         flat = op(cx, "floordiv", flat, n)
     return [flat, *index[::-1]] if shape else []
@@ -83,8 +87,8 @@ def other_axes(rank: int, *taken: Iterable[int]) -> list[int]:
     return sorted(set(range(rank)).difference(*taken))
 
 
-def extent(count: Int, bound: int) -> Extent:
-    return count if isinstance(count, int) else Length(count, bound)
+def extent(n: Int, bound: int) -> Extent:
+    return n if isinstance(n, int) else Length(n, bound)
 
 
 def require_equal(cx: Context, n: Extent, m: Extent, failure: ir.Failure) -> None:

@@ -30,7 +30,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError, locate
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.arrays import elements, indices, loops, overlap
+from loopax._src.frontend.arrays import elements, indices, lengths, loops, overlap
 from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.layouts import Order
 from loopax._src.frontend.values import (
@@ -57,14 +57,15 @@ _DEEPEST = 32  # expressions fused into one loop; Python's stack holds them all
 
 
 def new(cx: Context, dtype: Any, shape: Shape, order: Order | None = None, zeroed: bool = False) -> Array:
-    return layouts.whole(_allocate(cx, dtype, shape, zeroed), cx.b.scope, shape, dtype, Access.MUTABLE, order)
+    buffer, strides = _allocate(cx, dtype, shape, order, zeroed), lengths.strides(cx, shape, dtype, order)
+    return Array(shape, dtype, Storage(buffer.buffer, cx.b.scope, buffer), 0, strides, Access.MUTABLE)
 
 
-def _allocate(cx: Context, dtype: Any, shape: Shape, zeroed: bool = False) -> ir.Value:
-    buffer = pairs.buffer(dtype, capacity(shape), "local")
+def _allocate(cx: Context, dtype: Any, shape: Shape, order: Order | None, zeroed: bool = False) -> ir.Value:
+    buffer = pairs.buffer(dtype, layouts.room(shape), "local")
     if buffer.nbytes >= limits.MAX_LOCAL_BYTES:
         raise too_large(dtype, shape)
-    return cx.b.alloc(buffer.dtype, buffer.size, zeroed)
+    return cx.b.alloc(buffer.dtype, buffer.size, zeroed, lengths.scalars_used(cx, shape, dtype, order))
 
 
 def too_large(dtype: Any, shape: Shape) -> KernelError:
@@ -143,7 +144,7 @@ def buffer_of(cx: Context, a: Array) -> ir.Value:
         _remove(e.guards)
         with cx.resuming(e.place):
             try:
-                buffer = _allocate(cx, e.array.dtype, e.array.shape)
+                buffer = _allocate(cx, e.array.dtype, e.array.shape, e.order)
             except KernelError as error:
                 raise locate(error, e.place.slot.location) from None
             target = dataclasses.replace(e.array, storage=Storage(storage.type, cx.b.scope, buffer))
@@ -181,8 +182,8 @@ def define(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order | 
 def _pending(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order | None) -> Array:
     if shape and not dtypes.holds(cx.index, 0, max(map(most, shape))):
         raise too_large(dtype, shape)
-    storage = Storage(pairs.buffer(dtype, capacity(shape), "local"), cx.b.scope, None, e)
-    strides = layouts.dense_strides(shape, dtype, order)
+    storage = Storage(pairs.buffer(dtype, layouts.room(shape), "local"), cx.b.scope, None, e)
+    strides, e.order = lengths.strides(cx, shape, dtype, order), order
     e.array, e.place = Array(shape, dtype, storage, 0, strides, Access.MUTABLE, None, e.guards), cx.reserve()
     return e.array
 
@@ -337,13 +338,12 @@ class _Reload(ir.Rewriter):
             for old, x in zip(op.results, results, strict=False)
         ]
 
-    def _load(self, buffer: ir.Value, part: int, index: Index, strides: Sequence[int]) -> ir.Value:
+    def _load(self, buffer: ir.Value, part: int, index: Index, strides: Index) -> ir.Value:
         b, buffer = self.b, self[buffer]
         offset = b.index(buffer, part)
-        for i, stride in zip(index, strides, strict=True):
-            offset = b.op(
-                "add", offset, b.op("mul", b.index(buffer, self[i] if isinstance(i, ir.Value) else i), stride)
-            )
+        for factors in zip(index, strides, strict=True):
+            i, stride = (b.index(buffer, self[x] if isinstance(x, ir.Value) else x) for x in factors)
+            offset = b.op("add", offset, b.op("mul", i, stride))
         return b.load(buffer, offset)
 
 

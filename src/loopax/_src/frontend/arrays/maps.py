@@ -7,7 +7,7 @@ from loopax._src import ir
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import elements, indices, lazy, overlap, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, Element, Expression, Index, Shape, capacity, is_known
+from loopax._src.frontend.values import Array, Element, Expression, Index, Shape, capacity
 
 _LOOP_COST = 200  # of a loop within an element
 
@@ -96,11 +96,7 @@ def apart(cx: Context, x: Array, target: Array, in_place: bool = False) -> Array
     order = layouts.order_of(x)
     if lazy.is_small(x.shape):
         return lazy.copy(cx, x)
-    # No name holds the copy. Outside every loop, reverse mode zeroes the room of its adjoint only once.
-    with cx.b.inside(cx.b.scope if is_known(x.shape) else cx.root):
-        spare = lazy.new(cx, x.dtype, x.shape, order)
-    lazy.initialize(cx, spare, x)
-    return spare
+    return lazy.evaluate(cx, x, order)
 
 
 def assign_all(cx: Context, targets: Sequence[Array], xs: Sequence[Array]) -> None:

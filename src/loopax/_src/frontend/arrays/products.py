@@ -1,12 +1,11 @@
 """Products of vectors, matrices and stacks of them."""
 
-import math
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.frontend import pairs
-from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, views
+from loopax._src.frontend.arrays import elements, folds, indices, lazy, lengths, loops, maps, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import Array, Element, Expression, Index, Shape, capacity
 
@@ -56,9 +55,7 @@ def _groups(x: Array, y: Array, batched: int, summed: int) -> tuple[Shape, Shape
 
 def _matrices(cx: Context, a: Array, batch: Shape, *groups: Shape) -> Array:
     """`a` in memory, with one axis for each group of axes."""
-    a = views.reshape(
-        cx, a, (*batch, *(group[0] if len(group) == 1 else math.prod(group) for group in groups))
-    )
+    a = views.reshape(cx, a, (*batch, *(lengths.product(cx, group) for group in groups)))
     if a.storage.expression and a.size < a.storage.expression.array.size:
         a = lazy.copy(cx, a)  # to store only the part that is needed
     lazy.buffer_of(cx, a)

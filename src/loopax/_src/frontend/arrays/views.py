@@ -11,7 +11,7 @@ import numpy as np
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.arrays import indices, lazy
+from loopax._src.frontend.arrays import indices, lazy, lengths
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import Access, Array, Element, Extent, Index, Int, Place, Shape, is_known
 
@@ -133,9 +133,11 @@ def with_access(a: Array, access: Access) -> Array:
 
 
 def reshape(cx: Context, a: Array, shape: Shape) -> Array:
-    """A view where NumPy gives one, and otherwise a copy. Both shapes are static."""
+    """A view where NumPy is known to give one, and otherwise a copy. The sizes must agree."""
     if a.shape == shape:
         return a
+    if not is_known(a.shape + shape):
+        return _reshape_by_lengths(cx, a, shape)
     strides = _reshaped_strides(a, shape)
     if strides is None:
         a, strides = lazy.copy(cx, a), layouts.dense_strides(shape, a.dtype)
@@ -144,10 +146,32 @@ def reshape(cx: Context, a: Array, shape: Shape) -> Array:
         lazy.buffer_of(cx, a)  # to find an element of axes that merge, it would have to divide
 
     def at(index: Index) -> Element:
-        flat = ((indices.ravel(cx, index[new], shape[new]), a.shape[old]) for old, new in groups)
-        return lazy.read(cx, a, [i for both in flat for i in indices.unravel(cx, *both)])
+        runs = ((indices.ravel(cx, index[new], shape[new]), a.shape[old]) for old, new in groups)
+        return lazy.read(cx, a, [i for both in runs for i in indices.unravel(cx, *both)])
 
     return Array(shape, a.dtype, a.storage, a.offset, strides, a.access, at, a.guards)
+
+
+def _reshape_by_lengths(cx: Context, a: Array, shape: Shape) -> Array:
+    old, new = ([axis for axis, n in enumerate(z) if n != 1] for z in (a.shape, shape))
+    if [a.shape[axis] for axis in old] == [shape[axis] for axis in new]:
+        return expand(cx, a, shape, [new[old.index(k)] if k in old else -1 for k in range(a.ndim)])
+    a = flat(cx, a)
+    steps = lengths.packed_strides(cx, shape, cx.index)
+    return affine(cx, a, shape, [0], [dict(enumerate(steps))], a.guards)
+
+
+def flat(cx: Context, a: Array) -> Array:
+    """All the elements in row-major order: a view if they are known to lie so, and otherwise a copy."""
+    shape = (lengths.product(cx, a.shape),)
+    if a.ndim == 1 or is_known(a.shape):
+        return reshape(cx, a, shape) if a.ndim != 1 else a
+    if layouts.has_strides(a, lengths.packed_strides(cx, a.shape, a.dtype)):
+        lazy.buffer_of(cx, a)
+        return Array(shape, a.dtype, a.storage, a.offset, (pairs.width(a.dtype),), a.access)
+    result = lazy.new(cx, a.dtype, shape)
+    lazy.fill(cx, reshape(cx, result, a.shape), a)
+    return result
 
 
 def _reshaped_strides(a: Array, shape: Shape) -> tuple[Any, ...] | None:

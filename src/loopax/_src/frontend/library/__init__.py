@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, origins, pairs, reductions, traced
+from loopax._src.frontend import iteration, ndarrays, origins, pairs, reductions, traced, ufuncs
 from loopax._src.frontend.arrays import views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
-from loopax._src.frontend.library import builtins, creation, numeric, refused, routed, sliced
+from loopax._src.frontend.library import builtins, creation, numeric, prelude, refused, routed, selection
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.values import (
     Array,
@@ -73,6 +73,14 @@ def _flat(cx: Context, a: Array) -> Flat:
     return Flat(flat.shape, flat.dtype, flat.storage, flat.offset, flat.strides, flat.access, flat.at, base=a)
 
 
+def _where(choose: Rule, cx: Context, condition: Any, *choices: Any, **keywords: Any) -> Any:
+    return (
+        choose(cx, condition, *choices, **keywords)
+        if choices or keywords
+        else selection.nonzero(cx, condition)
+    )
+
+
 def _conjugate(cx: Context, x: Any) -> Any:
     return routed.FUNCTIONS[np.conj](cx, x) if has_pairs(x) else x
 
@@ -99,6 +107,9 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **creation.FUNCTIONS,
     **routed.FUNCTIONS,
     **{getattr(jnp, name): _shortcut(name) for name in _SHORTCUTS.split()},
+    np.nonzero: selection.nonzero,
+    np.isscalar: lambda cx, x: isinstance(x, Num | Pair) or (is_static(x) and np.isscalar(x)),
+    np.iscomplexobj: lambda cx, x: pairs.is_complex(ndarrays.as_array(cx, x).dtype),
     np.real: functools.partial(_part, 0),
     np.imag: functools.partial(_part, 1),
     dataclasses.replace: lambda cx, x, /, **changes: _construct(
@@ -109,6 +120,7 @@ FUNCTIONS |= {
     getattr(np, name): _real_only(name, FUNCTIONS[getattr(np, name)])
     for name in (*numeric.UFUNCS, *_ARITHMETIC)
 }
+FUNCTIONS[np.where] = functools.partial(_where, FUNCTIONS[np.where])
 
 METHODS: dict[str, Rule] = {
     **creation.METHODS,
@@ -117,8 +129,11 @@ METHODS: dict[str, Rule] = {
     "item": builtins.item,
     "conj": _conjugate,
     "conjugate": _conjugate,
-    "nonzero": lambda cx, a: refused.counted("nonzero"),
+    "nonzero": selection.nonzero,
 }
+
+# Their counts set the shape of the result, so JAX cannot take them at run time.
+_COUNTED = (prelude.FUNCTIONS[np.repeat], prelude.FUNCTIONS[np.tile])
 
 # Methods that leave a static object as it is.
 _PURE_METHODS = {"count", "get", "index", "items", "keys", "values", "bit_length", "bit_count", "is_integer"}
@@ -131,8 +146,12 @@ def _construct(cx: Context, cls: type, make: Any, /, *args: Any, **keywords: Any
     return run_static(make, *args, **keywords)
 
 
+def _is_key(callee: Any) -> bool:
+    return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee))
+
+
 def _is_listed(callee: Any) -> bool:
-    return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee)) and callee in FUNCTIONS
+    return _is_key(callee) and callee in FUNCTIONS
 
 
 def _find(callee: Any) -> Rule | None:
@@ -154,14 +173,61 @@ def _find(callee: Any) -> Rule | None:
     return None if dtype is None else lambda cx, x=0: creation.convert(cx, x, dtype)
 
 
+def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]] | None:
+    """The function of the prelude that stands for this call, if one does, and its arguments."""
+    if prelude.owns(callee):
+        return callee, args
+    if isinstance(callee, Method):
+        function, has_rule, args = (
+            prelude.METHODS.get(callee.name),
+            callee.name in METHODS,
+            [callee.owner, *args],
+        )
+    elif is_static((args, keywords)):  # NumPy itself can run
+        return None
+    elif _is_key(callee) and callee in prelude.FUNCTIONS:
+        function, has_rule = prelude.FUNCTIONS[callee], callee in FUNCTIONS
+    else:
+        return prelude.of_ufunc(callee, args)
+    has_counts = function in _COUNTED and not is_static((args[1:], keywords))
+    return (
+        (function, args)
+        if function and (not has_rule or has_counts or _has_lengths(args, keywords))
+        else None
+    )
+
+
+def _has_lengths(args: Sequence[Any], keywords: dict[str, Any]) -> bool:
+    return any(map(is_ragged, jax.tree.leaves((args, keywords))))
+
+
+def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """The `out` of a call to NumPy, if it has one, and the other arguments and keywords."""
+    if isinstance(callee, np.ufunc) and len(args) == callee.nin + 1 and callee.nout == 1:
+        return args[-1], args[:-1], keywords
+    if "out" in keywords and (
+        isinstance(callee, Method) or _is_listed(callee) or as_source(callee, args, {})
+    ):
+        return keywords["out"], args, {word: x for word, x in keywords.items() if word != "out"}
+    return None
+
+
+def store_result(cx: Context, out: Any, result: Any) -> Any:
+    if out is None:
+        return result
+    if not isinstance(out, Array):
+        raise KernelError(f"`out` must be an array, not {describe(out)}.", "Assign the result instead.")
+    ufuncs.update(cx, out, lambda _, new: new, cx.lift(result))
+    return out
+
+
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls anything that is not compiled from its source."""
     if isinstance(callee, Method) and callee.name in METHODS:
-        rules = METHODS | sliced.METHODS if is_ragged(callee.owner) else METHODS
-        return _invoke(cx, callee.name, rules[callee.name], [callee.owner, *args], keywords)
+        return _invoke(cx, callee.name, METHODS[callee.name], [callee.owner, *args], keywords)
     if (rule := _find(callee)) is not None:
-        if _is_listed(callee) and any(map(is_ragged, args)):
-            rule = sliced.FUNCTIONS.get(callee, rule)
+        if callee is np.concatenate and _has_lengths(args, keywords):
+            rule = selection.concatenate
         return _invoke(cx, callee, rule, args, keywords)
     refused.check(callee, args, keywords)
     return traced.call(cx, callee, args, keywords)
@@ -199,7 +265,7 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
             return _flat(cx, ndarrays.as_array(cx, owner))
         if name == "mT":
             return FUNCTIONS[np.matrix_transpose](cx, owner)
-        if name in METHODS or name == "at":
+        if name in METHODS or name in prelude.METHODS or name == "at":
             return Method(name, owner)
     if isinstance(owner, Deferred) and owner.function is operator.getitem:  # as in x.at[i].set
         return Deferred(getattr, (owner, name), {})

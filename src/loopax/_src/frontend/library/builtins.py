@@ -168,7 +168,7 @@ def _extreme(name: str, cx: Context, first: Any, *rest: Any) -> Any:
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
-        if not all(isinstance(c, type) and issubclass(c, tuple | list | dict | str) for c in wanted):
+        if not all(isinstance(c, type) and issubclass(c, tuple | list | dict | str | slice) for c in wanted):
             raise KernelError("A run-time value has no Python class.", "Test x.ndim or x.dtype.")
     return run_static(isinstance, x, classes)
 
@@ -201,13 +201,14 @@ FUNCTIONS: dict[Hashable, Rule] = {
     tuple: lambda cx, x=(): tuple(iteration.unroll(cx, x)),
     list: lambda cx, x=(): list(iteration.unroll(cx, x)),
     dict: lambda cx, *args, **keywords: run_static(dict, *args, **keywords),
+    slice: lambda cx, *parts: run_static(slice, *parts),
     isinstance: _isinstance,
     print: _print,
     breakpoint: _print,
     **{
         function: static_call(function)
         for function in (
-            *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str),
+            *(callable, chr, getattr, hasattr, issubclass, ord, repr, sorted, str),
             *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
             *(jnp.finfo, jnp.iinfo, jnp.issubdtype),
         )

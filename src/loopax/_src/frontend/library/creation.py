@@ -12,12 +12,22 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, pairs, reductions, scalars, ufuncs
-from loopax._src.frontend.arrays import lazy, maps, views
+from loopax._src.frontend import iteration, layouts, ndarrays, pairs, reductions, scalars, ufuncs
+from loopax._src.frontend.arrays import indices, lazy, lengths, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.layouts import Order
 from loopax._src.frontend.promotion import cast, inexact, kind_of
-from loopax._src.frontend.values import Array, Num, Shape, is_known, is_static, shape_of, static_int
+from loopax._src.frontend.values import (
+    Array,
+    Extent,
+    Num,
+    Shape,
+    describe,
+    is_known,
+    is_static,
+    most,
+    static_int,
+)
 
 Rule = Callable[..., Any]
 """Takes the context, then the arguments of the function that it stands for."""
@@ -44,17 +54,23 @@ def as_dtype(cx: Context, x: Any, default: DType | None = None) -> Any:
     return dtype
 
 
-def _shape(cx: Context, shape: Any, lowest: int = 0) -> Shape:
-    given = [cx.lift(size) for size in (shape if isinstance(shape, tuple | list) else (shape,))]
-    sizes = tuple(size for size in map(static_int, given) if size is not None and size >= lowest)
-    if len(sizes) == len(given):
-        return sizes
-    if is_static(given):
-        raise KernelError(f"{shape!r} is not a shape.", "Give integers that are not negative.")
-    raise KernelError(
-        "This shape is known only at run time, but shapes must be static.",
-        "Take it from an argument's shape, name the argument in static_argnames, or allocate an upper bound.",
-    )
+def _sizes(cx: Context, shape: Any) -> list[Any]:
+    given = iteration.unroll(cx, shape) if isinstance(shape, tuple | list | Array) else [cx.lift(shape)]
+    return [size if static_int(size) is None else static_int(size) for size in given]
+
+
+def _extent(cx: Context, size: Any) -> Extent:
+    if isinstance(size, Num) and dtypes.is_int(size.dtype):
+        return lengths.of(cx, size.value)
+    if not isinstance(size, int) or size < 0:
+        raise KernelError(
+            f"{describe(size).capitalize()} is not a length.", "Give integers that are not negative."
+        )
+    return size
+
+
+def _shape(cx: Context, shape: Any) -> Shape:
+    return lengths.affordable(cx, tuple(_extent(cx, size) for size in _sizes(cx, shape)))
 
 
 def as_number(cx: Context, x: int | float) -> Num:
@@ -83,12 +99,12 @@ def _full(cx: Context, shape: Shape, fill_value: Any, dtype: Any, order: Order |
 
 
 def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    if not _shape(cx, shape):
+    if not (shape := _shape(cx, shape)):
         raise KernelError(
             "A local array needs an axis: without one it would be a scalar, which `+=` does not share.",
             "Use a number, or an array of shape (1,).",
         )
-    return _full(cx, _shape(cx, shape), fill_value, dtype)
+    return _full(cx, shape, fill_value, dtype)
 
 
 def _full_like(cx: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
@@ -116,7 +132,7 @@ def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
 
 def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
     a = ndarrays.as_array(cx, _asarray(cx, a, dtype))
-    return views.reshape(cx, a, shape_of(a) or (1,)) if layouts.is_dense(a) else lazy.copy(cx, a)
+    return views.reshape(cx, a, a.shape or (1,)) if layouts.is_dense(a) else lazy.copy(cx, a)
 
 
 def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]) -> Array:
@@ -129,30 +145,68 @@ def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]
 
 
 def _affine(cx: Context, i: Any, start: Any, step: Any) -> Any:
-    return scalars.binary(cx, "add", scalars.binary(cx, "mul", i, step), start)
+    offset = scalars.binary(cx, "mul", i, step)
+    if dtypes.is_float(offset.dtype):  # fused with the sum, it would give other edges of bins than NumPy's
+        offset = scalars.apply(cx, "signed_like", kind_of(cx, offset), offset, offset)
+    return scalars.binary(cx, "add", offset, start)
 
 
 def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Array:
-    bounds = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = (x if isinstance(x, float) else _shape(cx, x, -(2**63))[0] for x in bounds)
-    count = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
-    dtype = as_dtype(cx, dtype, scalars.common(cx, start, stop, step).dtype)
+    start, stop, step = bounds = _sizes(cx, (0, start, step) if stop is None else (start, stop, step))
+    kind = scalars.common(cx, *bounds)
+    dtype = as_dtype(cx, dtype, kind.dtype if dtypes.is_float(kind.dtype) else _wide_int(cx, kind.dtype))
+    if is_static(bounds):
+        count: Any = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
+    else:
+        count = _extent(cx, _count_steps(cx, start, stop, step))
     if dtypes.is_int(dtype):  # NumPy converts the first two elements, and goes on by their difference
-        start, step = int(start), int(start + step) - int(start)
-    return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, step))
+        second = scalars.binary(cx, "add", *(_as_python(cx, x) for x in (start, step)))
+        start, second = (
+            int(x) if is_static(x) else convert(cx, x, _wide_int(cx, dtype)) for x in (start, second)
+        )
+        step = step if dtypes.is_int(kind.dtype) else scalars.binary(cx, "sub", second, start)
+    return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, _as_python(cx, step)))
 
 
-def _linspace(cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Array:
-    (count,) = _shape(cx, num)
+def _wide_int(cx: Context, dtype: DType) -> DType:
+    return cx.int if dtypes.holds(cx.int, *dtypes.bounds(dtype)) else dtypes.INT64
+
+
+def _as_python(cx: Context, x: Any) -> Any:
+    """An integer that no longer wraps at its own width."""
+    is_int = isinstance(x, Num) and dtypes.is_int(x.dtype)
+    return Num(cast(cx, x, _wide_int(cx, x.dtype)), weak=True) if is_int else x
+
+
+def _count_steps(cx: Context, *bounds: Any) -> Num:
+    start, stop, step = (_as_python(cx, x) for x in bounds)
+    cx.b.check(scalars.truth(cx, step), ir.Failure("ZeroDivisionError", ("the step of arange is zero",)))
+    span = stop if isinstance(start, int) and start == 0 else scalars.binary(cx, "sub", stop, start)
+    if dtypes.is_float(scalars.common(cx, *bounds).dtype):
+        ratio = scalars.binary(cx, "truediv", span, step)
+        span = Num(cast(cx, scalars.apply(cx, "ceil", kind_of(cx, ratio), ratio), dtypes.INT64))
+    elif static_int(step) != 1:
+        span = scalars.unary(cx, "neg", scalars.binary(cx, "floordiv", scalars.unary(cx, "neg", span), step))
+    return scalars.extreme(cx, "max", span, 0)
+
+
+def _linspace(
+    cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Array:
+    shape = _shape(cx, [num])
+    last = scalars.binary(cx, "sub", ndarrays.size(cx, shape), bool(endpoint))
     length = scalars.apply(cx, "sub", inexact(cx, scalars.common(cx, start, stop)), stop, start)
-    step = scalars.binary(cx, "truediv", length, max(count - endpoint, 1))
+    divisor = scalars.extreme(cx, "max", last, 1)
+    step = scalars.binary(cx, "truediv", length, divisor)
+    dtype = as_dtype(cx, dtype, kind_of(cx, step).dtype)
 
     def entry(i: Num) -> Any:
-        is_end = scalars.binary(cx, "eq", i, count - 1).value if endpoint and count > 1 else ir.FALSE
+        is_end = scalars.binary(cx, "eq", i, divisor).value if endpoint else ir.FALSE
         x = _affine(cx, i, start, step)
-        return Num(cx.b.op("select", is_end, cast(cx, stop, x.dtype), x.value))
+        value = cx.b.op("select", is_end, cast(cx, stop, x.dtype), x.value)
+        return Num(cx.b.op("floor", value) if dtypes.is_int(dtype) else value)
 
-    return _tabulate(cx, (count,), kind_of(cx, step).dtype, entry)
+    return _tabulate(cx, shape, dtype, entry)
 
 
 def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
@@ -163,18 +217,52 @@ def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> A
 
 
 def _reshape(cx: Context, a: Any, shape: Any, *more: Any) -> Any:
-    a, wanted = ndarrays.as_array(cx, a), _shape(cx, (shape, *more) if more else shape, -1)
-    shape = run_static(np.broadcast_to(np.int8(0), shape_of(a)).reshape, wanted).shape
+    a, sizes = ndarrays.as_array(cx, a), _sizes(cx, (shape, *more) if more else shape)
+    if is_known(a.shape) and is_static(sizes):
+        shape = run_static(np.broadcast_to(np.int8(0), a.shape).reshape, sizes).shape
+    else:
+        shape = _fitting_shape(cx, lengths.product(cx, a.shape), sizes)
     return ndarrays.settle(cx, ndarrays.reshape(cx, a, shape))
 
 
+def _fitting_shape(cx: Context, size: Extent, sizes: list[Any]) -> Shape:
+    """`sizes`, with what -1 stands for. The item fails unless the shape has `size` elements."""
+    free = [axis for axis, n in enumerate(sizes) if isinstance(n, int) and n == -1][:1]
+    shape = [_extent(cx, n) for axis, n in enumerate(sizes) if axis not in free]
+    if free and all(n == 1 for n in shape):
+        return (*shape[: free[0]], size, *shape[free[0] :])
+    if free:
+        rest = lengths.product(cx, tuple(shape))
+        cx.b.check(
+            indices.test(cx, "ne", rest, 0), ir.Failure("ValueError", ("cannot reshape with -1 beside 0",))
+        )
+        bound = (
+            most(size) // max(rest, 1)
+            if isinstance(rest, int) and not layouts.is_packed((size,))
+            else most(size)
+        )
+        shape.insert(
+            free[0], indices.extent(indices.op(cx, "floordiv", *map(indices.count, (size, rest))), bound)
+        )
+    failure = ir.Failure("ValueError", ("cannot reshape an array of size ", " into a shape of size ", ""))
+    indices.require_equal(cx, size, lengths.product(cx, tuple(shape)), failure)
+    return lengths.affordable(cx, tuple(shape))
+
+
 def _ravel(cx: Context, a: Any) -> Any:
-    return _reshape(cx, _contiguous(cx, a), -1)
+    a = ndarrays.as_array(cx, a)
+    return _reshape(cx, _contiguous(cx, a) if is_known(a.shape[1:]) else a, -1)
+
+
+def _flatten(cx: Context, a: Any) -> Array:
+    return views.flat(cx, lazy.copy(cx, ndarrays.as_array(cx, a)))
 
 
 def _transpose(cx: Context, a: Any, axes: Any = None, *more: Any) -> Any:
     a = ndarrays.as_array(cx, a)
-    order = range(len(a.shape))[::-1] if axes is None else _shape(cx, (axes, *more) if more else axes, -64)
+    order = range(len(a.shape))[::-1] if axes is None else _sizes(cx, (axes, *more) if more else axes)
+    if not is_static(order):
+        raise KernelError("The axes must be known at trace time.", "Write them as literals.")
     run_static(np.empty((0,) * len(a.shape)).transpose, order)
     return ndarrays.settle(cx, views.transpose(cx, a, order))
 
@@ -226,7 +314,7 @@ METHODS: dict[str, Rule] = {
     **_BOTH,
     "astype": convert,
     "copy": lambda cx, a: ndarrays.settle(cx, lazy.copy(cx, ndarrays.as_array(cx, a))),
-    "flatten": lambda cx, a: _reshape(cx, lazy.copy(cx, ndarrays.as_array(cx, a)), -1),
+    "flatten": _flatten,
     "fill": _fill,
     "view": _view,
 }
@@ -235,6 +323,7 @@ FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},
     np.zeros: _constant(0.0),
     np.empty: _constant(0.0),
+    np.ndarray: _constant(0.0),
     np.ones: _constant(1.0),
     np.full: _new,
     np.zeros_like: _constant_like(0),

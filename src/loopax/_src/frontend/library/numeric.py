@@ -15,7 +15,7 @@ from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import iteration, ndarrays, scalars, ufuncs
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.library import builtins, refused, rounding
+from loopax._src.frontend.library import builtins, rounding
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, unify
 from loopax._src.frontend.values import Num, is_static
@@ -219,9 +219,7 @@ def _clip(cx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
     return a if a_max is None else _extremum("min")(cx, a, a_max)
 
 
-def _where(cx: Context, condition: Any, x: Any = None, y: Any = None) -> Num:
-    if x is None and y is None:
-        refused.counted("where")
+def _where(cx: Context, condition: Any, x: Any, y: Any) -> Num:
     if dtypes.is_float((kind := _either(cx, x, y)).dtype):
         x = kind.number(cast(cx, x, kind.dtype))
     return scalars.choose(cx, scalars.truth(cx, condition), x, y)
@@ -241,6 +239,14 @@ def _square(cx: Context, x: Any) -> Num:
     return scalars.apply(
         cx, "mul", Kind(dtypes.INT8) if kind == Kind(BOOL) else scalars.common(cx, x, 0), x, x
     )
+
+
+def _bitwise_count(cx: Context, x: Any) -> Num:
+    dtype = kind_of(cx, x).dtype
+    if dtypes.is_float(dtype):
+        raise KernelError("`bitwise_count` takes integers.", "Convert the argument with int(...).")
+    size = cx.b.op("abs", cast(cx, x, dtypes.UINT8 if dtype == BOOL else dtype))
+    return Num(cx.b.convert(cx.b.op("popcount", size), dtypes.UINT8))
 
 
 def _fmod(cx: Context, x: Any, y: Any) -> Num:
@@ -346,6 +352,7 @@ UFUNCS: dict[str, Rule] = {
     "positive": lambda cx, x: scalars.unary(cx, "pos", x),
     "invert": lambda cx, x: scalars.unary(cx, "invert", _strong_bool(x)),
     "square": _square,
+    "bitwise_count": _bitwise_count,
     "minimum": _extremum("min"),
     "maximum": _extremum("max"),
     "fmin": _skipping_nan("min"),

@@ -1,7 +1,7 @@
 """Calls that tracing would quietly give another meaning."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +9,7 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend.values import is_static
 
 _RANDOM = ("random", "secrets", "uuid", "numpy.random")
-_COUNTED = ("nonzero", "flatnonzero", "argwhere", "unique")
 _OUTSIDE = ("time", "datetime", "os", "posix", "io", "sys", "logging", "warnings")
-
-
-def counted(name: str) -> NoReturn:
-    raise KernelError(
-        f"The length of what `{name}` gives is known only at run time, but shapes must be static.",
-        f"Use jnp.{name}(..., size=n) from jax.numpy, which pads to n. Or fill an array of the largest size "
-        "in a loop, and keep a count beside it.",
-    )
 
 
 def check(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -46,8 +37,6 @@ def check(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
         )
     if getattr(callee, "__module__", None) == "builtins":
         raise KernelError(f"Kernels cannot call `{name}`.", "Write it as a loop.")
-    if is_in("numpy") and name in _COUNTED and not is_static((args, keywords)):
-        counted(name)
     if is_in("numpy", "scipy", "math", "cmath") and not is_static((args, keywords)):
         raise KernelError(
             f"Kernels cannot call `{name}` from {module.partition('.')[0]} on run-time values.",

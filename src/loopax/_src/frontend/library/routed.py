@@ -1,6 +1,7 @@
 """NumPy's and cmath's functions that kernels compile through their `jax.numpy` twins, or as views."""
 
 import cmath
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,12 +17,12 @@ from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, numeric
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import inexact
-from loopax._src.frontend.values import Access, Array, Complex, is_static, shape_of, static_int
+from loopax._src.frontend.values import Access, Array, Complex, is_ragged, is_static, shape_of, static_int
 
 # Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
 _TWINS = {
-    1: """angle argsort average conj conjugate count_nonzero diff frexp median nanmax nanmean
-        nanmin nansum pad ptp repeat roll sort std tile trace tril triu var iscomplex isreal
+    1: """angle average conj conjugate count_nonzero diff frexp median nanmax nanmean
+        nanmin nansum pad ptp repeat roll std tile trace tril triu var iscomplex isreal
         linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
     2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
         searchsorted tensordot vdot linalg.solve""",
@@ -44,6 +45,12 @@ def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
     """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
 
     def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
+        if any(map(is_ragged, args)) and _is_elementwise(name):
+            return ufuncs.apply(
+                cx,
+                lambda *xs: rule(cx, *xs, **keywords),
+                *map(functools.partial(ndarrays.from_sequence, cx), args),
+            )
         words = [word for word in keywords if word in _ARRAY_KEYWORDS]
         given = [*args[:count], *map(keywords.get, words)]
         is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
@@ -56,6 +63,13 @@ def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
         )
 
     return rule
+
+
+def _is_elementwise(name: str) -> bool:
+    function = getattr(np, name, None)
+    if isinstance(function, np.ufunc):
+        return function.nout == 1 and function.signature is None
+    return name in ("angle", "isclose", "iscomplex", "isreal", "nan_to_num", "sinc", "where")
 
 
 def _ordered(cx: Context, name: str, given: Any, result: Any) -> Any:
@@ -124,6 +138,11 @@ def _running(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(a, axis, jnp.sum(a).dtype if dtype is None else dtype)
 
     return widening
+
+
+def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Every kind of sort is the stable one."""
+    return lambda a, axis=-1, kind=None, **options: function(a, axis, **options)
 
 
 def _convolve(a: Any, v: Any, mode: str = "full", *, late: bool = False) -> Any:
@@ -244,6 +263,8 @@ def _remainder(x: Any, y: Any) -> Any:
 _OTHERS: dict[Any, tuple[Callable[..., Any], int]] = {
     np.cumsum: (_running(jnp.cumsum), 1),
     np.cumprod: (_running(jnp.cumprod), 1),
+    np.sort: (_sorting(jnp.sort), 1),
+    np.argsort: (_sorting(jnp.argsort), 1),
     np.convolve: (_convolve, 2),
     np.correlate: (_correlate, 2),
     np.interp: (_interp, 3),
@@ -286,7 +307,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
 }
 
 
-def _sort(cx: Context, a: Any, axis: Any = -1) -> None:
+def _sort(cx: Context, a: Any, axis: Any = -1, kind: Any = None) -> None:
     ufuncs.check_writable(a := ndarrays.as_array(cx, a))
     ufuncs.assign(cx, a, FUNCTIONS[np.sort](cx, a, axis))
 

@@ -1,0 +1,142 @@
+"""Lengths that only the running kernel knows, and the room that is set aside for them.
+
+Note [Room]. A buffer has a static size, so every `Length` has a bound. Where arithmetic on shapes, counters
+and constants gives one, that is it. Otherwise the bound is a `Reserve`: so many elements are set aside for
+the whole array, its strides are computed at run time, and an item that asks for more fails. Only the elements
+in use are ever touched, so the rest costs addresses and no time.
+
+The bound is checked at run time in either case, so nothing here has to be exact.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loopax._src import ir
+from loopax._src.base import dtypes, limits
+from loopax._src.base.dtypes import INT64
+from loopax._src.frontend import layouts, pairs
+from loopax._src.frontend.arrays import indices
+from loopax._src.frontend.context import Context
+from loopax._src.frontend.values import Extent, Int, Length, Reserve, Shape, capacity, is_known, most
+
+Span = tuple[int, int]
+
+_DEEPEST = 8  # ops between a length and what bounds it
+
+
+def _corners(function: Callable[[int, int], int]) -> Callable[[Span, Span], Span]:
+    def rule(x: Span, y: Span) -> Span:
+        ends = [function(*corner) for corner in itertools.product(x, y)]
+        return min(ends), max(ends)
+
+    return rule
+
+
+_SPANS: dict[str, Callable[..., Span | None]] = {
+    **{kind: _corners(getattr(operator, kind)) for kind in ("add", "sub", "mul")},
+    "min": _corners(min),
+    "max": _corners(max),
+    "convert": lambda x: x,
+    "select": lambda _, x, y: (min(x[0], y[0]), max(x[1], y[1])),
+    "assume": lambda x, low, high: (max(x[0], low[0]), min(x[1], high[1])),
+    "floordiv": lambda x, y: (min(x[0], 0), x[1] // max(y[0], 1)) if min(x[0], y[0]) >= 0 else None,
+    "mod": lambda _, y: (0, y[1] - 1) if y[0] > 0 else None,
+}
+
+
+def _span(cx: Context, x: ir.Value, depth: int = 0) -> Span:
+    if isinstance(x, ir.Const):
+        return int(x.value), int(x.value)
+    if x in cx.spans:
+        return cx.spans[x]
+    if (n := cx.lengths.get(x)) and not isinstance(n.most, Reserve):
+        return 0, n.most
+    op = x.made_by(*_SPANS)
+    if op and depth < _DEEPEST and not dtypes.is_float(op.args[-1].dtype):
+        found = _SPANS[op.kind](*(_span(cx, arg, depth + 1) for arg in op.args))
+        if found and dtypes.holds(x.dtype, *found):
+            return found
+    return (0, 1) if x.dtype == dtypes.BOOL else dtypes.bounds(x.dtype)
+
+
+def of(cx: Context, n: ir.Value) -> Extent:
+    """An integer of any dtype, as the length of an axis. The item fails if it is negative or too large."""
+    cx.b.check(cx.b.op("le", 0, n), ir.Failure("ValueError", ("an array cannot have the length ", "")), n)
+    known = cx.lengths.get(n)
+    bound = known.most if known else max(_span(cx, n)[1], 0)
+    length = _within(cx, n, bound if bound <= limits.LARGEST_BOUND else Reserve(cx.reserve_size))
+    return known or length
+
+
+def _within(cx: Context, n: ir.Value, bound: int) -> Extent:
+    text = (
+        "an array of ",
+        f" elements passes the {bound:,} that are set aside for it; to get more, "
+        "state a bound on its length, as in np.zeros(min(n, 50_000_000)), or use static_argnames",
+    )
+    cx.b.check(cx.b.op("le", n, min(bound, dtypes.bounds(n.dtype)[1])), ir.Failure("MemoryError", text), n)
+    return indices.extent(indices.of(cx, n), bound)
+
+
+def _combined(cx: Context, kind: str, extents: Sequence[Extent], bound: int) -> Extent:
+    if is_known(extents):
+        return bound
+    if len(extents) == 1:
+        return extents[0]
+    b, reserves = cx.b, [most(n) for n in extents if isinstance(most(n), Reserve)]
+    result: ir.Value = ir.Const(INT64, kind == "mul")
+    for n in extents:  # it saturates where the next factor could overflow
+        result = b.op(kind, b.op("min", result, 2**32), b.convert(indices.value(cx, n), INT64))
+    if reserves or not dtypes.holds(cx.index, 0, bound):
+        return _within(cx, result, max(reserves, default=Reserve(cx.reserve_size)))
+    return indices.extent(indices.of(cx, result), bound)
+
+
+def total(cx: Context, extents: Sequence[Extent]) -> Extent:
+    return _combined(cx, "add", extents, sum(map(most, extents)))
+
+
+def product(cx: Context, shape: Shape) -> Extent:
+    """The number of elements."""
+    return _combined(cx, "mul", shape, capacity(shape))
+
+
+def affordable(cx: Context, shape: Shape) -> Shape:
+    """`shape`, with a reserve in place of bounds that are each modest, but whose product is not."""
+    if is_known(shape) or layouts.is_packed(shape) or capacity(shape) <= limits.LARGEST_BOUND:
+        return shape
+    reserve = Reserve(max(cx.reserve_size, *map(most, shape)))
+    return tuple(n if isinstance(n, int) else Length(n.value, reserve) for n in shape)
+
+
+def packed_strides(
+    cx: Context, shape: Shape, dtype: Any, order: layouts.Order | None = None
+) -> tuple[Int, ...]:
+    """The strides that leave no gap between elements."""
+    strides: list[Int] = [0] * len(shape)
+    step: Int = pairs.width(dtype)
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, indices.advance(cx, 0, indices.count(shape[axis]), step)
+    return tuple(strides)
+
+
+def strides(cx: Context, shape: Shape, dtype: Any, order: layouts.Order | None = None) -> tuple[Int, ...]:
+    """Those of a new array."""
+    if layouts.is_packed(shape):
+        return packed_strides(cx, shape, dtype, order)
+    return layouts.dense_strides(shape, dtype, order)
+
+
+def scalars_used(cx: Context, shape: Shape, dtype: Any, order: layouts.Order | None) -> ir.Value | None:
+    """How much of its buffer a new array takes, if that varies. The item fails unless the array fits."""
+    if is_known(shape):
+        return None
+    if layouts.is_packed(shape):
+        used = indices.advance(cx, 0, indices.count(product(cx, shape)), pairs.width(dtype))
+    else:
+        outer = order[0] if order else 0
+        step = layouts.dense_strides(shape, dtype, order)[outer]
+        used = indices.advance(cx, 0, indices.count(shape[outer]), step)
+    return None if isinstance(used, int) else used
