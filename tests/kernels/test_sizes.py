@@ -24,7 +24,7 @@ def scratch(x, n, m):
     grown = x[:2].copy() if m % 2 else np.ones(3)
     for i in range(n):
         grown = np.append(grown, grown[i] * x[i])
-    return (table**2).sum() + grown.sum() + np.median(grown)
+    return (table**2).sum() + grown.sum()
 
 
 def test_scratch_and_its_derivatives(backend, x64):

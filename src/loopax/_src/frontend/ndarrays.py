@@ -199,6 +199,6 @@ def check_result(x: Any) -> None:
     if is_ragged(x):
         raise KernelError(
             "The length of this result is known only at run time, but a result's shape must be static.",
-            "Give it one shape on every path. If its length depends on data, return an array of fixed length and "
-            "the count, and slice outside; jnp.nonzero and its kin pad to `size=n`.",
+            "Give it one shape on every path. If its length depends on data, return an array of fixed length "
+            "and the count, and slice outside; jnp.nonzero and its kin pad to `size=n`.",
         )
