@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.oracles import same
@@ -91,3 +92,23 @@ def test_a_million_segments():
         return p
 
     assert jax.grad(power)(1.0, 10**6) == 10**6
+
+
+def test_jax_checkpoint_is_honoured():
+    def stages(h):
+        return jax.lax.fori_loop(0, 20, lambda _, h: h + jnp.sin(h[::-1]) / 10, h)
+
+    def network(wrap):
+        block = wrap(stages)
+
+        def run(h):
+            for _ in range(30):
+                h = block(h)
+            return h.sum()
+
+        return run
+
+    plain, saving, x = network(lambda f: f), network(jax.checkpoint), np.linspace(0, 1, 500)
+    assert scratch(saving, x, platform="cpu") < scratch(plain, x, platform="cpu") / 8
+    want = jax.value_and_grad(lambda h: jax.lax.fori_loop(0, 30, lambda _, h: stages(h), h).sum())(x)
+    same(jax.value_and_grad(loopax.kernel(saving))(x), want, 1e-9, 1e-9)

@@ -163,7 +163,7 @@ def test_a_map_of_unknown_length_in_a_loop_is_taped(backend):
         return built.function(build, ((2000,), f64))(x, lengths)[0]
 
     x, lengths = rng.normal(size=2000), np.arange(50) % 4
-    assert not any(op.kinds for op in backward(ours, x).find(ir.Map))
+    assert any(op.body.has(ir.Push) for op in backward(ours, x).find(ir.Loop))
     same(*(jax.jit(jax.grad(lambda x, f=f: (f(x) ** 2).sum()))(x) for f in (ours, in_jax)), 1e-12, 1e-12)
 
 

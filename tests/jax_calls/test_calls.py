@@ -159,8 +159,6 @@ def test_kernels_inside_jax_functions_are_inlined():
     for found, expected in zip(jax.value_and_grad(outer)(X), jax.value_and_grad(helper)(X), strict=True):
         np.testing.assert_allclose(found, expected)
     assert len(loopax.inspect(outer, X)) == 1
-    with pytest.raises(loopax.KernelError, match="reverse mode inside"):
-        loopax.kernel(lambda x: jax.grad(power)(x, 2))(1.0)
 
 
 class Point(NamedTuple):

@@ -47,6 +47,9 @@ class Nesting:
         """The body of the nearest map around `x`, or of the program. It has a tape of its own."""
         return next((op.body for op in self.around(x) if isinstance(op, ir.Map)), self.body)
 
+    def written_outside(self, op: ir.Op) -> set[ir.Value]:
+        return {buffer for inner in op.inner() for buffer in inner.writes if self.sees(op, buffer)}
+
     def is_settled(self, buffer: ir.Value, reader: ir.Op) -> bool:
         """Whether nothing writes to `buffer` once `reader` has started."""
         if buffer not in self._last_writes:

@@ -23,3 +23,6 @@ CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**13)
 
 MAX_TAPE_BYTES = 2**30
 """A larger `tape_bytes` counts as this, for a thread's lanes together."""
+
+INNER_TAPE_BYTES = 2**24
+"""The budget of a gradient that is taken inside a kernel."""

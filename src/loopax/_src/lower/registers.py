@@ -51,6 +51,8 @@ class _Unroll(ir.Rewriter):
         is_forward = op.is_counted and not (isinstance(op, ir.Loop) and op.reverse)
         if not is_forward or not isinstance(count, ir.Const) or count.value > limits.SMALL:
             return False
+        if isinstance(op, ir.Map) and op.static_count == 1:  # it stands for `jax.checkpoint`
+            return False
         growth = (count.value - 1) * sum(1 for _ in op.inner())
         helps = any(
             a.buffer not in self.hopeless and not isinstance(a.index, ir.Const) for a in _accesses(op.body)

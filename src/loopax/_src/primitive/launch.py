@@ -47,11 +47,11 @@ class Launch:
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.program.name}_transposed"
-            if any(port.flipped for port in self.ports)
-            else self.program.name
-        )
+        return f"{self.program.name}_transposed" if self.is_transposed else self.program.name
+
+    @property
+    def is_transposed(self) -> bool:
+        return any(port.flipped for port in self.ports)
 
     @property
     def operands(self) -> list[Port]:
@@ -74,7 +74,7 @@ class Launch:
 
     def budget(self, platform: str) -> autodiff.Budget | None:
         """What reverse mode may keep for each item that is under way."""
-        if not any(port.flipped for port in self.ports):
+        if not self.is_transposed:
             return None
         is_gpu, items = platform == "cuda", math.prod(self.sizes)
         shared, most = limits.GPU_TAPES if is_gpu else limits.CPU_TAPES
@@ -89,6 +89,12 @@ class Launch:
     def runnable(self, platform: str) -> ir.Program:
         budget = self.budget(platform)
         return _laid_out(self.swept(), budget) if budget else self.swept()
+
+    def inlined(self) -> ir.Program:
+        """A transposed launch's program for use inside another kernel, with a parameter for each port."""
+        size = min(self.tape_bytes or limits.INNER_TAPE_BYTES, limits.INNER_TAPE_BYTES)
+        budget = autodiff.Budget(size, min(size, limits.INNER_TAPE_BYTES // 256), False, is_frugal=True)
+        return autodiff.as_traced(_laid_out(self.swept(), budget))
 
 
 @functools.lru_cache(maxsize=128)
@@ -107,5 +113,7 @@ def _swept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.
         program = ir.prune(lower.promote(plain))  # the buffers of those calls become registers
     if flipped:
         program = autodiff.transpose(program, flipped, _prepare_rule)
+    else:  # a map that runs once only marks a call for reverse mode to run again
+        program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
     autodiff.check_runnable(program)
     return program

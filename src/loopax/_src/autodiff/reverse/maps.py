@@ -21,7 +21,8 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
             seeds.append((term, ct, b.convert(sweep.primals[search], count.dtype) if is_pick else None))
             sweep.give(cts, init, b.op("select", b.op("lt", 0, count), 0, ct) if is_pick else ct)
     winners = {winner for _, _, winner in seeds}
-    sole = winners.pop() if len(winners) == 1 and not _writes_outside(sweep, op) else None
+    has_writes = any(map(sweep.parts.is_swept, sweep.nesting.written_outside(op)))
+    sole = winners.pop() if len(winners) == 1 and not has_writes else None  # only its iteration is reversed
 
     with b.inside() as backward:
         sweep.primals.enter(op.body, backward)
@@ -50,8 +51,3 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
         inner, stencils.emit(b, scope.finish(totals), top if is_outermost else None), strict=True
     ):
         sweep.give(cts, x, ct)
-
-
-def _writes_outside(sweep: Sweep, op: ir.Map) -> bool:
-    written = {buffer for inner in op.inner() for buffer in inner.writes if sweep.parts.is_swept(buffer)}
-    return any(sweep.nesting.sees(op, buffer) for buffer in written)

@@ -28,8 +28,6 @@ class _Normalise(ir.Rewriter):
 
     def _is_unfit(self, op: ir.Op) -> bool:
         match op:
-            case ir.Loop():
-                return op.reverse
             case ir.Copy():
                 return op.target in self.parts.residuals
             case ir.Product():
@@ -46,7 +44,7 @@ class _Normalise(ir.Rewriter):
         Only the backward sweep uses its index, so the checks that it passes over have been made by then.
         """
         loads = [x for x in op.body.ops if isinstance(x, ir.Load) and x.buffer in self.parts.linear]
-        if not loads or op.most == 1 or (isinstance(op, ir.Loop) and op.reverse):
+        if not loads or op.most == 1:
             return
         fixed: dict[ir.Value, ir.Op] = {}
 
@@ -68,8 +66,6 @@ class _Normalise(ir.Rewriter):
         if isinstance(op, ir.Repeat) and op in self.hoisted:
             self._hoist(op)
         match op:
-            case ir.Loop() if op in self.chosen:
-                return self._count_up(op)
             case ir.Copy() if op in self.chosen:
                 return ir.expand.copy_as_map(b, self[op.target], self[op.source], op.start)
             case ir.Product() if op in self.chosen:
@@ -88,14 +84,6 @@ class _Normalise(ir.Rewriter):
             lambda: [ir.Const(x.result.dtype, 0) for x in loads],
         )
         self.bind((x.result for x in loads), found)
-
-    def _count_up(self, op: ir.Loop) -> list[ir.Value]:
-        b, count = self.b, self[op.count]
-
-        def step(i: ir.Value, carries: list[ir.Value]) -> list[ir.Value]:
-            return self.block(op.body, b.op("sub", b.op("sub", count, 1), i), *carries)
-
-        return b.loop(count, ir.TRUE, self.values(op.inits), step, bound=op.bound, origin=op.origin)
 
     def _product(self, old: ir.Product) -> None:
         """The backward sweep reads a copy of a factor that changes later. If its size is unknown, maps do."""

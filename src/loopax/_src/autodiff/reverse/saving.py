@@ -11,6 +11,7 @@ The result of a long inner reduction is stored in the first way too, so that it 
 """
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -54,11 +55,40 @@ def save_for_maps(parts: Parts) -> tuple[Parts, Saves]:
         serial = {op for op, plan in plans.items() if plan is None}
         if not serial:
             break
-        parts = parts.of(ir.expand.serialize(parts.program, serial.__contains__))
+        parts = parts.of(_as_loops(parts, serial))
     rewriter = _Save(
         parts, {op: plan for op, plan in plans.items() if plan and (plan.values or plan.windows)}
     )
     return parts.of(rewriter.run(parts.program)) if rewriter.plans else parts, rewriter.saves
+
+
+def _as_loops(parts: Parts, chosen: set[ir.Map]) -> ir.Program:
+    """A sum must keep its order only if it is nonlinear, and its blocks take much code."""
+    rewriter = _Loops(parts, chosen)
+    program = rewriter.run(parts.program)
+    return ir.prune(ir.expand.serialize(program, rewriter.left.__contains__))
+
+
+class _Loops(ir.Rewriter):
+    def __init__(self, parts: Parts, chosen: set[ir.Map]) -> None:
+        super().__init__()
+        self.linear, self.nesting, self.chosen = parts.linear, parts.nesting, chosen
+        self.left: set[ir.Op] = set()
+
+    def map(self, op: ir.Map) -> list[ir.Value]:
+        if op not in self.chosen:
+            return super().map(op)
+        sums = [r.result for r in op.reductions if ir.reductions.rounds(r.kind, r.result.dtype)]
+        fixed = {x: x for x in sums if x not in self.linear and op.width != 1}
+        if fixed:
+            found = dict(zip(op.results, super().map(op), strict=True))
+            if self.nesting.written_outside(op):  # so it cannot run twice
+                self.left.update(self.b.scope.ops[-1:])
+                return list(found.values())
+            fixed = {x: found[x] for x in fixed}
+        in_order, terms = dataclasses.replace(op, width=1), functools.partial(self.block, op.body)
+        results = ir.expand.as_loop(self.b, in_order, self[op.count], self.values(op.inits), terms)
+        return [fixed.get(old, new) for old, new in zip(op.results, results, strict=True)]
 
 
 def _capacity(repeats: Iterable[ir.Repeat]) -> float:

@@ -18,6 +18,7 @@ FEWEST_SLOTS = 8
 _MOST_SLOTS = 128
 _SHORT_SEGMENT_BYTES = 2**16  # a shorter one saves no cache misses
 _LARGE_STATE_BYTES = 2**12
+_FRUGAL_TRIPS = 200
 
 
 class Budget(NamedTuple):
@@ -26,6 +27,8 @@ class Budget(NamedTuple):
     item: int
     iteration: int  # of a map
     has_stack: bool  # without one, records go to arrays, and the result is an ordinary program
+    # A loop with no bound takes little of it. A further derivative would pay for the room that goes unused.
+    is_frugal: bool = False
 
 
 class Segments(NamedTuple):
@@ -110,6 +113,8 @@ class Plan:
             and self._total(op) <= budget + FEWEST_SLOTS * arrays
         ):
             return _Bytes(self._total(op))  # checkpoints would take more
+        if self.budget.is_frugal and op.most is None:
+            budget = min(budget, _FRUGAL_TRIPS * (self._needs(op.body, likely=True) + state_bytes))
         most, third, likely = op.most or math.inf, budget / 3, self._needs(op.body, likely=True)
         allowed = max(budget / most / 2, min(max(2 * likely, math.sqrt(budget * likely) / 4), third))
         inner = self._share(op.body, allowed)

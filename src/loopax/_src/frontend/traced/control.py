@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from loopax._src import ir
 from loopax._src.base import jaxprs, limits
 from loopax._src.frontend import pairs
@@ -125,6 +127,27 @@ def _high_level(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     return interpreter.inline(cx, jaxprs.expand_high_level(e.eqn), *xs)
 
 
+def _checkpoint(cx: Context, e: Equation, *xs: Array) -> list[Array]:
+    """A map with one iteration, which reverse mode runs again. It always recomputes scalar arithmetic."""
+    equations = e["jaxpr"].eqns
+    is_small = all(getattr(x.aval, "size", 1) <= limits.SMALL for eqn in equations for x in eqn.outvars)
+    if is_small and not any(_has_loop(eqn) for eqn in equations):
+        return interpreter.run(cx, e["jaxpr"], xs, e.spare)
+    results = [lazy.new(cx, dtype_of(aval), aval.shape) for aval in e.avals]
+
+    def run(_: object) -> None:
+        for result, x in zip(results, interpreter.run(cx, e["jaxpr"], xs), strict=True):
+            lazy.fill(cx, result, x)
+
+    loops.map_(cx, 1, run)
+    return results
+
+
+def _has_loop(equation: Any) -> bool:
+    inner = (eqn for jaxpr in jaxprs_in_params(equation.params) for eqn in jaxpr.eqns)
+    return equation.primitive.name in ("scan", "while", "loopax") or any(map(_has_loop, inner))
+
+
 RULES: dict[str, Rule] = {
     "cond": _cond,
     "platform_index": _platform,
@@ -132,7 +155,7 @@ RULES: dict[str, Rule] = {
     "scan": _scan,
     "call_hi_primitive": _high_level,
     "jit": _call("jaxpr"),
-    "remat2": _call("jaxpr"),
+    "remat2": _checkpoint,
     "closed_call": _call("call_jaxpr"),
     "eval_jaxpr": _call("call_jaxpr"),
     "custom_jvp_call": _call("call_jaxpr"),

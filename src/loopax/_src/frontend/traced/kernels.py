@@ -3,9 +3,8 @@
 import functools
 
 from loopax._src import ir
-from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts
-from loopax._src.frontend.arrays import elements, indices, lazy, loops, views
+from loopax._src.frontend.arrays import elements, indices, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import custom
 from loopax._src.frontend.traced.equation import Equation, Rule
@@ -18,32 +17,45 @@ def _item(cx: Context, a: Array, layout: ir.Layout, place: Index) -> Array:
 
 def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     launch = e["launch"]
-    program = launch.program
-    if any(port.flipped for port in launch.ports):
-        raise KernelError(
-            f"The kernel `{program.name}` is differentiated in reverse mode inside another kernel.",
-            "Use jax.jvp or jax.jacfwd here, or differentiate an undecorated JAX function.",
-        )
-    results = [lazy.new(cx, aval.dtype, aval.shape, zeroed=True) for aval in e.avals]
+    program = launch.inlined() if launch.is_transposed else launch.program
+    params = program.params if launch.is_transposed else [port.param for port in launch.ports]
+    own_params = dict(zip(launch.ports, params, strict=True))
+    by_port = {
+        port: lazy.new(cx, own_params[port].dtype, aval.shape, zeroed=True)
+        for port, aval in zip(launch.results, e.avals, strict=True)
+    }
+    # Items only add to the gradient of an input, so they can share one that belongs to all of them.
+    direct = {port: x for port, x in by_port.items() if port.flipped and x.shape == port.layout.shape}
     add = functools.partial(elements.combine, cx.b, "add")
 
     def run(place: Index) -> None:
         operands = zip(launch.operands, xs, strict=True)
-        buffers = {port.param: custom.buffer_of(cx, _item(cx, x, port.layout, place)) for port, x in operands}
+        buffers = {
+            own_params[port]: custom.buffer_of(cx, _item(cx, x, port.layout, place)) for port, x in operands
+        }
+        for port, result in direct.items():
+            buffers[own_params[port]] = lazy.buffer_of(cx, result)
         for param in program.params:
             if param not in buffers:
                 buffers[param] = cx.b.alloc(param.dtype, param.buffer.size, zeroed=True)
         own = zip(place[len(place) - len(program.indices) :], program.indices, strict=True)
         position = (cx.b.convert(indices.value(cx, i), index.dtype) for i, index in own)
         ir.splice(cx.b, program, [*(buffers[param] for param in program.params), *position])
-        for port, result in zip(launch.results, results, strict=True):
-            buffer, target = buffers[port.param], _item(cx, result, port.layout, place)
+        for port, result in by_port.items():
+            if port in direct:
+                continue
+            buffer, target = buffers[own_params[port]], _item(cx, result, port.layout, place)
             item = layouts.whole(buffer, cx.b.scope, port.layout.shape, buffer.dtype, Access.FROZEN)
             lazy.fill(cx, target, item, add if port.layout.is_shared else None)
 
     is_summed = any(port.layout.is_shared for port in launch.results)
     (loops.in_order if is_summed else loops.each)(cx, launch.sizes, run)
-    return results
+    return [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=True)]
 
 
-RULES: dict[str, Rule] = {"loopax": _launch}
+def _loses_rules(e: Equation) -> bool:
+    """Transposing a program inlines the calls that have a derivative rule of their own."""
+    return e["launch"].is_transposed and e["launch"].program.body.has(ir.Custom)
+
+
+RULES: dict[str, Rule] = {"loopax": custom.keeping_derivative(_launch, _loses_rules)}
