@@ -37,7 +37,7 @@ class GpuStandIn:
 _SETTINGS = {
     "scalar": {"lanes": 1, "spread": ir.Spreading()},
     "simd": {"lanes": 16, "spread": ir.Spreading(lanes=16, threads=True)},
-    "ptx": {"gpu_stand_in": GpuStandIn},
+    "ptx": {"gpu_stand_in": GpuStandIn, "stages": 1},
     "gpu": {},
 }
 NAMES = [name for name in _SETTINGS if name != "gpu" or jax.default_backend() == "gpu"]

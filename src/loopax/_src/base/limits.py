@@ -26,3 +26,6 @@ MAX_TAPE_BYTES = 2**30
 
 INNER_TAPE_BYTES = 2**24
 """The budget of a gradient that is taken inside a kernel."""
+
+MOST_GPU_ARRAYS = 500
+"""In one launch, where a result counts twice. A kernel's parameters may take 4 KiB."""

@@ -12,6 +12,7 @@ class Settings:
     lanes: int | None = None
     # An `ir.Spreading` for every map that can take it, however small, in a launch that has one lane.
     spread: Any = None
+    stages: int = 0  # so many maps of a GPU launch with few items get threads, however small
     verify: bool = False  # the IR is checked after every pass
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
     gpu_stand_in: Any = None

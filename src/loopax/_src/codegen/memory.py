@@ -17,7 +17,7 @@ from loopax._src import ir
 from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, constant
-from loopax._src.codegen import rows, scalar, vectors
+from loopax._src.codegen import atomics, rows, scalar, vectors
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.scratch import local_bytes
 from loopax._src.codegen.vectors import Mask, where
@@ -319,7 +319,7 @@ class Memory:
 
         def one(pointer: ll.Value, raw: ll.Value) -> None:
             if combine and self.frame.machine.gpu and self.schedule.modes[buffer] == abi.SUMMED:
-                b.atomic_rmw("add" if isinstance(element, ll.IntType) else "fadd", pointer, raw, "monotonic")
+                atomics.update(b, pointer, raw, combine, dtype)
             else:
                 vectors.store(b, pointer, updated(functools.partial(vectors.load, b, pointer, element), raw))
 

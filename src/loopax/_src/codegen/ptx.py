@@ -10,7 +10,7 @@ from llvmlite import binding
 from llvmlite import ir as ll
 
 from loopax._src import ir
-from loopax._src.base import llvm
+from loopax._src.base import limits, llvm
 from loopax._src.base.errors import KernelError
 from loopax._src.base.llvm import I8, I32, I64, PTR
 from loopax._src.codegen import group
@@ -23,7 +23,6 @@ _BLOCK = 128
 _MOST_BLOCKS = 2**15
 _MOST_BLOCKS_WITH_SUMS = 2**11  # each warp ends with atomics on the same few addresses
 _SCRATCH_BUDGET = 2**30
-_MOST_ARRAYS = 500  # parameters may take 4 KiB
 _ENTRY = "loopax_entry"
 
 
@@ -41,9 +40,9 @@ class GpuCode(NamedTuple):
 
 def emit(schedule: ir.Schedule, items: int | None) -> GpuCode:
     """`items` only sizes the launch: the code is right for any number."""
-    if (count := len(schedule.layouts) + len(schedule.modes)) > _MOST_ARRAYS:
+    if (count := len(schedule.layouts) + len(schedule.modes)) > limits.MOST_GPU_ARRAYS:
         raise KernelError(
-            f"A launch on a GPU has room for {_MOST_ARRAYS} arrays, where a result counts twice. "
+            f"A launch on a GPU has room for {limits.MOST_GPU_ARRAYS} arrays, where a result counts twice. "
             f"This one has {count}.",
             "Stack the leaves of its pytrees into fewer arrays.",
             schedule.program.location,

@@ -1,7 +1,7 @@
 """IR to IR: what makes a traced program simple, and what fits it to a launch."""
 
 from loopax._src.lower.failures import flag_layout
-from loopax._src.lower.pipeline import Target, prepare, schedule
+from loopax._src.lower.pipeline import Target, before_stages, prepare, schedule, schedule_stage
 from loopax._src.lower.registers import promote
 
-__all__ = ["Target", "flag_layout", "prepare", "promote", "schedule"]
+__all__ = ["Target", "before_stages", "flag_layout", "prepare", "promote", "schedule", "schedule_stage"]

@@ -88,15 +88,7 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or max(counts) >= 2**31 - _MANY
-    program = _run(
-        program,
-        Stage.RUNNABLE,
-        functools.partial(reduce_in_bands, floats=False),
-        fuse_maps,
-        promote,
-        functools.partial(flatten, floats=True),
-        ir.prune,
-    )
+    program = _simplified(_run(program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False)))
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
     program = _run(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)
@@ -118,6 +110,46 @@ def schedule(
         )
     plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
+
+
+def _simplified(program: ir.Program) -> ir.Program:
+    return _run(
+        program, Stage.RUNNABLE, fuse_maps, promote, functools.partial(flatten, floats=True), ir.prune
+    )
+
+
+def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, Placement]:
+    """Readies a program to be split, as Note [Stages] says. Also tells how its outputs start."""
+    program = skip_zeroing(_simplified(program))
+    placement = Placement(program, dict(zip(program.params, layouts, strict=True)), None, 1, gpu=False)
+    in_blocks = functools.partial(serial.in_blocks, for_threads=True)
+    return _run(program, Stage.RUNNABLE, placement.run, promote, in_blocks, ir.prune), placement
+
+
+def schedule_stage(
+    program: ir.Program,
+    layouts: dict[ir.Value, ir.Layout],
+    sizes: tuple[int, ...],
+    axis: int | None,
+    modes: dict[ir.Value, int],
+    flags: tuple[ir.Value, ...],
+) -> ir.Schedule:
+    """A stage is one GPU thread's work. It may read its outputs, so they stay where they are."""
+    program = _run(program, Stage.SCHEDULED, serial.Serial().run, promote, ir.prune)
+    counts = [math.prod(sizes), *(math.prod(layout.full_shape(sizes)) for layout in layouts.values())]
+    wide = max(counts) >= 2**31 - _MANY
+    return ir.Schedule(
+        program,
+        layouts=layouts,
+        sizes=sizes,
+        axis=axis,
+        lanes=1,
+        mask_bits=1,
+        wide=wide,
+        modes=modes,
+        partials=(),
+        flags=flags,
+    )
 
 
 def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:

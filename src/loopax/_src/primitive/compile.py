@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Hashable
 
-from loopax._src import ir, lower
+from loopax._src import ir, lower, stages
 from loopax._src.base import settings
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
@@ -25,6 +25,17 @@ def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedul
     return lower.schedule(launch.runnable(platform), layouts, launch.sizes, target, launch.on_error)
 
 
+def staged(launch: Launch) -> stages.Staged | None:
+    """The stages of a launch on a GPU, if it has any."""
+    return _staged(launch, settings.current())
+
+
+@functools.lru_cache(maxsize=128)
+def _staged(launch: Launch, _: settings.Settings) -> stages.Staged | None:
+    layouts = [port.layout for port in launch.ports]
+    return stages.plan(launch.runnable("cuda"), layouts, launch.sizes)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Planned:
     """A schedule, compared by what it was made from and by what the batch's size decided."""
@@ -36,7 +47,8 @@ class _Planned:
 def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
     # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
     decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks)
-    key = (dataclasses.replace(launch, sizes=()), launch.budget("cpu"), settings.current(), decisions)
+    budgets = launch.budget("cpu"), launch.budget("cuda")
+    key = (dataclasses.replace(launch, sizes=()), budgets, settings.current(), decisions)
     return _Planned(key, plan)
 
 
@@ -49,7 +61,11 @@ def gpu_code(launch: Launch, plan: ir.Schedule) -> ptx.GpuCode:
     return _generate_ptx(_planned(launch, plan), items if isinstance(items, int) else None)
 
 
-@functools.lru_cache(maxsize=128)
+def stage_code(plan: ir.Schedule) -> ptx.GpuCode:
+    return _generate_ptx(_Planned(plan.program, plan), math.prod(size or 0 for size in plan.sizes))
+
+
+@functools.lru_cache(maxsize=512)
 def _generate_ptx(planned: _Planned, items: int | None) -> ptx.GpuCode:
     return ptx.emit(planned.plan, items)
 

@@ -15,7 +15,7 @@ from loopax._src import ir
 from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen.scratch import thread_bytes
-from loopax._src.primitive import compile
+from loopax._src.primitive import compile, gpu_report
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.rules import launch_p
 from loopax._src.runtime import cpu
@@ -38,6 +38,7 @@ class LaunchReport:
     ir: str = dataclasses.field(repr=False)
     llvm: str = dataclasses.field(repr=False)
     _assemble: Callable[[], str] = dataclasses.field(repr=False)
+    _notes: tuple[str, ...] = dataclasses.field(repr=False, default=())
 
     @functools.cached_property
     def assembly(self) -> str:
@@ -48,7 +49,9 @@ class LaunchReport:
         lanes = f"{self.lanes} lane{'s' * (self.lanes > 1)}"
         scratch = f"{self.scratch_bytes:,} bytes of scratch"
         head = f"{self.name} over {self.shape} on {self.platform}: {lanes}, {scratch}"
-        return "\n".join([head, *(f"  check: {check}" for check in self.checks or ["none remain"])])
+        return "\n".join(
+            [head, *self._notes, *(f"  check: {check}" for check in self.checks or ["none remain"])]
+        )
 
     def __str__(self) -> str:
         return f"{self._summary()}\n\n{self.ir}"
@@ -116,17 +119,11 @@ def _reports(jaxpr: Any, platform: str) -> Iterator[LaunchReport]:
 
 
 def _report(launch: Launch, platform: str) -> LaunchReport:
-    plan = compile.schedule(launch, platform)
     if platform == "cuda":
-        gpu_code = compile.gpu_code(launch, plan)
-        llvm_ir, scratch_bytes, assemble = gpu_code.llvm_ir, gpu_code.scratch_bytes, lambda: gpu_code.ptx
-    else:
-        code = cpu_codegen.emit(plan)
-        llvm_ir, scratch_bytes, assemble = (
-            code.llvm_ir,
-            thread_bytes(plan),
-            lambda: cpu.assembly(compile.cpu_payload(plan, code)),
-        )
+        return LaunchReport(launch.name, platform, launch.sizes, 1, **gpu_report.fields(launch))
+    plan = compile.schedule(launch, platform)
+    code = cpu_codegen.emit(plan)
+    llvm_ir, scratch_bytes = code.llvm_ir, thread_bytes(plan)
     checks = tuple(compile.describe_checks(plan.program))
     return LaunchReport(
         launch.name,
@@ -137,5 +134,5 @@ def _report(launch: Launch, platform: str) -> LaunchReport:
         checks,
         ir.show(plan.program),
         llvm_ir,
-        assemble,
+        lambda: cpu.assembly(compile.cpu_payload(plan, code)),
     )

@@ -1,0 +1,181 @@
+"""Launches that are split into stages, on the CUDA plan and on a GPU where there is one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import backends, built, gpu_free
+
+import loopax
+from loopax._src import ir
+from loopax._src.base import settings
+
+f32, i32 = np.dtype(np.float32), np.dtype(np.int32)
+
+
+@pytest.fixture(params=[name for name in backends.NAMES if name in ("ptx", "gpu")], autouse=True)
+def by_cost(request):
+    with backends.use(request.param), settings.override(stages=0):
+        yield
+
+
+def summary(f, *args):
+    (launch,) = loopax.inspect(f, *args, platform="cuda")
+    return str(launch).partition("\n\n")[0]
+
+
+def threads(f, *args):
+    found = re.findall(r"stage: (a single|[\d,]+)", summary(f, *args))
+    return [1 if count == "a single" else int(count.replace(",", "")) for count in found]
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(f32)
+
+
+def smooth(x):
+    u = x.copy()
+    for _ in range(5):
+        u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u
+
+
+def test_a_time_loop_is_xlas_and_its_steps_are_parallel():
+    x, k = normal(66, 50), loopax.kernel(smooth)
+    assert set(threads(k, x)) == {66 * 50, 64 * 48}
+    assert "a loop of 5 steps" in summary(k, x) and "on_cpu" not in summary(k, x)
+    np.testing.assert_allclose(k(x), smooth(x), atol=1e-6)
+
+
+def test_small_maps_and_large_batches_stay_one_launch():
+    k = loopax.kernel(smooth)
+    assert not threads(k, normal(8, 8))
+    assert not threads(jax.vmap(k), jax.ShapeDtypeStruct((10_000, 66, 50), f32))
+    assert "single GPU thread" in summary(k, normal(8, 8)) and "loopax.on_cpu" in summary(k, normal(8, 8))
+
+
+def settle(x, limit):
+    u, steps = x.copy(), 0
+    while np.abs(u).max() > limit:
+        if steps % 2:
+            u *= np.float32(0.5)
+        else:
+            u -= u.mean()
+        steps += 1
+    return u, steps
+
+
+def test_each_item_leaves_a_loop_and_takes_a_branch_by_itself():
+    x, limits, k = normal(3, 3000) + 1, np.array([0.3, 100, 1], f32), jax.vmap(loopax.kernel(settle))
+    assert 3 * 3000 in threads(k, x, limits)
+    for (u, steps), *found in zip(map(settle, x, limits), *k(x, limits), strict=True):
+        np.testing.assert_allclose(found[0], u, atol=1e-5)
+        assert found[1] == steps
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=1, keepdims=True))
+    return e / e.sum(axis=1, keepdims=True), x.sum(), x.argmax()
+
+
+def test_reductions_use_threads_and_keep_their_bits():
+    x, k = normal(40, 700), loopax.kernel(softmax)
+    assert 40 * 32 in threads(k, x)
+    with backends.use("scalar"), settings.override(gpu_stand_in=None):
+        wanted = k(x)
+    jax.tree.map(np.testing.assert_array_equal, k(x), wanted)
+    np.testing.assert_allclose(wanted[0], softmax(x)[0], rtol=1e-5)
+
+
+def test_a_gradient_is_split_and_sums_over_items():
+    def loss(w, x):
+        return (np.tanh(w * x)[1:] * x[:-1]).sum()
+
+    def total(f):
+        return jax.grad(lambda w, x: jax.vmap(f, (None, 0))(w, x).sum())
+
+    w, x, ours = normal(4000), normal(2, 4000), total(loopax.kernel(loss))
+    assert max(threads(ours, w, x)) > 4000
+    wanted = total(lambda w, x: (jnp.tanh(w * x)[1:] * x[:-1]).sum())(w, x)
+    np.testing.assert_allclose(ours(w, x), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [f32, np.dtype(np.uint32), np.dtype(np.int8)])
+def test_colliding_updates_are_atomic(dtype):
+    kinds = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+    def build(b, at, x, n, *outputs):
+        bins = [b.alloc(dtype, 300) for _ in kinds]
+        for h in bins:
+            b.repeat(300, lambda i, h=h: b.store(h, i, ir.Const(dtype, 1)))
+
+        def update(i):
+            for kind, h in zip(kinds, bins, strict=True):
+                b.store(h, b.load(at, i), b.load(x, i), kind)
+
+        b.map(b.load(n, 0), update)  # its count has no bound
+        for output, h in zip(outputs, bins, strict=True):
+            b.copy(output, h)
+
+    rng = np.random.default_rng(0)
+    at, x = rng.integers(0, 300, 200_000, i32), rng.choice([1] * 500 + [-1, 2], 200_000).astype(dtype)
+    f, n = built.function(build, *[((300,), dtype)] * 4), np.array(150_000, i32)
+    with settings.override(stages=1):
+        assert (".cas" in loopax.inspect(f, at, x, n, platform="cuda")[0].assembly) == (dtype.itemsize == 4)
+        for found, ufunc in zip(f(at, x, n), kinds.values(), strict=True):
+            ufunc.at(wanted := np.ones(300, dtype), at[:n], x[:n])
+            np.testing.assert_array_equal(found, wanted)
+
+
+def chase(at, x):
+    """It would never end, and would read far outside `x`, if it went on after a failure."""
+    u, place = x.copy(), at.copy()
+    while u.sum() < 1e5:
+        place[:] = at[place]
+        u += x[place]
+    return u
+
+
+def test_nothing_runs_after_a_failure():
+    at, x = np.tile(np.arange(3000, dtype=i32)[::-1], (2, 1)), np.full(3000, 10, f32)
+    at[1, 7] = 2**30
+    lenient = jax.vmap(loopax.kernel(chase, on_error="nan"), (0, None))
+    assert 2 * 3000 in threads(lenient, at, x)
+    np.testing.assert_array_equal(lenient(at, x), [chase(at[0], x), np.full(3000, np.nan)])
+    with pytest.raises(Exception, match="IndexError"):
+        loopax.kernel(chase)(at[1], x).block_until_ready()
+
+
+def products(a, b, times):
+    c = a[1:].T @ b
+    if times > 0:
+        c = c @ b
+    return c
+
+
+def test_large_products_go_to_xla_unless_they_decide_a_branch():
+    a, b, times = normal(257, 256), normal(256, 256), np.array([0, 1], i32)
+    k = jax.vmap(loopax.kernel(products), (None, None, 0))
+    assert summary(k, a, b, times).count("XLA's matrix product") == 2
+    np.testing.assert_allclose(k(a, b, times), [products(a, b, t) for t in times], rtol=1e-4, atol=1e-2)
+    deciding = loopax.kernel(lambda b: b @ b > 0)
+    assert "XLA's" not in summary(deciding, b) and 256 * 256 in threads(deciding, b)
+
+
+def programs(mesh):
+    k, sharding = loopax.kernel(settle), jax.NamedSharding(mesh, jax.P("x"))
+    rows, limits = (jax.ShapeDtypeStruct(shape, f32, sharding=sharding) for shape in ((4, 3000), (4,)))
+    exported = jax.export.export(
+        jax.jit(loopax.kernel(smooth)), platforms=["cuda"], disabled_checks=loopax.export_checks()
+    )(normal(66, 50))
+    return {"sharded": (jax.vmap(k), rows, limits), "exported": (exported.call, normal(66, 50))}
+
+
+@gpu_free.needs_gpu_compiler
+def test_xla_compiles_stages_for_two_gpus_and_updates_in_place():
+    compiled = gpu_free.compile_for_gpu(programs, gpus=2)
+    assert len(compiled["sharded"].launches) > 2 and "all-gather" not in compiled["sharded"].hlo
+    assert "kWhile" in compiled["exported"].thunks
+    assert not re.search(r"f32\[(66,50|3\d\d\d)\]\S* copy\(", compiled["exported"].hlo)
