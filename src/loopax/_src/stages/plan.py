@@ -15,6 +15,7 @@ from loopax._src.stages.steps import Dot, Fresh, Stage, Step, When, While, walk
 _MANY_ITEMS = 2**13  # they keep a GPU busy enough by themselves
 _FEW_ITEMS = 3  # with more, tests that force stages still get the single launch
 _MOST_STAGES = 256  # each takes tens of milliseconds to compile
+_STAGES_PER_FORCED = 4  # which keeps the tests quick
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,11 @@ def plan(program: ir.Program, layouts: Sequence[ir.Layout], sizes: tuple[Any, ..
     if not 0 < items < _MANY_ITEMS:
         return None
     program, placement = lower.before_stages(program, layouts)
-    program, dots = choose(program, items, settings.current().stages if items <= _FEW_ITEMS else 0)
-    if not any(map(is_spread, program.body.walk())):
+    forced = settings.current().stages if items <= _FEW_ITEMS else 0
+    found = (forced and _split(program, items, forced, _STAGES_PER_FORCED * forced)) or _split(program, items)
+    if not found:
         return None
-    split = Split(program, dots)
-    if sum(isinstance(step, Stage) for step in walk(split.steps)) > _MOST_STAGES:
-        return None
+    program, split = found
     kernels = Kernels(program, split, dict(zip(program.params, layouts, strict=True)), sizes)
     for step in walk(split.steps):
         for x in (*step.op.reads, *step.op.writes) if isinstance(step, Dot) else ():
@@ -79,3 +79,13 @@ def plan(program: ir.Program, layouts: Sequence[ir.Layout], sizes: tuple[Any, ..
         placement.aliases,
         kernels.failed,
     )
+
+
+def _split(
+    program: ir.Program, items: int, forced: int = 0, most: int = _MOST_STAGES
+) -> tuple[ir.Program, Split] | None:
+    program, dots = choose(program, items, forced)
+    if not any(map(is_spread, program.body.walk())):
+        return None
+    split = Split(program, dots)
+    return (program, split) if sum(isinstance(step, Stage) for step in walk(split.steps)) <= most else None
