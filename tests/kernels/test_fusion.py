@@ -130,6 +130,14 @@ def test_a_product_rounds_alike_wherever_it_is_computed():
     assert loopax.kernel(f)(X, Y) == (0, 0)
 
 
+def test_a_linear_expression_that_is_read_twice_has_a_transpose():
+    def f(x):
+        t = x * 3
+        return t[1:] - t[:-1]
+
+    same(*(jax.linear_transpose(g, X)(Y[1:]) for g in (loopax.kernel(f), f)), 1e-5, 1e-6)
+
+
 def euler(u, f):
     for _ in range(5):
         slope = np.sin(u) * f

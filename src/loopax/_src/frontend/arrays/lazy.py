@@ -258,7 +258,7 @@ def read(cx: Context, a: Array, index: Index) -> Element:
             return _load(cx, a, index)
         start = len(scope.ops)
         x = e.at(index)
-        e.emitted[key] = x = _rounded(cx, x) if e.evaluations > a.size else x
+        e.emitted[key] = x = _rounded(cx, x) if e.has_extreme else x
         e.inlined += (
             (z, part, index) for part, z in enumerate(elements.parts(x)) if z.op in scope.ops[start:]
         )
@@ -266,7 +266,7 @@ def read(cx: Context, a: Array, index: Index) -> Element:
 
 
 def _rounded(cx: Context, x: Element) -> Element:
-    """Keeps a product that is computed again from fusing with an add, so that `t - t.max()` reaches zero."""
+    """Keeps a product from fusing with an add, so that `t - t.max()` reaches zero."""
     is_product = isinstance(x, ir.Value) and dtypes.is_float(x.dtype) and x.made_by("mul", "neg")
     return cx.b.op("signed_like", x, x) if is_product else x
 
