@@ -208,6 +208,11 @@ def calls_numpy(x):
     return np.sin(x)
 
 
+def test_a_helper_that_jax_cannot_trace_is_inlined():
+    k = loopax.kernel(lambda x: calls_numpy(branches(writes(x.copy()))))
+    np.testing.assert_allclose(k(X), k.py_func(np.array(X)), rtol=1e-6)
+
+
 def prints(x):
     jax.debug.print("{}", x)
     return x
@@ -220,11 +225,11 @@ def spectrum(x):
 @pytest.mark.parametrize(
     ("f", "problem", "fix"),
     [
-        (lambda x: branches(x), "`branches` .* branches", "loopax.kernel"),
-        (lambda x: writes(x.copy()), "`writes`", "loopax.kernel"),
-        (lambda x: calls_numpy(x), "`calls_numpy` .* NumPy", "jax.numpy"),
-        (lambda x: prints(x), "`prints` has a side effect", "outside"),
-        (lambda x: spectrum(x), "`spectrum` uses the primitive `fft`", "outside the kernel"),
+        (lambda x: jax.jit(branches)(x), "`branches` .* branches", "loopax.kernel"),
+        (lambda x: jax.jit(writes)(x.copy()), "`writes`", "loopax.kernel"),
+        (lambda x: jax.jit(calls_numpy)(x), "`calls_numpy` .* NumPy", "jax.numpy"),
+        (lambda x: prints(x), "has a side effect", "outside"),
+        (lambda x: spectrum(x), "`fft` uses the primitive `fft`", "outside the kernel"),
         (lambda x: jnp.zeros(int(x[0])), "`zeros`", "jit|static"),
         (lambda x: x[: int(x[0])], "length of this result", "fixed length"),
         (lambda x: x + np.random.rand(), "`rand`", "jax.random"),

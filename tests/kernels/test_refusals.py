@@ -15,7 +15,15 @@ REFUSED = {
     "try": ("try:  #!\n  return x\nexcept ValueError:\n  return x", "Try"),
     "with": ("with open('f'):  #!\n  return x", "With"),
     "global": ("global y  #!\nreturn x", "Global"),
-    "match": ("match n:  #!\n  case 1:\n    return x", "Match"),
+    "match": ("match n:  #!\n  case [a]:\n    return x", "Match"),
+    "never set": ("return y  #!\ny = 1", "UnboundLocalError"),
+    "assignment in a generator": ("return sum((n := n + v) for v in x)  #!", "generator"),
+    "field of an alias": ("p = Point(0)\nq = p\np.x = 1  #!\nreturn q.x", "`q` may refer"),
+    "field of an argument": ("def g(p):\n  p.x = 1\ng(Point(0))  #!\nreturn x", "elsewhere"),
+    "dtype of a shared array": (
+        "y = z = np.zeros(2, np.float16)\nif n:\n  y = x.copy()\nreturn y  #!",
+        "dtype",
+    ),
     "class": ("class A:  #!\n  pass", "Class"),
     "print": ("print(n)  #!\nreturn x", "py_func"),
     "unknown name": ("return missing  #!", "missing"),
@@ -24,11 +32,6 @@ REFUSED = {
     "list that grows": ("a = []\nfor i in range(n):\n  a.append(i)  #!\nreturn x", "append|[Ll]ist"),
     "list element": ("a = [0, 1]\na[n] = 1  #!\nreturn x", "array"),
     "recursion": ("return 1 if n < 1 else n * f(x, n - 1)  #!", "recurse"),
-    "unset after if": ("if n:\n  y = 1\nreturn y  #!", "unset"),
-    "unset after loop": ("for i in range(n):\n  pass\nreturn i  #!", "unset"),
-    "unset in loop": ("for i in range(3):\n  if i:\n    n += y  #!\n  y = i\nreturn n", "unset"),
-    "unset by break": ("for i in range(3):\n  if n:\n    break\n  y = i\nreturn y  #!", "unset"),
-    "unset by continue": ("for i in range(3):\n  if n:\n    continue\n  y = i\nreturn y  #!", "unset"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
     "shape in loop": ("y = 0.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
     "shapes of returns": ("if n:\n  return x\nreturn x, x  #!", "shape"),
@@ -57,9 +60,13 @@ REFUSED = {
     "huge local": ("return np.zeros((2**20, 2**20))[n, n]  #!", "limit"),
 }
 
+POINT = "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\n"
+
 
 def define(tmp_path, body):
-    source = "TABLE = np.zeros(3)\n@loopax.kernel\ndef f(x, n):\n" + textwrap.indent(body, "  ") + "\n"
+    source = (
+        POINT + "TABLE = np.zeros(3)\n@loopax.kernel\ndef f(x, n):\n" + textwrap.indent(body, "  ") + "\n"
+    )
     return load(tmp_path / "user.py", source).f
 
 

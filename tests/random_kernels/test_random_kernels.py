@@ -20,7 +20,7 @@ def each_item(kernel, arguments):
             # Compiled code may flush a subnormal, so a program that makes one has no single answer.
             with np.errstate(all="ignore", divide="raise", under="call", call=lambda *_: reject()):
                 yield kernel.py_func(*item, table)
-        except (IndexError, AssertionError, FloatingPointError):
+        except (IndexError, AssertionError, UnboundLocalError, FloatingPointError):
             yield None
 
 

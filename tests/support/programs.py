@@ -37,7 +37,7 @@ class Program(NamedTuple):
         """The kernel `main`."""
         name = f"<random kernel {next(_numbers)}>"
         linecache.cache[name] = (0, None, self.source.splitlines(keepends=True), name)
-        scope = {"np": np, "math": math, "loopax": loopax}
+        scope = {"np": np, "math": math, "itertools": itertools, "loopax": loopax}
         exec(compile(self.source, name, "exec"), scope)
         return loopax.kernel(scope["main"], **options)
 
@@ -218,11 +218,21 @@ class _Writer(Choices):
             kinds += [
                 lambda: f"g = helper(x, y, n, m, row, table, f, g, p, q, {self.pick('a, b', 'b, b')}, v, u)"
             ]
+        if self.exact and self.chance(10):  # a variable that may be unset
+            return self.pick(f"late = np.float64({self.float(1)})", f"g = late if {self.bool(0)} else g")
+        if self.chance(5):
+            return f"count += 1 if {self.bool(0)} and (g := np.float64({self.float(1)})) > 0.3125 else 2"
         if self.exact and self.chance(10):
             return f"assert {self.bool(0)} or {self.bool(0)} or n != 3"
         return self.pick(*kinds, kinds[-1])()
 
     def branch(self, level, in_loop):
+        if self.chance(10):
+            self.write(level, f"match {self.int(0)} % 4:")
+            for pattern in (self.pick("0", "0 | 3"), self.pick("1", "_", f"2 if {self.bool(0)}")):
+                self.write(level + 1, f"case {pattern}:")
+                self.block(level + 2, in_loop, 1)
+            return
         self.write(level, f"if {self.bool(1)}:")
         if self.chance(55):
             if self.chance(40):
@@ -248,6 +258,8 @@ class _Writer(Choices):
                 *(f"{i} in range({arguments})" for arguments in ranges),
                 f"{i} in reversed(range({bound}))",
                 f"{i} in (2, 0)",
+                f"{i} in (range({bound}) if {self.bool(0)} else range(3, n, -1))",
+                f"{i}, g in itertools.product(range({bound}), {self.pick('a', 'table[1]')})",
                 f"{i}, g in enumerate({self.pick('a', 'table[1]')})",
             )
             self.write(level, f"for {header}:")
@@ -264,6 +276,7 @@ class _Writer(Choices):
             self.write(0, "@loopax.kernel")
             self.write(0, "def helper(x, y, n, m, row, table, f, g, p, q, a, b, u, v):")
             self.write(1, "count = 0")
+            self.write(1, "if n > 0: late = y")
             self.budget = 4
             self.block(1, False, 2)
             self.write(1, f"return {self.result()}")
@@ -272,6 +285,7 @@ class _Writer(Choices):
         self.write(1, f"f, g, count = np.{self.floats['f']}(x), y, 0")
         self.write(1, f"p, q = np.{self.ints['p']}(n), np.{self.ints['q']}(m)")
         self.write(1, f"a, b, u, v = table[0].copy(), row[:{SMALL}].copy(), row.copy(), np.zeros({LARGE})")
+        self.write(1, "if n > 0: late = y")
         if self.keeps_copy:
             self.write(1, "before = u.copy()")
         self.loop(1, False)

@@ -6,6 +6,9 @@ MAX_STEPS = 50_000
 MAX_DEPTH = 64
 """Loops, branches and calls inside one another."""
 
+MAX_RECURSION = 24
+"""Calls of one function inside one another."""
+
 MAX_LOCAL_BYTES = 2**31
 """Local arrays of one item."""
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
+from loopax._src.base import limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import expressions, flow, library, numba_types, statements, traced
+from loopax._src.frontend import expressions, flow, library, numba_types, statements, traced, ufuncs
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
 from loopax._src.frontend.frame import Closure, Deferred, Frame
-from loopax._src.frontend.source import Inlined, assigned_names, source_of
+from loopax._src.frontend.source import Inlined, assigned_names, nonlocal_names, source_of
 from loopax._src.frontend.values import Dynamic, Unreachable, Unset
 
 _LIBRARIES = ("jax", "loopax", "numba", "numpy", "scipy", "dataclasses", "collections")
@@ -51,15 +52,34 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         numba = numba_types.Declarations((), {}) if cx.numba else None
         frame = Frame(cx, outer.source, callee.definition, name, outer, (), cx.b.location, numba, callee)
         return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
+    if type(callee).__name__ == "DUFunc" and len(args) == callee.nin and not keywords:
+        return _call_vectorized(cx, callee._dispatcher, callee._frozen, args)
     if (out := library.output_of(callee, args, keywords)) is not None:
         return library.store_result(cx, out[0], call(cx, callee, *out[1:]))
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
     if written := library.as_source(callee, args, keywords):
         return _call_from_source(cx, written[0], None, written[1], keywords)
-    result = library.call(cx, callee, args, keywords)
-    helper = _undecorated(callee)
-    return result if helper is None else _restore_sharing(cx, helper, args, keywords, result)
+    if (helper := _undecorated(callee)) is None:
+        return library.call(cx, callee, args, keywords)
+    try:
+        result = library.call(cx, callee, args, keywords)
+    except KernelError as error:
+        has_source = source_of(getattr(helper, "__func__", helper)).lines
+        if isinstance(error, traced.HiddenStateError) or not has_source:
+            raise
+    else:
+        return _restore_sharing(cx, helper, args, keywords, result)
+    return _call_from_source(cx, helper, None, args, keywords)  # it is plain Python, which JAX cannot trace
+
+
+def _call_vectorized(cx: Context, dispatcher: Any, frozen: bool, args: Sequence[Any]) -> Any:
+    """A function under `@numba.vectorize`. It is `frozen` if it was given signatures."""
+    signatures = [compiled.signature for compiled in dispatcher.overloads.values()] if frozen else ()
+    numba = numba_types.of_signatures(signatures, dispatcher)
+    return ufuncs.apply(
+        cx, lambda *xs: _call_from_source(cx, dispatcher.py_func, numba, xs, {}), *map(cx.lift, args)
+    )
 
 
 def _undecorated(callee: Any) -> Any:
@@ -118,11 +138,7 @@ def _inline(
     f: Frame, defaults: tuple[Sequence[Any], dict[str, Any]], args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     cx = f.cx
-    if any(frame.identity is f.identity for frame in cx.frames):
-        raise KernelError(
-            f"`{f.name}` calls itself, and kernels cannot recurse.",
-            "Write a loop, with a local array as the stack if it needs one.",
-        )
+    _check_recursion(f)
     try:
         bound = _signature(f.definition.args, *defaults).bind(*args, **keywords)
     except TypeError as error:
@@ -138,18 +154,50 @@ def _inline(
     return numba_types.boxed(cx, result) if cx.frames and not cx.numba else result
 
 
+def _check_recursion(f: Frame) -> None:
+    """A recursion is inlined until it ends, which it does only if static values decide that."""
+    cx = f.cx
+    calls = [frame for frame in (*cx.frames, f) if frame.identity is f.identity]
+    is_deep = cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8  # before the general limit speaks
+    if len(calls) > limits.MAX_RECURSION or (len(calls) > 2 and is_deep):
+        raise KernelError(
+            f"`{f.name}` calls itself too deeply. Kernels can recurse only where shapes or static values "
+            f"bound the depth, to at most {limits.MAX_RECURSION}.",
+            "Write a loop, with a local array as the stack if it needs one.",
+            calls[1].caller,
+        )
+
+
 def _run(f: Frame) -> Any:
-    cx, definition = f.cx, f.definition
-    if isinstance(definition, ast.Lambda):
-        f.local_names = set(f.env)
-        return expressions.evaluate(f, definition.body)
-    f.local_names = {*f.env, *assigned_names(*definition.body)}
-    state = statements.block(f, definition.body, f.env)
-    state = flow.sequence(cx, state, [lambda _: flow.leave(RETURN, {VALUE: None})])
+    """See Note [Shared variables] in frame.py."""
+    definition, caller = f.definition, f.cx.frames[-2] if f.cx.frames[1:] else None
+    body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
+    f.local_names = {*f.env, *assigned_names(*body)} - nonlocal_names(definition, False)
+    f.shared = nonlocal_names(definition, True) & f.local_names
+    borrowed = caller.shared_variables() if caller else {}
+    f.env |= borrowed
+    f.start()
+    end = _run_body(f)
+    if caller and any(end[key] is not old for key, old in borrowed.items()):
+        caller.check_assignable()
+        caller.env.update({key: end[key] for key in borrowed})
+    value = end[VALUE]
+    return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
+
+
+def _run_body(f: Frame) -> flow.Env:
+    """The result and the shared variables."""
+    if isinstance(f.definition, ast.Lambda):
+        return {VALUE: expressions.evaluate(f, f.definition.body), **f.shared_variables()}
+
+    def fall_off(env: flow.Env) -> flow.State:
+        f.enter(env)
+        return flow.leave(RETURN, {VALUE: None, **f.shared_variables()})
+
+    state = flow.sequence(f.cx, statements.block(f, f.definition.body, f.env), [fall_off])
     if not state:
         raise Unreachable
-    value = state[RETURN][VALUE]
-    return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
+    return state[RETURN]
 
 
 def _signature(

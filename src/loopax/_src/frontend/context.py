@@ -1,6 +1,6 @@
 """The state of one trace: the builder, the operands found so far, and the limits."""
 
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.guesses import Guesses
+from loopax._src.frontend.guesses import Guesses, Hints
 from loopax._src.frontend.values import Access, Array, Complex, Key, Length, Num, Place, Storage
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ class Callee(NamedTuple):
 
 
 class Context:
-    def __init__(self, wide: bool, read_only: Container[int] = ()) -> None:
-        """With `wide`, weak integers have 64 bits even if JAX's do not. `read_only` has ids of Refs."""
+    def __init__(self, wide: bool, hints: Hints | None = None) -> None:
+        """With `wide`, weak integers have 64 bits even if JAX's do not."""
         self.b = ir.Builder()
         self.x64: bool = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         self.int = self._python_int = dtypes.INT64 if self.x64 or wide else dtypes.INT32
@@ -39,7 +39,7 @@ class Context:
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
         self.refs: list[tuple[Any, Array]] = []  # each with its local: see Note [Refs] in refs.py
-        self._read_only = read_only
+        self.hints = hints or Hints()
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
@@ -165,7 +165,7 @@ class Context:
 
     def _ref(self, ref: Any) -> Array:
         source = self._input(ref[...])
-        if id(ref) in self._read_only:
+        if id(ref) in self.hints.read_only:
             return layouts.whole(source, self.root, ref.shape, ref.dtype, Access.INPUT)
         with self.b.inside(self.root):
             buffer = self.b.alloc(source.dtype, source.buffer.size)

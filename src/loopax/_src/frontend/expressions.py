@@ -1,6 +1,7 @@
 """Evaluates expressions. The walker only walks: types and loops are made elsewhere."""
 
 import ast
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,15 +17,16 @@ from loopax._src.frontend import (
     library,
     numba_types,
     operators,
+    records,
     statements,
     updates,
 )
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import NEXT, VALUE
 from loopax._src.frontend.frame import Closure, Frame
-from loopax._src.frontend.merge import DEAD
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
+    DEAD,
     Access,
     Array,
     Dynamic,
@@ -55,7 +57,6 @@ BINARY = {
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _INSTEAD = {
-    ast.NamedExpr: "Assign the name in a statement of its own.",
     ast.Set: "Use a tuple.",
     ast.SetComp: "Fill a local array in a loop.",
     ast.DictComp: "Write the dict out.",
@@ -98,11 +99,47 @@ def condition(f: Frame, node: ast.expr) -> ir.Value:
         return operators.truth(f.cx, evaluate(f, node))
 
 
+def _choose(f: Frame, c: ir.Value, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    """`flow.choose`, where the arms may assign variables, by `:=` or by calling an inner function."""
+    env, scope = f.env, f.scope
+    if isinstance(c, ir.Const) or scope is not f.cx.b.scope:
+        return flow.choose(f.cx, c, then, other)
+
+    def arm(run: Callable[[], Any], env: flow.Env) -> flow.State:
+        f.enter(env)
+        return {NEXT: {VALUE: run()} | env}
+
+    try:
+        state = flow.branch(f.cx, c, env, functools.partial(arm, then), functools.partial(arm, other))
+    finally:
+        f.enter(env)
+    if not state:
+        raise Unreachable
+    env.update(state[NEXT])
+    return env.pop(VALUE)
+
+
+def _named(f: Frame, node: ast.NamedExpr) -> Any:
+    value = evaluate(f, node.value)
+    if node.target.id in f.local_names:
+        f.check_assignable()
+    statements.assign(f, node.target, value)
+    return f.lookup(node.target.id)
+
+
+def _attribute(f: Frame, node: ast.Attribute) -> Any:
+    owner = evaluate(f, node.value)
+    if isinstance(owner, records.Member):
+        found = tuple(run_static(getattr, member, node.attr) for member in owner.cls)
+        return indexing.read(f.cx, found, owner.position)
+    return library.attribute(f.cx, owner, node.attr)
+
+
 def _connect(f: Frame, steps: Sequence[Callable[[], ir.Value]], conjunction: bool) -> ir.Value:
     result = steps[0]()
     for step in steps[1:]:
         arms = [lambda step=step: Num(step()), lambda: Num(ir.Const(BOOL, not conjunction))]
-        result = flow.choose(f.cx, result, *(arms if conjunction else arms[::-1])).value
+        result = _choose(f, result, *(arms if conjunction else arms[::-1])).value
     return result
 
 
@@ -120,7 +157,7 @@ def _short_circuit(f: Frame, first: Any, rest: Callable[[], Any], conjunction: b
     if isinstance(first, Unset):
         return first
     arms = [rest, lambda: _deciding(first, conjunction)]
-    return flow.choose(f.cx, operators.truth(f.cx, first), *(arms if conjunction else arms[::-1]))
+    return _choose(f, operators.truth(f.cx, first), *(arms if conjunction else arms[::-1]))
 
 
 def _bool_op(f: Frame, node: ast.BoolOp) -> Any:
@@ -157,6 +194,12 @@ def _compare(f: Frame, node: ast.Compare) -> Any:
 
 def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
     if isinstance(op, ast.Is | ast.IsNot):
+        members = [isinstance(z, records.Member | enum.Enum) for z in (x, y)]
+        is_int_enum = any(members) and all(
+            isinstance(z, Num | int) for z in (x, y)
+        )  # which merges as a number
+        if not is_static((x, y)) and (all(members) or is_int_enum):
+            return operators.binary(f.cx, "eq" if isinstance(op, ast.Is) else "ne", x, y)
         if x is not None and y is not None and (isinstance(x, Dynamic) or isinstance(y, Dynamic)):
             raise KernelError("`is` can compare a run-time value only with None.", "Use `==`.")
         return (x is y) == isinstance(op, ast.Is)
@@ -329,13 +372,14 @@ def _slice(f: Frame, node: ast.Slice) -> slice:
 def _if_exp(f: Frame, node: ast.IfExp) -> Any:
     while (c := condition(f, node.test)) == ir.FALSE and isinstance(node.orelse, ast.IfExp):
         node = node.orelse
-    return flow.choose(f.cx, c, lambda: evaluate(f, node.body), lambda: evaluate(f, node.orelse))
+    return _choose(f, c, lambda: evaluate(f, node.body), lambda: evaluate(f, node.orelse))
 
 
 _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Constant: lambda f, node: node.value,
     ast.Name: lambda f, node: f.lookup(node.id),
-    ast.Attribute: lambda f, node: library.attribute(f.cx, evaluate(f, node.value), node.attr),
+    ast.Attribute: _attribute,
+    ast.NamedExpr: _named,
     ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), evaluate(f, node.slice)),
     ast.Slice: _slice,
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),

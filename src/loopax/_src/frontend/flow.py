@@ -6,17 +6,19 @@ run under `if not any flag`. As each exit keeps variables of its own, a path tha
 spoils the types of one that goes on.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, merge
+from loopax._src.frontend import aliases, merge, widening
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.merge import DEAD, Template
-from loopax._src.frontend.values import Num, Unreachable, Unset
+from loopax._src.frontend.frame import MISSING, flag_of
+from loopax._src.frontend.merge import Template
+from loopax._src.frontend.values import DEAD, Num, Unreachable, Unset, clock
 
 NEXT, BREAK, CONTINUE, RETURN = "next", "break", "continue", "return"
 VALUE, _TAKEN, _GO = "<value>", "<taken>", "<go>"
@@ -25,9 +27,6 @@ Env = dict[str, Any]
 State = dict[str, Env]
 Step = Callable[[Env], State]  # it owns the variables that it is given
 
-_MAYBE_UNSET = Unset(
-    "may be unset here: not every path assigns it.", "Give it a value before the `if` or the loop."
-)
 _MOST_PASSES = 50
 
 
@@ -56,9 +55,15 @@ def _taken(cx: Context, state: State, exit_: str) -> ir.Value:
     return cx.b.op("not", left)
 
 
+def _holds(cx: Context, state: State, exit_: str, name: str) -> ir.Value:
+    """Whether the variable has a value, and not garbage."""
+    is_set = state.get(exit_, {}).get(flag_of(name), Num(ir.TRUE))
+    return cx.b.op("and", _taken(cx, state, exit_), is_set.value)
+
+
 def _lookup(state: State, exit_: str, name: str) -> Any:
     if exit_ in state:
-        return state[exit_].get(name, _MAYBE_UNSET)
+        return state[exit_].get(name, MISSING)
     return Num(ir.FALSE) if name == _TAKEN and state else DEAD
 
 
@@ -78,7 +83,9 @@ class _Meeting:
     def fill(self, cx: Context, state: State) -> list[ir.Value]:
         values = []
         for (exit_, name), template in self.templates.items():
-            values += template.fill(cx, _lookup(state, exit_, name), lambda e=exit_: _taken(cx, state, e))
+            values += template.fill(
+                cx, _lookup(state, exit_, name), functools.partial(_holds, cx, state, exit_, name)
+            )
         return values
 
     def build(self, cx: Context, state: State, fresh: Callable[[ir.Type], ir.Value]) -> State:
@@ -105,10 +112,14 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State
     """Runs `then` or `other`, each on a copy of `env`."""
     if isinstance(c, ir.Const):
         return (then if c.value else other)(env)
+    start = next(clock)
     with cx.b.inside() as first:
         one = _attempt(lambda: then(dict(env)))
     with cx.b.inside() as second:
         two = _attempt(lambda: other(dict(env)))
+    if len(one) == 1 and one.keys() == two.keys():
+        [only] = one
+        widening.widen(cx, (first, one[only]), (second, two[only]), start)
     # Most variables are untouched, and need no template.
     kept = {
         exit_: {
@@ -190,8 +201,8 @@ def loop(
     guesses = cx.guesses.next_loop(b.location)
     carried = [(NEXT, name) for name in assigned if name in env]
     header = _Meeting({slot: merge.guess(cx, env[slot[1]], guesses.templates.get(slot)) for slot in carried})
-    unset = {name: _MAYBE_UNSET for name in assigned if name not in env}
-    retest: list[Step] = [lambda env: {NEXT: {**env, _GO: Num(test(env))}}] if test else []
+    unset = {name: MISSING for name in assigned if name not in env}
+    retest: list[Step] = [lambda env: {NEXT: {_GO: Num(test(env))} | env}] if test else []  # it may assign
     steps, assumed = cx.steps, len(cx.assumed_apart)
     end: State = {}
     for _ in range(_MOST_PASSES):

@@ -1,14 +1,33 @@
-"""What earlier traces of each loop settled on, so that the traces of nested loops do not multiply."""
+"""What earlier traces of a kernel, and of each loop, found out."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass
+class Hints:
+    """What only some kernels need, and the rest should not pay for. It is found out by tracing."""
+
+    read_only: set[int] = field(default_factory=set)  # ids of Refs that nothing writes to
+    unset: set[tuple[Any, str]] = field(
+        default_factory=set
+    )  # definitions and names: see Note [Unset variables]
+    has_static_loops: bool = False  # which read nothing that is known only at run time
+    unrolls_them: bool = False
+
+
+class Retrace(Exception):
+    """The hints have changed, so the trace must start again."""
 
 
 class Guesses:
     """The record of one loop, or of the whole kernel, with those of the loops directly inside it.
+
+    It keeps the traces of nested loops from multiplying.
 
     A guess can widen a type, so the copies that inlining and unrolling make of a loop must not share one.
     They are told apart by the order in which one trace of the enclosing body meets them.

@@ -1,11 +1,12 @@
 """What a `for` can run over: a count, and a way to get each item."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays, scalars
@@ -22,10 +23,18 @@ class Iteration(Opaque):
     item: Callable[[Position], Any]
     unrolled: bool = False  # its items may differ in type, so `item` takes only Python integers
     once: bool = False  # Python would exhaust it, so it may not be kept in a variable
+    bounds: tuple[Any, ...] = ()  # of a `range`
+
+
+@dataclass(eq=False)
+class Range(Opaque):
+    """A `range` that depends on the path taken."""
+
+    bounds: tuple[Any, ...]
 
 
 def iterate(cx: Context, x: Any) -> Iteration:
-    x = cx.lift(x)
+    x = range_(cx, *x.bounds) if isinstance(x, Range) else cx.lift(x)
     if isinstance(x, Iteration):
         return x
     if isinstance(x, Array):
@@ -79,7 +88,8 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
         )
     narrow = all(dtypes.holds(cx.int, *(kind.span or dtypes.bounds(kind.dtype))) for kind in kinds)
     b, dtype = cx.b, cx.int if narrow else INT64
-    start, stop, step = (cast(cx, x, dtype) for x in ((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
+    bounds = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    start, stop, step = (cast(cx, x, dtype) for x in bounds)
     b.check(b.op("ne", step, 0), ir.Failure("ValueError", ("range() arg 3 must not be zero",)))
     up = b.op("lt", 0, step)
     if start == ir.Const(dtype, 0) and step == ir.Const(dtype, 1):
@@ -96,7 +106,7 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
         high = b.op("select", up, b.op("sub", stop, 1), start)
         return Num(b.op("assume", _nth(cx, k, start, step), low, high), weak=True)
 
-    return Iteration(count, item)
+    return Iteration(count, item, bounds=bounds)
 
 
 def _number(cx: Context, k: Position) -> Any:
@@ -157,6 +167,41 @@ def reversed_(cx: Context, iterable: Any) -> Iteration:
         return inner.item(cx.b.op("sub", cx.b.op("sub", count, 1), position))
 
     return Iteration(inner.count, item, inner.unrolled, True)
+
+
+def product(cx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
+    """`itertools.product`, as one loop."""
+    if (times := static_int(repeat)) is None or not 0 <= times <= limits.MAX_DEPTH:
+        raise KernelError("`repeat` must be a small static count.", "Write nested loops.")
+    parts = [_consumed(cx, cx.lift(iterable)) for iterable in iterables] * times
+    counts = [scalars.extreme(cx, "max", _wide_count(cx, part), 0) for part in parts]
+    total = functools.reduce(functools.partial(scalars.binary, cx, "mul"), counts, 1)
+    unrolled = any(part.unrolled for part in parts)
+    if unrolled and isinstance(total, Num):
+        raise KernelError("A tuple cannot be in a product of run-time length.", "Make the tuple an array.")
+
+    def item(k: Position) -> tuple[Any, ...]:
+        places: list[Position] = []
+        for count in reversed(counts[1:]):
+            if isinstance(k, int):
+                k, place = divmod(k, count)
+                places.append(place)
+            else:
+                n = cast(cx, count, k.dtype)
+                outer = cx.b.op("div", k, n)
+                rest = cx.b.op("sub", k, cx.b.op("mul", outer, n))
+                places.append(cx.b.op("assume", rest, ir.Const(k.dtype, 0), cx.b.op("sub", n, 1)))
+                k = outer
+        return tuple(part.item(i) for part, i in zip(parts, [k, *reversed(places)], strict=False))
+
+    return Iteration(total.value if isinstance(total, Num) else total, item, unrolled, True)
+
+
+def _consumed(cx: Context, x: Any) -> Iteration:
+    """The items of `x` as they are now. Rows stay views."""
+    if isinstance(x, Array) and x.ndim == 1 and x.access.may_change:
+        x = ndarrays.copy(cx, x)
+    return iterate(cx, tuple(unroll(cx, x)) if isinstance(x, Iteration) and x.once else x)
 
 
 def skip_first(cx: Context, inner: Iteration) -> Iteration:

@@ -4,7 +4,7 @@ import ast
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from loopax._src.frontend.source import Definition, assigned_names
+from loopax._src.frontend.source import Definition, assigned_names, nonlocal_names
 
 Names = frozenset[str]
 
@@ -31,11 +31,19 @@ def last_uses(definition: Definition, statement: ast.stmt) -> Names:
     return frozenset() if needed is None else names_in(statement) - needed
 
 
+@functools.lru_cache(maxsize=4096)
+def read_by(statement: ast.stmt) -> Names:
+    """The names of which it needs more than the shape or the dtype."""
+    updated = (node.target for node in ast.walk(statement) if isinstance(node, ast.AugAssign))
+    return frozenset((*_reads(statement), *(x.id for x in updated if isinstance(x, ast.Name))))
+
+
 def _bound(step: ast.AST) -> Names:
     binds = not isinstance(step, ast.AugAssign) and not (
         isinstance(step, ast.AnnAssign) and step.value is None
     )
-    return frozenset(assigned_names(step) if binds else ())
+    maybe = (node.target.id for node in ast.walk(step) if isinstance(node, ast.NamedExpr))
+    return frozenset(assigned_names(step) if binds else ()).difference(maybe)
 
 
 def _mentions(root: ast.AST) -> Iterator[str]:
@@ -70,7 +78,7 @@ def _is_fact(node: ast.AST) -> bool:
 def _captured(inner: Definition, reads: Callable[[ast.AST], Iterator[str]] = _reads) -> Names:
     parameters = {node.arg for node in ast.walk(inner.args) if isinstance(node, ast.arg)}
     own = assigned_names(*inner.body) if isinstance(inner, ast.FunctionDef) else ()
-    return frozenset(reads(inner)).difference(parameters, own)
+    return frozenset(reads(inner)).difference(parameters, own) | nonlocal_names(inner, False)
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,11 +15,12 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
-from loopax._src.frontend import aliases, layouts, ndarrays, pairs
+from loopax._src.frontend import aliases, layouts, ndarrays, pairs, records
 from loopax._src.frontend.arrays import indices, lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, cast, kind_of, unify
 from loopax._src.frontend.values import (
+    DEAD,
     Access,
     Array,
     Complex,
@@ -36,9 +37,6 @@ from loopax._src.frontend.values import (
     is_number,
     most,
 )
-
-DEAD: Any = object()
-"""What a path holds when it never reaches the meeting point. It merges with anything."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +78,7 @@ class Template:
     def build(self, cx: Context, fresh: Callable[[ir.Type], ir.Value]) -> Any:
         """The merged value, with `fresh` called for each slot in turn."""
         value = jax.tree.unflatten(self.tree, [_build(cx, leaf, fresh) for leaf in self.leaves])
-        return _reordered(value, iter(self.key_orders)) if self.key_orders else value
+        return records.closed(_reordered(value, iter(self.key_orders)) if self.key_orders else value)
 
     def fill(self, cx: Context, value: Any, reached: Callable[[], ir.Value]) -> list[ir.Value]:
         """What one path puts in the slots. Where `reached()` is false, `value` may be garbage."""
@@ -134,7 +132,8 @@ def _is_pair(x: Any) -> bool:
 
 
 def _opened(cx: Context, value: Any) -> Any:
-    """`value`, with the complex numbers and keys that came from outside as pairs."""
+    """`value`, with the complex numbers and keys that came from outside as pairs, and its records opened."""
+    value = records.opened(value)
 
     def is_closed(x: Any) -> bool:
         dtype = getattr(x, "dtype", None) if getattr(x, "ndim", None) == 0 else None
@@ -162,6 +161,7 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
     for value in (x, y):
         if isinstance(value, Unset):
             return _constant(value)
+    given, x, y = (x, y), records.opened(x), records.opened(y)
     orders = zip(_key_orders(x), _key_orders(y), strict=False)
     agreed = tuple(one if one == two else tuple(sorted(one)) for one, two in orders)
     x, y = _opened(cx, x), _opened(cx, y)
@@ -169,7 +169,7 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
     (xs, tree), (ys, other) = jax.tree.flatten(_widened(x, y)), jax.tree.flatten(_widened(y, x))
     try:
         if tree != other:
-            raise _Conflict(x, y)
+            raise _Conflict(*given)
         return Template(tree, tuple(_leaf(cx, *pair, inner) for pair in zip(xs, ys, strict=True)), agreed)
     except _Conflict as conflict:
         one, two = conflict.args

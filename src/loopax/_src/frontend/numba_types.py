@@ -47,6 +47,10 @@ def declarations(dispatcher: Any) -> Declarations | None:
         return None
     # A function with no declared signature also lists some: those of the calls that it has had.
     signatures = () if getattr(dispatcher, "_can_compile", True) else dispatcher.nopython_signatures
+    return of_signatures(signatures, dispatcher)
+
+
+def of_signatures(signatures: Sequence[Any], dispatcher: Any) -> Declarations:
     return Declarations(
         tuple((tuple(map(_declared, s.args)), _declared(s.return_type)) for s in signatures),
         {name: _declared(type_) for name, type_ in getattr(dispatcher, "locals", {}).items()},

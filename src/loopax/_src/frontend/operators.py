@@ -7,7 +7,7 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, reductions, scalars, traced, ufuncs
+from loopax._src.frontend import iteration, ndarrays, records, reductions, scalars, traced, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.values import (
     Array,
@@ -35,6 +35,8 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
         return _on_pairs(cx, name, x, y)
     if is_number(x) and is_number(y) and name != "matmul":
         return scalars.binary(cx, name, x, y)
+    if name in ("eq", "ne") and (isinstance(x, records.Member) or isinstance(y, records.Member)):
+        return records.equal(cx, x, y, negated=name == "ne")
     if name in ("eq", "ne") and isinstance(x, tuple | list) and type(x) is type(y) and not is_static((x, y)):
         same: ir.Value = ir.Const(BOOL, len(x) == len(y))
         for pair in zip(x, y, strict=False):

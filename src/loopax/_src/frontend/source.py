@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopax._src.base.errors import KernelError, Location
-from loopax._src.frontend import bytecode
+from loopax._src.frontend import bytecode, matches
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -90,6 +90,7 @@ class Source:
                 "Reload its module.",
                 where,
             )
+        matches.rewrite(node)
         _mangle(node, code.co_qualname)
         return node
 
@@ -153,6 +154,20 @@ def source_of(function: types.FunctionType) -> Source:
     if source is None or source.code is not function.__code__:
         source = _sources[function] = Source(function.__code__, function.__globals__)
     return source
+
+
+@functools.lru_cache(maxsize=256)
+def nonlocal_names(definition: Definition, nested: bool) -> frozenset[str]:
+    """The names that the function declares `nonlocal`. With `nested`, its inner functions count too."""
+    names: set[str] = set()
+    pending: list[ast.AST] = [definition]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Nonlocal):
+            names.update(node.names)
+        elif nested or node is definition or not isinstance(node, ast.FunctionDef):
+            pending.extend(ast.iter_child_nodes(node))
+    return frozenset(names)
 
 
 def assigned_names(*nodes: ast.AST) -> list[str]:

@@ -8,12 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from loopax._src import ir
+from loopax._src.base import limits
 from loopax._src.base.errors import KernelError, printable
 from loopax._src.frontend import (
     calls,
     expressions,
+    fields,
     flow,
     indexing,
     iteration,
@@ -22,23 +25,32 @@ from loopax._src.frontend import (
     numba_types,
     operators,
     origins,
+    records,
     ufuncs,
     updates,
 )
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
-from loopax._src.frontend.frame import Frame
+from loopax._src.frontend.frame import MISSING, Frame
 from loopax._src.frontend.source import assigned_names
-from loopax._src.frontend.values import Array, Num, Opaque, Unreachable, Unset, describe, extents_of
+from loopax._src.frontend.values import (
+    Array,
+    Num,
+    Opaque,
+    Unreachable,
+    Unset,
+    describe,
+    extents_of,
+    is_static,
+)
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
 _INSTEAD = {
     ast.Try: "Test the condition first with `if`. A failure in a kernel cannot be caught there.",
     ast.With: "Move it outside the kernel.",
     ast.Global: "Pass the value in as an argument and return the new one.",
-    ast.Nonlocal: "Pass the value in as an argument and return the new one.",
-    ast.Match: "Write `if` and `elif`.",
+    ast.Match: "Match on constants, or write `if` and `elif`.",
     ast.ClassDef: "Define the class outside the kernel.",
 }
 
@@ -64,7 +76,7 @@ def block(f: Frame, nodes: Sequence[ast.stmt], env: Env) -> State:
 
 
 def _execute(f: Frame, node: ast.stmt, env: Env) -> State:
-    f.env = env
+    f.enter(env)
     with f.at(node):
         f.cx.step()
         if type(node) not in _RULES:
@@ -90,8 +102,8 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         if f.numba:
             value = numba_types.convert(cx, value, f.numba.variables.get(target.id))
             if any(isinstance(node, ast.For | ast.While | ast.If) for node in f.active):
-                value = numba_types.rebound(cx, f.env.get(target.id), value)
-        f.env[target.id] = keepable(value)
+                value = numba_types.rebound(cx, f.peek(target.id), value)
+        f.bind(target.id, keepable(value))
     elif isinstance(target, ast.Subscript):
         with f.at(target):
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
@@ -109,7 +121,9 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         for part, item in zip(parts, items, strict=True):
             assign(f, part.value if isinstance(part, ast.Starred) else part, item)
     else:
-        raise KernelError("A kernel cannot set an attribute.", "Keep the value in a variable and return it.")
+        assert isinstance(target, ast.Attribute)
+        with f.at(target):
+            fields.assign(f, target, keepable(value))
 
 
 def keepable(value: Any) -> Any:
@@ -185,13 +199,40 @@ def _if(f: Frame, node: ast.If) -> State:
 
 def _while(f: Frame, node: ast.While) -> State:
     def test(env: Env) -> ir.Value:
-        f.env = env
-        return expressions.condition(f, node.test)
+        f.enter(env)
+        return tested.pop() if tested else expressions.condition(f, node.test)
 
-    names = assigned_names(*node.body)
-    origin = ir.Origin(f.cx.b.location, variables=tuple(names))
-    state = flow.loop(f.cx, f.env, names, ir.FOREVER, test, lambda env, _: block(f, node.body, env), origin)
-    return _after_loop(f, node, state)
+    def loop(env: Env) -> State:
+        return flow.loop(cx, env, keys, ir.FOREVER, test, lambda env, _: block(f, node.body, env), origin)
+
+    cx, names = f.cx, _changed(f, node.test, *node.body)
+    keys, origin = f.carried(names), ir.Origin(cx.b.location, variables=tuple(names))
+    state, unrolls = {NEXT: f.env}, _is_unrolled(f, node)
+    tested: list[ir.Value] = []  # a test that has been run, for the loop that takes over
+    while unrolls and state.keys() == {NEXT} and not tested:
+        if (go := test(state[NEXT])) == ir.TRUE:
+            state = flow.resume(cx, block(f, node.body, state[NEXT]), CONTINUE)
+        else:
+            tested.append(go)
+    return _after_loop(f, node, flow.sequence(cx, state, [loop]))
+
+
+def _changed(f: Frame, *nodes: ast.AST) -> list[str]:
+    """The variables that these statements assign, or set a field of."""
+    attributes = (x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Attribute))
+    owners = (
+        x.value.id for x in attributes if isinstance(x.ctx, ast.Store) and isinstance(x.value, ast.Name)
+    )
+    return list(dict.fromkeys([*assigned_names(*nodes), *owners]))
+
+
+def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
+    """A loop that reads only static values runs at trace time, if the kernel is refused otherwise."""
+    values = [f.peek(name) for name in liveness.read_by(node)]
+    if not is_static(values) or any(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(values)):
+        return False
+    f.cx.hints.has_static_loops = True
+    return f.cx.hints.unrolls_them
 
 
 def _for(f: Frame, node: ast.For) -> State:
@@ -200,19 +241,23 @@ def _for(f: Frame, node: ast.For) -> State:
         items = iteration.iterate(cx, expressions.evaluate(f, node.iter))
 
     def body(env: Env, k: iteration.Position) -> State:
-        f.env = env
-        assign(f, node.target, items.item(k))
+        f.env, f.scope = env, None  # the loop does not carry what a generator might assign
+        item = items.item(k)
+        f.enter(env)
+        assign(f, node.target, item)
         return block(f, node.body, env)
 
     def turn(k: int, env: Env) -> State:
         return flow.resume(cx, body(env, k), CONTINUE)
 
-    if items.unrolled and isinstance(items.count, int):
+    if isinstance(items.count, int) and (
+        items.unrolled or (items.count <= limits.MAX_STEPS and _is_unrolled(f, node))
+    ):
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
-        names = assigned_names(node.target, *node.body)
+        names = _changed(f, node.target, *node.body)
         origin = origins.of_for(node, cx.b.location, names, functools.partial(expressions.evaluate, f))
-        state = flow.loop(cx, env, names, iteration.count_of(cx, items), None, body, origin)
+        state = flow.loop(cx, env, f.carried(names), iteration.count_of(cx, items), None, body, origin)
     return _after_loop(f, node, state)
 
 
@@ -226,13 +271,15 @@ def _after_loop(f: Frame, node: ast.For | ast.While, state: State) -> State:
 
 def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
-    if any(isinstance(leaf, Opaque) for leaf in jax.tree.leaves(value)):
+    if any(
+        isinstance(leaf, Opaque) and not isinstance(leaf, records.Member) for leaf in jax.tree.leaves(value)
+    ):
         raise KernelError("A kernel can return only numbers, arrays and pytrees of them.", "Use it in place.")
     if len(f.cx.frames) == 1:
         for leaf in jax.tree.leaves(value):
             ndarrays.check_result(leaf)
     f.last_return = f.cx.b.location
-    return flow.leave(RETURN, {VALUE: value})
+    return flow.leave(RETURN, {VALUE: value, **f.shared_variables()})
 
 
 def _fail(f: Frame, error: str, message: Sequence[ast.expr]) -> None:
@@ -272,7 +319,16 @@ def _def(f: Frame, node: ast.FunctionDef) -> None:
     value = expressions.closure(f, node)
     for decorator in reversed(node.decorator_list):
         value = calls.call(f.cx, expressions.evaluate(f, decorator), [value], {})
-    f.env[node.name] = value
+    f.bind(node.name, value)
+
+
+def _nonlocal(f: Frame, node: ast.Nonlocal) -> None:
+    for name in node.names:
+        if not f.is_inside(name):
+            raise KernelError(
+                f"`{name}` lives outside the kernel, which cannot assign it.",
+                "Pass the value in as an argument and return the new one.",
+            )
 
 
 def _delete(f: Frame, node: ast.Delete) -> None:
@@ -281,7 +337,7 @@ def _delete(f: Frame, node: ast.Delete) -> None:
             raise KernelError(
                 "`del` takes only names.", "Arrays keep their size: track a length beside them."
             )
-        f.env[target.id] = Unset("may have been deleted.", "Assign it again first.")
+        f.bind(target.id, MISSING)
 
 
 def _import(f: Frame, node: ast.Import | ast.ImportFrom) -> None:
@@ -289,12 +345,12 @@ def _import(f: Frame, node: ast.Import | ast.ImportFrom) -> None:
         if isinstance(node, ast.Import):
             module = run_static(importlib.import_module, alias.name)
             name = alias.asname or alias.name.partition(".")[0]
-            f.env[name] = module if alias.asname else importlib.import_module(name)
+            f.bind(name, module if alias.asname else importlib.import_module(name))
         elif node.level:
             raise KernelError("A kernel cannot hold a relative import.", "Import it outside the kernel.")
         else:
             module = run_static(__import__, node.module or "", fromlist=[alias.name])
-            f.env[alias.asname or alias.name] = run_static(getattr, module, alias.name)
+            f.bind(alias.asname or alias.name, run_static(getattr, module, alias.name))
 
 
 _RULES: dict[type, Callable[[Frame, Any], State | None]] = {
@@ -309,6 +365,7 @@ _RULES: dict[type, Callable[[Frame, Any], State | None]] = {
     ast.Return: _return,
     ast.Assert: _assert,
     ast.Raise: _raise,
+    ast.Nonlocal: _nonlocal,
     ast.Pass: lambda f, node: None,
     ast.Expr: _expression,
     ast.FunctionDef: _def,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from loopax._src.base.errors import KernelError, Location, locate
 from loopax._src.frontend import calls, layouts, ndarrays, pairs, refs
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.guesses import Hints, Retrace
 from loopax._src.frontend.values import (
     Access,
     Array,
@@ -59,8 +60,10 @@ def trace(
 ) -> Traced:
     """Traces `kernel(*index, *args, **keywords)` for an index into `extents`. `summed` is `grid`'s `sum`."""
 
-    def attempt(wide: bool, read_only: frozenset[int] = frozenset()) -> Traced:
-        cx = Context(wide, read_only)
+    hints = Hints()
+
+    def attempt(wide: bool) -> Traced:
+        cx = Context(wide, hints)
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
         leaves, tree = jax.tree.flatten(
@@ -68,11 +71,12 @@ def trace(
         )
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
-            return attempt(True, read_only)
+            return attempt(True)
         if unwritten := refs.unwritten(cx):
-            return attempt(wide, read_only | unwritten)
+            hints.read_only |= unwritten
+            raise Retrace
         refs.check_one_item(cx, extents)
-        if not (leaves or cx.refs or read_only):
+        if not (leaves or cx.refs or hints.read_only):
             raise KernelError(
                 "This kernel returns nothing.",
                 "Return its results, or pass `jax.new_ref(x)` for an argument that it should write to.",
@@ -89,7 +93,7 @@ def trace(
         return Traced(program, cx.operands, tree, shapes, sums, types, [ref for ref, _ in cx.refs])
 
     try:
-        return attempt(any(dtypes.index_type(extent) == INT64 for extent in extents))
+        return _settle(hints, lambda: attempt(any(dtypes.index_type(extent) == INT64 for extent in extents)))
     except KernelError as error:
         tracebacks.raise_in_source(locate(error, location))
     except RecursionError:
@@ -98,6 +102,22 @@ def trace(
             "Split it into several statements.",
             location,
         ) from None
+
+
+def _settle(hints: Hints, attempt: Callable[[], Traced]) -> Traced:
+    """Traces until the hints suffice. A refusal may go once a size that a loop computes is static."""
+    refusal = None
+    while True:
+        try:
+            return attempt()
+        except Retrace:
+            continue
+        except KernelError as error:
+            if refusal:
+                raise refusal from refusal.__cause__
+            if not hints.has_static_loops:
+                raise
+            refusal, hints.unrolls_them = error, True
 
 
 def _run(cx: Context, kernel: Any, args: list[Any], keywords: dict[str, Any]) -> Any:

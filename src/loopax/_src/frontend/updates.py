@@ -22,7 +22,7 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
             f"`{seen}`" if frame is f else f"`{seen}` in `{frame.name}`"
             for frame in reversed(cx.frames)
             for seen in sorted(_read_later(frame))
-            if (frame, seen) != (f, name) and aliases.may_share(cx, old, _peek(frame, seen))
+            if (frame, seen) != (f, name) and aliases.may_share(cx, old, frame.peek(seen))
         ),
         None,
     )
@@ -40,13 +40,6 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
 
 def _read_later(f: Frame) -> frozenset[str]:
     return liveness.read_later(f.definition, f.active)
-
-
-def _peek(f: Frame, name: str) -> Any:
-    try:
-        return f.lookup(name)
-    except KernelError:
-        return None
 
 
 def check_accumulator(cx: Context, name: str, total: Any, term: Any) -> None:

@@ -215,6 +215,14 @@ class Unset:
     location: Location | None = None
 
 
+class Missing(Unset):
+    """Unset because some path does not assign it. See Note [Unset variables] in frame.py."""
+
+
+DEAD: Any = object()
+"""What a path holds when it never reaches the meeting point. It merges with anything."""
+
+
 class Unreachable(Exception):
     """Evaluation met a call that always raises, so this path ends."""
 

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -186,6 +187,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     enumerate: iteration.enumerate_,
     zip: iteration.zip_,
     reversed: iteration.reversed_,
+    itertools.product: iteration.product,
     int: to_int,
     float: _float,
     bool: _bool,

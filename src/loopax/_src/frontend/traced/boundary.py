@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 
 from loopax._src.base import dtypes, jaxprs
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, pairs
+from loopax._src.frontend import layouts, ndarrays, pairs, records
 from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Deferred
@@ -26,6 +26,10 @@ from loopax._src.frontend.values import (
 )
 
 _AS_KERNEL = "Decorate it with loopax.kernel"
+
+
+class HiddenStateError(KernelError):
+    """A function gave other numbers on a second trace. Inlining it would not help."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +69,7 @@ def _call(
         if key not in cx.jaxprs:
             cx.jaxprs[key] = _trace(name, make, types)
             if _is_users(callee) and _numbers(cx.jaxprs[key]) != _numbers(_trace(name, make, types)):
-                raise KernelError(
+                raise HiddenStateError(
                     f"`{name}` gives other numbers each time it runs, but JAX would trace it only once.",
                     "For random numbers, pass a key and use jax.random. Pass other values as arguments.",
                 )
@@ -135,7 +139,7 @@ def _numbers(trace: _Trace) -> list[Any]:
 
 
 def _contents(x: Any) -> tuple[Any, list[closures.Identity]]:
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = jax.tree.flatten(records.opened(x))
     return tree, [closures.Identity(leaf) for leaf in leaves]
 
 

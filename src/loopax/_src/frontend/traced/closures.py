@@ -99,7 +99,7 @@ class Export:
         """Python compiles the definition, with the names that it reads from the kernel as its globals."""
         node, frame = closure.definition, closure.frame
         if closure in self._open:
-            raise KernelError("This function calls itself, and kernels cannot recurse.", "Write a loop.")
+            raise KernelError("This function calls itself, so it cannot be passed to JAX.", "Write a loop.")
         if any(isinstance(inner, ast.Nonlocal | ast.Global) for inner in ast.walk(node)):
             raise KernelError("This function assigns a name outside itself.", "Return the new value.")
         code = _compile(node, frame.source.code.co_filename)

@@ -1,0 +1,98 @@
+"""Python objects that hold run-time numbers where paths meet: dataclasses, members of enums, and ranges.
+
+For the meeting, each is opened into a pytree of its parts. It is closed again afterwards.
+"""
+
+import dataclasses
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from loopax._src import ir
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import iteration, scalars
+from loopax._src.frontend.context import Context
+from loopax._src.frontend.values import Num, Opaque, is_static
+
+
+@dataclass(eq=False)
+class Member(Opaque):
+    """The member of an enum that has a run-time position in it. An `IntEnum`'s is just a number."""
+
+    cls: type[enum.Enum]
+    position: Any
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["cls"])
+@dataclass
+class _Open:
+    cls: Any
+    parts: tuple[Any, ...]
+
+
+def _is_member(x: Any) -> bool:
+    return isinstance(x, enum.Enum) and not isinstance(x, int | float | enum.Flag)
+
+
+def is_plain_dataclass(x: Any) -> bool:
+    """Whether `x` is an instance that its fields describe in full."""
+    return dataclasses.is_dataclass(type(x)) and not (
+        hasattr(x, "__post_init__") or type(x).__module__.startswith("loopax.")
+    )
+
+
+def _open(x: Any) -> Any:
+    if _is_member(x):
+        return _Open(type(x), (list(x.__class__).index(x),))
+    if isinstance(x, Member):
+        return _Open(x.cls, (x.position,))
+    if isinstance(x, range):
+        return _Open(range, (x.start, x.stop, x.step))
+    if isinstance(x, iteration.Iteration | iteration.Range) and x.bounds:
+        return _Open(range, x.bounds)
+    if is_plain_dataclass(x):
+        return _Open(type(x), opened(tuple(getattr(x, field.name, None) for field in dataclasses.fields(x))))
+    return x
+
+
+def opened(value: Any) -> Any:
+    leaves, tree = jax.tree.flatten(value)
+    new = list(map(_open, leaves))
+    return value if all(x is y for x, y in zip(leaves, new, strict=True)) else jax.tree.unflatten(tree, new)
+
+
+def _close(x: Any) -> Any:
+    if not isinstance(x, _Open):
+        return x
+    if x.cls is range:
+        return range(*x.parts) if is_static(x.parts) else iteration.Range(x.parts)
+    if issubclass(x.cls, enum.Enum):
+        return list(x.cls)[x.parts[0]] if is_static(x.parts) else Member(x.cls, *x.parts)
+    made = object.__new__(x.cls)
+    for field, part in zip(dataclasses.fields(x.cls), closed(x.parts), strict=True):
+        object.__setattr__(made, field.name, part)
+    return made
+
+
+def closed(value: Any) -> Any:
+    leaves, tree = jax.tree.flatten(value, is_leaf=lambda x: isinstance(x, _Open))
+    return jax.tree.unflatten(tree, map(_close, leaves)) if _Open in map(type, leaves) else value
+
+
+def same_member(cx: Context, x: Any, y: Any) -> ir.Value:
+    """`x == y`, where at least one is a `Member`."""
+    plain = all(z.cls.__eq__ is object.__eq__ for z in (x, y) if isinstance(z, Member))
+    if not plain and not all(isinstance(z, Member) or _is_member(z) for z in (x, y)):
+        raise KernelError("A run-time member of this enum compares only with members.", "Name the member.")
+    x, y = _open(x), _open(y)
+    if not (isinstance(x, _Open) and isinstance(y, _Open) and x.cls is y.cls):
+        return ir.FALSE
+    return scalars.truth(cx, scalars.binary(cx, "eq", *x.parts, *y.parts))
+
+
+def equal(cx: Context, x: Any, y: Any, negated: bool) -> Num:
+    same = same_member(cx, x, y)
+    return Num(cx.b.op("not", same) if negated else same, weak=True)
