@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import Location
+
+if TYPE_CHECKING:
+    from loopax._src.ir.ops import Origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +192,7 @@ class Program:
     extents: tuple[int, ...]
     body: Block
     location: Location | None = None
+    origins: tuple[Origin, ...] = ()  # of all the loops that the user wrote, even those that are gone
 
     def __repr__(self) -> str:
         return self.name

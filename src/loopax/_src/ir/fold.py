@@ -59,7 +59,7 @@ def _cast(b: Builder, kind: str, x: Value, dtype: DType) -> Value | None:
 
 def _add(b: Builder, x: Value, y: Value) -> Value | None:
     if dtypes.is_float(x.dtype):
-        return None
+        return y if x == Const(x.dtype, -0.0) else x if y == Const(x.dtype, -0.0) else None
     if isinstance(x, Const):
         return b.op("add", y, x)
     if number(y) == 0:

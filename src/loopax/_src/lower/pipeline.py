@@ -21,6 +21,7 @@ from loopax._src.lower.memory import Placement
 from loopax._src.lower.nests import reshape_nests
 from loopax._src.lower.options import Options
 from loopax._src.lower.owners import map_owned
+from loopax._src.lower.parallel import find_maps, version_loops
 from loopax._src.lower.ranges import remove_checks
 from loopax._src.lower.references import resolve_references
 from loopax._src.lower.registers import promote, unroll
@@ -29,7 +30,6 @@ from loopax._src.lower.rounding import fix_widths, fuse
 from loopax._src.lower.spread import spreads
 from loopax._src.lower.stores import forward_stores, skip_zeroing
 from loopax._src.lower.sums import forward_sums
-from loopax._src.lower.versions import version_loops
 
 _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32
@@ -47,10 +47,13 @@ def _run(program: ir.Program, stage: ir.Stage, *passes: Callable[[ir.Program], i
 
 def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     """Runs once for each trace. It fixes how the program rounds: no later pass may change that."""
+    origins = dict.fromkeys(op.origin for op in program.body.find(ir.Loop) if op.origin)
+    program = dataclasses.replace(program, origins=tuple(origins))
     sums = functools.partial(forward_sums, summed=summed)
     program = _run(program, Stage.TRACED, ir.prune, sums)
     program = _run(program, Stage.PREPARED, resolve_references, unroll, promote)
-    program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), remove_checks, ir.prune)
+    program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), find_maps)
+    program = _run(program, Stage.PREPARED, remove_checks, ir.prune)
     program = _run(
         program,
         Stage.PREPARED,
