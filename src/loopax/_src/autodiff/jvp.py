@@ -103,12 +103,15 @@ class _Jvp(ir.Rewriter):
                 b.store(self.tangent(op.buffer), index, self.tangent(op.value), op.combine)
             return []
         args = [b.load(buffer, index), self[op.value]]
-        tangents = [b.load(self.tangent(op.buffer), index), self.tangents.get(op.value)]
+        old = b.load(self.tangent(op.buffer), index)
         update = ir.Apply(op.combine, tuple(args), b.op(op.combine, *args))
         b.store(buffer, index, update.result)
-        b.store(
-            self.tangent(op.buffer), index, rules.tangent(b, update, update.result, args, tangents) or args[0]
-        )
+        if op.combine == "mul":
+            tangent = rules.tangent(b, update, update.result, args, [old, self.tangents.get(op.value)]) or old
+        else:  # in a tie the element stays, as it does in Python's `min` and `max`
+            stays = b.op("eq", update.result, args[0])
+            tangent = b.op("select", stays, old, self.tangent(op.value))
+        b.store(self.tangent(op.buffer), index, tangent)
         return []
 
     def _product(self, op: ir.Product) -> None:

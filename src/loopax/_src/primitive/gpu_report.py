@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.primitive import compile
+from loopax._src.primitive import compile, loop_report
 from loopax._src.primitive.launch import Launch
 
 _ADVICE = (
@@ -28,6 +28,7 @@ def fields(launch: Launch) -> dict[str, Any]:
     return {
         "scratch_bytes": max(code.scratch_bytes for code in codes),
         "checks": tuple(compile.describe_checks(program)),
+        "loops": tuple(loop_report.describe(launch, plans, is_staged=bool(staged))),
         "ir": "\n\n".join(ir.show(plan.program) for plan in plans),
         "llvm": "\n".join(code.llvm_ir for code in codes),
         "_assemble": lambda: "\n".join(code.ptx for code in codes),

@@ -15,7 +15,7 @@ from loopax._src import ir
 from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen.scratch import thread_bytes
-from loopax._src.primitive import compile, gpu_report
+from loopax._src.primitive import compile, gpu_report, loop_report
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.rules import launch_p
 from loopax._src.runtime import cpu
@@ -35,6 +35,8 @@ class LaunchReport:
     """The most that locals, tapes and checkpoints take: for each thread on the CPU, or in all on a GPU."""
     checks: tuple[str, ...]
     """The run-time checks that could not be proved needless."""
+    loops: tuple[loop_report.LoopReport, ...]
+    """Each of the user's loops, with `file`, `line`, `text`, `threads`, `lanes` and `reason`."""
     ir: str = dataclasses.field(repr=False)
     llvm: str = dataclasses.field(repr=False)
     _assemble: Callable[[], str] = dataclasses.field(repr=False)
@@ -49,9 +51,9 @@ class LaunchReport:
         lanes = f"{self.lanes} lane{'s' * (self.lanes > 1)}"
         scratch = f"{self.scratch_bytes:,} bytes of scratch"
         head = f"{self.name} over {self.shape} on {self.platform}: {lanes}, {scratch}"
-        return "\n".join(
-            [head, *self._notes, *(f"  check: {check}" for check in self.checks or ["none remain"])]
-        )
+        loops = (f"  loop: {loop}" for loop in self.loops)
+        checks = (f"  check: {check}" for check in self.checks or ["none remain"])
+        return "\n".join([head, *self._notes, *loops, *checks])
 
     def __str__(self) -> str:
         return f"{self._summary()}\n\n{self.ir}"
@@ -89,8 +91,8 @@ def inspect(fn: Callable[..., Any], *args: Any, platform: str = "cpu") -> Report
 
     Returns:
         A tuple with an entry for each launch, which prints as a summary and the IR. An entry has the
-        attributes `name`, `platform`, `shape`, `lanes`, `scratch_bytes`, `checks`, `ir`, `llvm` and
-        `assembly`, which is PTX for `"cuda"`.
+        attributes `name`, `platform`, `shape`, `lanes`, `scratch_bytes`, `checks`, `loops`, `ir`,
+        `llvm` and `assembly`, which is PTX for `"cuda"`.
     """
     if platform not in platforms.SUPPORTED:
         raise ValueError(f"platform must be 'cpu' or 'cuda', not {platform!r}.")
@@ -132,6 +134,7 @@ def _report(launch: Launch, platform: str) -> LaunchReport:
         plan.lanes,
         scratch_bytes,
         checks,
+        tuple(loop_report.describe(launch, [plan])),
         ir.show(plan.program),
         llvm_ir,
         lambda: cpu.assembly(compile.cpu_payload(plan, code)),

@@ -1,10 +1,12 @@
 """What became of each loop that the user wrote."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from loopax._src import ir
+from loopax._src.primitive.launch import Launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +27,17 @@ class LoopReport:
         return f"line {self.line}, `{self.text}`: {outcome}{self.reason and f': {self.reason}'}"
 
 
-def describe(prepared: ir.Program, scheduled: Iterable[ir.Block], has_items: bool) -> Iterator[LoopReport]:
+def describe(launch: Launch, plans: Iterable[ir.Schedule], is_staged: bool = False) -> Iterator[LoopReport]:
     """A loop's reason is read before scheduling, which may take the loop apart, and its outcome after."""
-    before, after = _by_origin([prepared.body]), _by_origin(scheduled)
+    prepared, has_items = launch.program, math.prod(launch.sizes) != 1
+    before, after = _by_origin([prepared.body]), _by_origin(plan.program.body for plan in plans)
     for origin in prepared.origins:
         if (where := origin.location) is None:
             continue
         spreadings = [op.spreading for op, _, _ in after[origin] if isinstance(op, ir.Map) and op.spreading]
         threads, lanes = any(x.threads for x in spreadings), max((x.lanes for x in spreadings), default=1)
+        is_map = any(isinstance(op, ir.Map) for op, _, _ in before[origin])
+        threads |= is_staged and is_map and not after[origin]  # it has become an axis of a GPU's launch
         reason = next((own.reason for _, own, _ in before[origin] if own.reason), "")
         if threads or lanes > 1:
             is_tested = any(own.is_tested for _, own, _ in before[origin])
@@ -41,8 +46,8 @@ def describe(prepared: ir.Program, scheduled: Iterable[ir.Block], has_items: boo
             )
         elif not before[origin]:
             reason = "it is unrolled, or nothing needs it"
-        elif any(isinstance(op, ir.Map) for op, _, _ in before[origin]):
-            is_inner = has_items or any(is_inner for _, _, is_inner in after[origin])
+        elif is_map:
+            is_inner = has_items or is_staged or any(is_inner for _, _, is_inner in after[origin])
             busy = "an outer loop or `vmap` has the lanes or the threads"
             reason = f"its iterations are independent, but {busy if is_inner else 'it is cheaper as a loop'}"
         text = where.text.encode()[where.start :].decode(errors="ignore").partition("#")[0].strip(" :\n")

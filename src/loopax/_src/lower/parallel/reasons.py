@@ -43,7 +43,23 @@ def _variable(nest: Nest, loop: ir.Loop, carry: ir.Carry) -> str:
     return f"`{names.pop()}`" if len(names) == 1 else "a value"
 
 
+def _is_slot(nest: Nest, carry: ir.Carry) -> bool:
+    """Whether it says where an array lies in a pool, and is swapped or chosen anew."""
+    scaled = (op for op, _ in nest.uses[carry.param] if isinstance(op, ir.Apply) and op.kind == "mul")
+    accesses = (
+        use.op
+        for op in scaled
+        for total, _ in nest.uses[op.result]
+        for x in total.results
+        for use in nest.uses[x]
+    )
+    is_chosen = carry.next in nest.owners or carry.next.made_by("select")
+    return bool(is_chosen) and any(isinstance(op, ir.Load | ir.Store) for op in accesses)
+
+
 def carried(nest: Nest, loop: ir.Loop, carry: ir.Carry, user: ir.Op | None) -> str:
+    if _is_slot(nest, carry):
+        return "each iteration changes which arrays its variables name"
     user = user or carry.next.op
     where = f", through {_quote(user)}" if user and user is not loop else ""
     return f"{_variable(nest, loop, carry)} passes from one iteration to the next{where}"
