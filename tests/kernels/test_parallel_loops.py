@@ -7,12 +7,12 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from support import backends
+from support.oracles import fails, same
 
 import loopax
 from loopax import prange
 from loopax._src import frontend, ir, lower
-from support import backends
-from support.oracles import fails, same
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("ignore:This prange loop")]
 
@@ -29,7 +29,9 @@ def spelled(f, counting):
 
 
 def prepared(f, *args):
-    traced = frontend.trace(loopax.kernel(f), f.__name__, None, args, {}, (), False)
+    traced = frontend.trace(
+        loopax.kernel(f), f.__name__, None, list(map(jax.numpy.asarray, args)), {}, (), False
+    )
     return lower.prepare(traced.program, ())
 
 
@@ -68,9 +70,9 @@ def through_memory(x, at, d):
         last[at[i]] = x[i]
     for i in each(-N, N):
         ring[i] = x[i] * i
-    m = x[:36].copy().reshape(6, 6)
-    for i in each(6):
-        for j in each(6):  # map
+    m = np.outer(x[:20], x[20:40])
+    for i in each(20):
+        for j in each(20):  # map
             m[i, j] = m.T[i, j] * 2.0 + x[j]
     return y, z, last, ring, m
 
@@ -108,16 +110,20 @@ def test_loops_that_must_stay_right(f, counting):
 
 
 def pivots(x, at, d):
-    a = x[:36].copy().reshape(6, 6) + 5.0 * np.eye(6)
-    for k in range(6):
-        for i in range(k + 1, 6):  # map
+    a = np.outer(x[:20], x[20:40]) + 9.0 * np.eye(20)
+    for k in range(20):
+        for i in range(k + 1, 20):  # map
             a[i, k] /= a[k, k]
-            for j in range(k + 1, 6):  # map
+            for j in range(k + 1, 20):  # map
                 a[i, j] -= a[i, k] * a[k, j]
-    for i in range(6):  # map
+    for k in range(3):
+        for i in range(20):  # map
+            if i != k:
+                a[i] -= 0.1 * a[i, k] * a[k]
+    for i in range(20):  # a negative d would name a row too
         if i != d:
-            a[i] -= a[i, 0] * a[d]
-    for i in range(6):  # map
+            a[i] += a[d]
+    for i in range(20):  # map
         for j in range(i):  # map
             a[i, j] = a[j, i]
     return (a,)
@@ -232,11 +238,7 @@ def test_a_test_before_the_loop_settles_its_checks():
             y[i] = x[i + 1]
         return y
 
-    (versions,) = (
-        op
-        for op in prepared(shifted, X, AT[:1].reshape(()), jax.numpy.int32(0)).body.ops
-        if isinstance(op, ir.If)
-    )
+    (versions,) = (op for op in prepared(shifted, X, 1, 9).body.ops if isinstance(op, ir.If))
     assert versions.then.has(ir.Map) and not versions.then.has(ir.Check)
     assert versions.other.has(ir.Check) and not versions.other.has(ir.If)
     k = loopax.kernel(shifted)

@@ -256,7 +256,7 @@ def _for(f: Frame, node: ast.For) -> State:
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
         names = _changed(f, node.target, *node.body)
-        origin = origins.of_for(node, cx.b.location, names, functools.partial(expressions.evaluate, f))
+        origin = origins.of_for(node, cx.b.location, functools.partial(expressions.evaluate, f))
         state = flow.loop(cx, env, f.carried(names), iteration.count_of(cx, items), None, body, origin)
     return _after_loop(f, node, state)
 

@@ -45,8 +45,10 @@ def for_all(ints: Integers, goals: Iterable[Poly], depth: int, is_tight: bool = 
         atom = ints.atoms[number]
         if number in factor.atoms or (is_tight and not atom.is_counter):
             return None
-        is_rising = not ints.proves(-factor)
-        pending += [factor] if is_rising else []
+        # A stride whose sign is not known is likely to be positive.
+        leans_up = factor.terms[max(factor.terms, key=len)] > 0
+        is_rising = ints.proves(factor) or (leans_up and not ints.proves(-factor))
+        pending.append(factor if is_rising else -factor)
         for bound in atom.lowers if is_rising else atom.uppers:
             if (share := factor.divided(bound.scale)) is not None:
                 pending.append(share * bound.poly + rest)
