@@ -20,6 +20,7 @@ nav:
       - The language: language.md
       - Derivatives: derivatives.md
       - JAX functions: jax-functions.md
+      - Diffrax and other libraries: libraries.md
       - Random numbers: random.md
       - Accuracy: accuracy.md
   - Foreign code:

@@ -13,6 +13,7 @@ import sys
 
 import gradients
 import jax
+import libraries
 import measure
 import numpy as np
 import overheads
@@ -104,6 +105,7 @@ SECTIONS = {
     "gradients": gradients.cost,
     "scaling": gradients.scaling,
     "jax-calls": jax_calls,
+    "libraries": libraries.section,
     "styles": functools.partial(comparison, "Six more styles", STYLES),
     "arrays": whole.arrays,
     "loops": whole.loops,

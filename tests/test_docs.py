@@ -18,6 +18,8 @@ CONFIGURES = re.compile(r"jax\.config\.update|os\.environ")
 OPTIONAL = {
     r"import.*\bnumba\b": "numba",
     r'kernel_type="cuda"': "cuda.bindings",
+    r"import.*\bdiffrax\b": "diffrax",
+    r"import.*\bnumpyro\b": "numpyro",
     r"\.serialize\(": "flatbuffers",
 }
 

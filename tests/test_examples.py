@@ -16,6 +16,7 @@ CASES = {
     "sphere_tracing": (["optax"], "largest error"),
     "barrier_option": ([], "closed form   9.11"),
     "lennard_jones": ([], "match NumPy"),
+    "ode_ensemble": (["diffrax", "scipy"], "gravity of 9.81"),
     "cuda_source": (["cuda.bindings"], "match jax.nn.softmax"),
     "numba_in_gpu_program": (["numba", "scipy"], "SciPy finds"),
 }

@@ -20,7 +20,7 @@ from support.oracles import kernel_of_rows
 
 from loopax._src.base import settings
 from loopax._src.frontend import library
-from loopax._src.frontend.library import prelude
+from loopax._src.frontend.library import matrices, prelude
 
 TABLES = {
     name: getattr(library_rows, name)
@@ -289,11 +289,12 @@ def test_against_python(tmp_path, table, dtypes, mode):
     assert not found, "\n".join(found)
 
 
-# They run only at trace time, give no number, or are refused. Other tests have them.
+# They run only at trace time, give no number or one of either sign, or are refused. Other tests have them.
 NO_ROW = {
     *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict, isinstance),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
     *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, print, breakpoint),
+    *matrices.FUNCTIONS,
 }
 
 

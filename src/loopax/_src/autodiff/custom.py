@@ -1,6 +1,6 @@
 """Ops that have a derivative rule of their own. See Note [Custom rules] in ir/ops.py."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from loopax._src import ir
 from loopax._src.base import dtypes
@@ -23,14 +23,19 @@ def only_reverse(op: ir.Custom) -> KernelError:
     )
 
 
-def drop_rules(program: ir.Program) -> ir.Program:
+def drop_rules(program: ir.Program, kept: Collection[ir.CustomRule] = ()) -> ir.Program:
     """Inlines the calls whose rule will not be needed again."""
-    return _Drop().run(program) if program.body.has(ir.Custom) else program
+    return _Drop(kept).run(program) if program.body.has(ir.Custom) else program
 
 
 class _Drop(ir.Rewriter):
+    def __init__(self, kept: Collection[ir.CustomRule]) -> None:
+        super().__init__()
+        self.kept = kept
+
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        return self.block(op.body) if isinstance(op, ir.Custom) and op.rule.jvp else super().rewrite(op)
+        is_dropped = isinstance(op, ir.Custom) and op.rule.jvp and op.rule not in self.kept
+        return self.block(op.regions[0]) if is_dropped else super().rewrite(op)
 
 
 def check_runnable(program: ir.Program) -> None:

@@ -40,6 +40,11 @@ def scan_split(params: dict[str, Any], args: Sequence[Any]) -> tuple[list[Any], 
     return list(args[:consts]), list(args[consts : consts + carries]), list(args[consts + carries :])
 
 
+def is_wide(avals: Sequence[Any]) -> bool:
+    """Whether only x64 mode can trace these."""
+    return any(str(aval.dtype) in ("int64", "uint64", "float64", "complex128") for aval in avals)
+
+
 def as_function(equation: Any) -> Callable[..., list[Any]]:
     """The equation's primitive with its parameters."""
     primitive = equation.primitive

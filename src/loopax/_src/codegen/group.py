@@ -79,7 +79,9 @@ def run_group(
         body = Body(memory, mask, None, count_failure)
     else:
         tape = new_stack(frame, host.worker) if schedule.tape else None
-        body = HostBody(memory, mask, tape, count_failure if schedule.flags else _abort(frame, host), host)
+        body = HostBody(
+            memory, mask, tape, count_failure if schedule.flags else _abort(frame, host, position), host
+        )
     body.run(schedule.program.body)
     if not schedule.flags:
         return
@@ -102,9 +104,11 @@ def run_interior(
     frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], host: Host
 ) -> None:
     assert frame.schedule.interior is not None
-    body = Body(Memory.of_item(frame, position, partials, is_full=True), None, None, _abort(frame, host))
+    body = Body(
+        Memory.of_item(frame, position, partials, is_full=True), None, None, _abort(frame, host, position)
+    )
     body.run(frame.schedule.interior.body)
 
 
-def _abort(frame: Frame, host: Host) -> Fail:
-    return functools.partial(messages.failed_check, frame, host.worker)
+def _abort(frame: Frame, host: Host, position: Sequence[ll.Value]) -> Fail:
+    return functools.partial(messages.failed_check, frame, host.worker, position)

@@ -244,9 +244,8 @@ class HostBody(Body):
             b.store_atomic(I8(1), has_failed, "monotonic", 1)
             b.ret(I32(1))
 
-        fail: Fail = (
-            mark_failure if self.schedule.flags else functools.partial(messages.failed_check, task, worker)
-        )
+        report = functools.partial(messages.failed_check, task, worker, rest[:rank])
+        fail: Fail = mark_failure if self.schedule.flags else report
         memory = Memory.of_item(
             task, rest[:rank], {x: Local(task.pointers[x], 1, x.buffer, None) for x in shared}
         )

@@ -1,5 +1,7 @@
 """Ends a run on the CPU with a message."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir as ll
 
 from loopax._src import ir
@@ -13,16 +15,30 @@ from loopax._src.codegen.vectors import Mask
 _LONGEST_LINE = 120
 
 
-def failed_check(frame: Frame, worker: ll.Value, op: ir.Check, values: list[ll.Value], lanes: Mask) -> None:
-    """Reports the values of the first of the `lanes` that failed."""
-    b = frame.b
+def failed_check(
+    frame: Frame,
+    worker: ll.Value,
+    position: Sequence[ll.Value],
+    op: ir.Check,
+    values: list[ll.Value],
+    lanes: Mask,
+) -> None:
+    """Reports the item and the values of the first of the `lanes` that failed. Lane 0 is at `position`."""
+    b, schedule, item = frame.b, frame.schedule, list(position)
+    if schedule.axis is not None and schedule.lanes > 1:
+        item[schedule.axis] = b.add(item[schedule.axis], b.zext(vectors.first_lane(b, lanes), I64))
     picked = [
         b.extract_element(x, vectors.first_lane(b, lanes)) if llvm.lanes_of(x.type) > 1 else x for x in values
     ]
     text = list(op.failure.text)
     text[0] = f"{op.failure.error}: {text[0]}"
-    text[-1] += _origin(frame.schedule.program.name, op)
-    _report(b, worker, text, list(zip(picked, op.values, strict=True)))
+    text[-1] += f"\nin the loopax kernel {schedule.program.name}"
+    if item:
+        text[-1] += ", at item ["
+        text += [*[", "] * (len(item) - 1), "]"]
+    text[-1] += _origin(op)
+    typed = [*zip(picked, op.values, strict=True), *((i, ir.Value(dtypes.INT64)) for i in item)]
+    _report(b, worker, text, typed)
 
 
 def no_memory_for_tape(frame: Frame, worker: ll.Value) -> None:
@@ -30,12 +46,12 @@ def no_memory_for_tape(frame: Frame, worker: ll.Value) -> None:
     _report(frame.b, worker, [text], [])
 
 
-def _origin(kernel: str, op: ir.Check) -> str:
+def _origin(op: ir.Check) -> str:
     lines, location = [], op.location
     while location is not None:
         lines.append(f"\n  {location}\n    {printable(location.text.strip(), _LONGEST_LINE)}")
         location = location.caller
-    return f"\nin the loopax kernel {kernel}, innermost call first:{''.join(lines)}"
+    return f", innermost call first:{''.join(lines)}"
 
 
 def _report(

@@ -182,6 +182,9 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
                 f"is {describe(one)}, which cannot outlive its branch.",
                 "Write it where it is used.",
             )
+        elif not any(is_number(x) or isinstance(x, Array | Pair | tuple | list | dict) for x in (one, two)):
+            problem = problem.replace(f"and {describe(one)} on another", "and a different one on another")
+            fix = "Only numbers and arrays can differ at run time. Keep a number, such as an enum's .value."
         return _constant(Unset(problem, fix))
 
 

@@ -71,7 +71,9 @@ class Source:
         if not self.lines:
             raise KernelError(
                 f"The source of `{code.co_name}` is not available, and loopax compiles from source.",
-                "Define it in a file, in IPython or in a notebook, not at a bare prompt or through exec.",
+                "Define it in a cell of its own: %time and %timeit keep no source of what they run."
+                if code.co_filename.startswith(("<timed ", "<magic-timeit"))
+                else "Define it in a file, in IPython or in a notebook, not at a bare prompt or by exec.",
                 where,
             )
         if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):

@@ -282,6 +282,8 @@ def describe(x: Any) -> str:
         return "a random key" if isinstance(x, Key) else "a complex number"
     if isinstance(x, tuple | list):
         return f"a {type(x).__name__} of {len(x)}"
+    if isinstance(x, enum.Enum):
+        return f"{type(x).__name__}.{x.name}"
     if x is None or isinstance(x, int | float | str):
         return repr(x)
     return f"an object of type {type(x).__name__}"

@@ -394,6 +394,8 @@ class CustomRule:
     # (*residuals, *output cotangents, *cotangents of the other inputs)
     transpose: Callable[[], Any] | None = None
     residuals: int = 0
+    # May stand beside `jvp`. Takes the positions of the linear inputs, and gives `transpose`'s program.
+    flip: Callable[[tuple[int, ...]], Any] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -406,7 +408,8 @@ class Custom(Op):
 
     The tangent of a `custom_vjp` function may be known only by its transpose. That op never runs forwards.
     Its first inputs are the residuals, and the stores that fill them come after it, so that the backward
-    sweep, which repeats those stores, has them by the time it gets to the op.
+    sweep, which repeats those stores, has them by the time it gets to the op. A call with a `flip`
+    rule becomes such an op when it is transposed.
     """
 
     rule: CustomRule

@@ -17,6 +17,7 @@ from loopax._src import frontend, ir, lower
 from loopax._src.base import compat
 from loopax._src.base.errors import KernelError, Location
 from loopax._src.primitive import statics
+from loopax._src.primitive.grids import Grid
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
 
@@ -51,7 +52,7 @@ class Kernel(frontend.Inlined, Generic[P]):
         if isinstance(function, types.FunctionType):
             frontend.source_of(function)  # read now: the file may change before the first call
         self._single = self._jit((), False)
-        self._grids: Callable[..., Callable[..., Any]] = functools.lru_cache(maxsize=64)(self._jit_grid)
+        self._grids: Callable[..., Grid] = functools.lru_cache(maxsize=64)(self._jit_grid)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         __tracebackhide__ = True
@@ -92,8 +93,9 @@ class Kernel(frontend.Inlined, Generic[P]):
     def __repr__(self) -> str:
         return f"<loopax kernel {self._name}>"
 
-    def _jit_grid(self, extents: tuple[int, ...], tree: Any, flags: tuple[bool, ...]) -> Callable[..., Any]:
-        return self._jit(extents, jax.tree.unflatten(tree, flags))
+    def _jit_grid(self, extents: tuple[int, ...], tree: Any, flags: tuple[bool, ...]) -> Grid:
+        summed = jax.tree.unflatten(tree, flags)
+        return Grid(self._jit(extents, summed), self.py_func, extents, summed)
 
     def _jit(self, extents: tuple[int, ...], summed: Any) -> statics.Dispatcher:
         """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
@@ -212,7 +214,7 @@ def kernel(
     return Kernel(frontend.python_function(f), names, on_error, tape_bytes, frontend.numba_declarations(f))
 
 
-def grid(k: Callable[..., Any], shape: int | Sequence[int], *, sum: Any = False) -> Callable[..., Any]:
+def grid(k: Callable[..., Any], shape: int | Sequence[int], *, sum: Any = False) -> Grid:
     """Runs a kernel at every index of `shape`, in one launch.
 
     Args:
@@ -224,6 +226,7 @@ def grid(k: Callable[..., Any], shape: int | Sequence[int], *, sum: Any = False)
 
     Returns:
         A function of `*args` that gives `k(*index, *args)` for every index, with `shape` as the leading axes.
+            Its `py_func` does the same in plain Python.
     """
     if isinstance(k, types.MethodType) or not isinstance(k, Kernel):
         raise TypeError(f"loopax.grid takes a kernel, not {k!r}. Decorate the function with loopax.kernel.")

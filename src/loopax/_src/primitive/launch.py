@@ -109,7 +109,7 @@ _laid_out = functools.lru_cache(maxsize=128)(autodiff.lay_out_tape)
 @functools.lru_cache(maxsize=128)
 def _swept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
     program = ir.prune(dataclasses.replace(program, params=params))
-    if (plain := autodiff.drop_rules(program)) is not program:
+    if (plain := autodiff.drop_rules(autodiff.use_transposes(program, flipped))) is not program:
         program = ir.prune(lower.promote(plain))  # the buffers of those calls become registers
     if flipped:
         program = autodiff.transpose(program, flipped, _prepare_rule)

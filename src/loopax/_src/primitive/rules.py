@@ -1,7 +1,6 @@
 """The primitive, and how it transforms. No rule touches an array: each only edits the launch."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,16 @@ from loopax._src.primitive.launch import Launch, Port, jvp_program
 
 launch_p = Primitive("loopax")
 launch_p.multiple_results = True
-launch_p.def_impl(functools.partial(xla.apply_primitive, launch_p))
+
+
+@launch_p.def_impl
+def _run_now(*operands: Any, launch: Launch) -> Any:
+    try:
+        return xla.apply_primitive(launch_p, *operands, launch=launch)
+    except FloatingPointError as error:  # under jax_debug_nans, which would name only the primitive
+        problem = str(error).partition(" encountered")[0]
+        where = f"the loopax kernel {launch.name} ({launch.program.location})"
+        raise FloatingPointError(f"{problem} encountered in {where}") from None
 
 
 def bind(launch: Launch, operands: Sequence[Any]) -> list[jax.Array]:

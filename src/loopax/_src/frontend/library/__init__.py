@@ -16,7 +16,16 @@ from loopax._src.frontend import iteration, ndarrays, origins, pairs, reductions
 from loopax._src.frontend.arrays import views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
-from loopax._src.frontend.library import builtins, creation, numeric, prelude, refused, routed, selection
+from loopax._src.frontend.library import (
+    builtins,
+    creation,
+    matrices,
+    numeric,
+    prelude,
+    refused,
+    routed,
+    selection,
+)
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.values import (
     Array,
@@ -106,6 +115,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **numeric.FUNCTIONS,
     **creation.FUNCTIONS,
     **routed.FUNCTIONS,
+    **matrices.FUNCTIONS,
     **{getattr(jnp, name): _shortcut(name) for name in _SHORTCUTS.split()},
     np.nonzero: selection.nonzero,
     np.isscalar: lambda cx, x: isinstance(x, Num | Pair) or (is_static(x) and np.isscalar(x)),
@@ -140,10 +150,24 @@ _PURE_METHODS = {"count", "get", "index", "items", "keys", "values", "bit_length
 
 
 def _construct(cx: Context, cls: type, make: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Makes a dataclass. Unless that runs the user's code, its fields alias what they are given."""
-    if hasattr(cls, "__post_init__") or not dataclasses.is_dataclass(cls):
-        return traced.call(cx, make, args, keywords)
-    return run_static(make, *args, **keywords)
+    """Makes an object. Unless that runs the user's code, its fields alias what they are given."""
+    is_simple = dataclasses.is_dataclass(cls) and not hasattr(cls, "__post_init__")
+    if is_simple and (is_static((args, keywords)) or _only_stores(cls)):
+        return run_static(make, *args, **keywords)
+    result = traced.call(cx, make, args, keywords)
+    if traced.sharing_of(cx, make, args, keywords, result).reaches_a_local:
+        cx.warn(
+            f"`{cls.__name__}` updates a mutable array or keeps a view of it, but JAX traces it on a copy.",
+            "Pass a.copy(), or use a dataclass that only stores its fields.",
+        )
+    return result
+
+
+def _only_stores(cls: Any) -> bool:
+    """Whether `dataclasses` wrote the constructor, and Equinox has no converter or check to run in it."""
+    code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
+    converts = any(field.metadata.get("converter") for field in dataclasses.fields(cls))
+    return bool(code and code.co_filename == "<string>") and not (converts or hasattr(cls, "__check_init__"))
 
 
 def _is_key(callee: Any) -> bool:
@@ -229,7 +253,9 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         if callee is np.concatenate and _has_lengths(args, keywords):
             rule = selection.concatenate
         return _invoke(cx, callee, rule, args, keywords)
-    refused.check(callee, args, keywords)
+    refused.check(cx, callee, args, keywords)
+    if isinstance(callee, type) and inspect.isfunction(inspect.getattr_static(callee, "__init__")):
+        return _construct(cx, callee, callee, *args, **keywords)
     return traced.call(cx, callee, args, keywords)
 
 
@@ -251,7 +277,8 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
     if isinstance(owner, int | float) and name in (*_FACTS, "astype", "item"):
         owner = creation.as_number(cx, owner)
     if not isinstance(owner, Dynamic):
-        if not is_static(owner) and isinstance(found := getattr(type(owner), name, None), property):
+        found = getattr(type(owner), name, None)
+        if isinstance(found, property) and (traced.has_run_time_fields(owner) or not is_static(owner)):
             return traced.call(cx, found.fget, [owner], {})
         return run_static(getattr, owner, name)
     if isinstance(owner, Array | Num | Pair):
@@ -269,4 +296,6 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
             return Method(name, owner)
     if isinstance(owner, Deferred) and owner.function is operator.getitem:  # as in x.at[i].set
         return Deferred(getattr, (owner, name), {})
+    if isinstance(owner, Deferred):
+        return traced.call(cx, getattr, [owner, name], {})
     raise KernelError(f"In a kernel, {describe(owner)} has no attribute `{name}`.", "Write it as a loop.")

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 
 from loopax._src.base.errors import KernelError
+from loopax._src.frontend.context import Context
+from loopax._src.frontend.library import twins
 from loopax._src.frontend.values import is_static
 
 _RANDOM = ("random", "secrets", "uuid", "numpy.random")
 _OUTSIDE = ("time", "datetime", "os", "posix", "io", "sys", "logging", "warnings")
 
 
-def check(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
     """Raises if `callee`, which the library does not know, must not be traced either."""
     name, owner = getattr(callee, "__name__", type(callee).__name__), getattr(callee, "__self__", None)
     home = getattr(callee, "__module__", None) or getattr(owner, "__module__", type(owner).__module__)
-    module = "numpy" if isinstance(callee, np.ufunc) else home.lstrip("_")
+    module = twins.home_of_ufunc(callee) if isinstance(callee, np.ufunc) else home.lstrip("_")
 
     def is_in(*packages: str) -> bool:
         return any(module == package or module.startswith(f"{package}.") for package in packages)
@@ -40,5 +42,5 @@ def check(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
     if is_in("numpy", "scipy", "math", "cmath") and not is_static((args, keywords)):
         raise KernelError(
             f"Kernels cannot call `{name}` from {module.partition('.')[0]} on run-time values.",
-            "Use its twin in jax.numpy or jax.scipy, or write it as a loop.",
+            twins.advice(cx, module, name, args, keywords),
         )

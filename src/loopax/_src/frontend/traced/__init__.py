@@ -1,7 +1,8 @@
 """Calls to undecorated functions: JAX traces them, and their jaxprs are compiled into the kernel."""
 
 from loopax._src.frontend.traced.boundary import HiddenStateError, call, call_as_numpy
+from loopax._src.frontend.traced.objects import has_run_time_fields
 from loopax._src.frontend.traced.primitives import RULES
 from loopax._src.frontend.traced.sharing import sharing_of
 
-__all__ = ["RULES", "HiddenStateError", "call", "call_as_numpy", "sharing_of"]
+__all__ = ["RULES", "HiddenStateError", "call", "call_as_numpy", "has_run_time_fields", "sharing_of"]

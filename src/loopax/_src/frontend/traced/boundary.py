@@ -16,7 +16,7 @@ from loopax._src.frontend import layouts, ndarrays, pairs, records
 from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Deferred
-from loopax._src.frontend.traced import closures, interpreter
+from loopax._src.frontend.traced import closures, interpreter, objects
 from loopax._src.frontend.values import (
     Access,
     Array,
@@ -74,12 +74,14 @@ def _call(
                     "For random numbers, pass a key and use jax.random. Pass other values as arguments.",
                 )
     trace = cx.jaxprs[key]
-    if (export.values or export.has_closures) and any(map(callable, trace.statics.values())):
-        if not jax.tree_util.treedef_is_leaf(trace.tree):
-            raise KernelError(
-                f"`{name}` returns functions of run-time values.", "Call them in one undecorated helper."
-            )
-        return Deferred(callee, tuple(args), keywords)
+    statics, again = trace.statics, Deferred(callee, tuple(args), keywords)
+    if export.values or export.has_closures:  # what holds the trace's tracers is made anew where it is used
+        is_function = jax.tree_util.treedef_is_leaf(trace.tree) and callable(statics.get(0))
+        if is_function or objects.captures(trace.tree):
+            return again
+        statics = {
+            k: Deferred(_leaf, (again, k), {}) if objects.captures(x) else x for k, x in statics.items()
+        }
     given = [ndarrays.converted(cx, x, type_.dtype) for x, type_ in zip(export.values, types, strict=True)]
     start = next(clock)
     with cx.compiling(cx.callee._replace(name=cx.callee.name or name)):  # errors name what the user called
@@ -95,9 +97,24 @@ def _call(
         x = x if is_new and layouts.is_whole(x) else lazy.copy(cx, x)
         return views.with_access(x, Access.MUTABLE if as_numpy else Access.FROZEN)
 
-    values = map(handed_over, results, trace.jaxpr.out_avals)
-    leaves = [trace.statics[k] if k in trace.statics else next(values) for k in range(trace.tree.num_leaves)]
+    kept = _kept_arguments(trace.jaxpr, export.values) if isinstance(callee, type) else {}
+    values = (
+        kept[k] if k in kept else handed_over(x, aval)
+        for k, (x, aval) in enumerate(zip(results, trace.jaxpr.out_avals, strict=True))
+    )
+    leaves = [statics[k] if k in statics else next(values) for k in range(trace.tree.num_leaves)]
     return trace.tree.unflatten(leaves)
+
+
+def _kept_arguments(closed: Any, args: Sequence[Any]) -> dict[int, Array]:
+    """The results of a constructor that are its arrays as they came. As in Python, those are no copies."""
+    jaxpr = jaxprs.opened(closed)[0]
+    arrays = {id(var): x for var, x in zip(jaxpr.invars, args, strict=True) if isinstance(x, Array)}
+    return {k: arrays[id(atom)] for k, atom in enumerate(jaxpr.outvars) if id(atom) in arrays}
+
+
+def _leaf(result: Any, position: int) -> Any:
+    return closures.flatten(result)[0][position]
 
 
 def type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
@@ -138,8 +155,9 @@ def _numbers(trace: _Trace) -> list[Any]:
     return [int(x) if isinstance(x, int) else np.asarray(x).tobytes() for x in plain]
 
 
-def _contents(x: Any) -> tuple[Any, list[closures.Identity]]:
-    leaves, tree = jax.tree.flatten(records.opened(x))
+def _contents(call: Any) -> tuple[Any, list[closures.Identity]]:
+    owner = call[0].__self__ if inspect.ismethod(call[0]) else None
+    leaves, tree = closures.flatten(records.opened((call, owner)))
     return tree, [closures.Identity(leaf) for leaf in leaves]
 
 

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import dis
+import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend.frame import Closure, Deferred, Method
+from loopax._src.frontend.traced import objects
 from loopax._src.frontend.values import (
     Array,
     Complex,
@@ -39,10 +41,29 @@ def _as_dict(keys: Any, values: Any) -> Any:
 jax.tree_util.register_pytree_node(_InOrder, lambda d: (list(map(_in_order, d.values())), tuple(d)), _as_dict)
 
 
+class _Fields:
+    """Flattens as the fields of a plain object, and unflattens to such an object."""
+
+    def __init__(self, instance: Any) -> None:
+        self.instance = instance
+
+    def flatten(self) -> tuple[list[Any], Any]:
+        return [_InOrder(vars(self.instance))], type(self.instance)
+
+
+jax.tree_util.register_pytree_node(
+    _Fields, _Fields.flatten, lambda cls, fields: objects.assemble(cls, *fields)
+)
+
+
 def _in_order(x: Any) -> Any:
-    if not any(type(node) is dict for node in jax.tree.leaves(x, lambda node: type(node) is dict)):
-        return x
-    return jax.tree.map(lambda z: _InOrder(z) if type(z) is dict else z, x, is_leaf=lambda z: type(z) is dict)
+    def wrapped(z: Any) -> Any:
+        return _InOrder(z) if type(z) is dict else _Fields(z) if objects.has_run_time_fields(z) else z
+
+    tree: Any
+    leaves, tree = jax.tree.flatten(x, lambda node: type(node) is dict)
+    nodes = list(map(wrapped, leaves))
+    return x if all(map(operator.is_, nodes, leaves)) else tree.unflatten(nodes)
 
 
 def flatten(x: Any) -> tuple[list[Any], Any]:
@@ -77,7 +98,7 @@ class Export:
             return lambda tracers: tracers[position]
         if isinstance(x, slice):
             return self._applied(slice, (x.start, x.stop, x.step))
-        if isinstance(x, types.MethodType) and not is_static(x.__self__):
+        if isinstance(x, types.MethodType) and not is_static(flatten(x.__self__)[0]):
             return self._applied(types.MethodType, (x.__func__, x.__self__))
         if isinstance(x, Method):
             return self._applied(getattr, (x.owner, x.name))
@@ -112,7 +133,8 @@ class Export:
 
         def function(tracers: Sequence[Any]) -> Any:
             names, defaults, keyword_defaults = make(tracers)
-            made = types.FunctionType(code, {**names, "__builtins__": builtins}, argdefs=defaults)
+            scope = {**names, "__builtins__": builtins, objects.FROM_KERNEL: None}
+            made = types.FunctionType(code, scope, argdefs=defaults)
             made.__kwdefaults__ = keyword_defaults
             return made
 

@@ -11,7 +11,7 @@ from loopax._src.base import jaxprs, limits
 from loopax._src.frontend import pairs
 from loopax._src.frontend.arrays import elements, folds, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.traced import interpreter
+from loopax._src.frontend.traced import equinox, interpreter
 from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of
 from loopax._src.frontend.values import Array
 
@@ -52,6 +52,8 @@ def _call(parameter: str) -> Rule:
 
 
 def _cond(cx: Context, e: Equation, which: Array, *xs: Array) -> list[Array]:
+    if equinox.messages(e["branches"][-1]):
+        return equinox.error_if(cx, e, which, *xs)
     b, k, crossing = cx.b, lazy.read(cx, which, ()), _Crossing(cx, e.avals)
 
     def among(low: int, high: int) -> list[ir.Value]:

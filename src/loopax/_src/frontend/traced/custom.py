@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
 from loopax._src import ir
 from loopax._src.base import dtypes, jaxprs
@@ -89,11 +90,18 @@ def keeping_derivative(rule: Rule, applies: Callable[[Equation], bool]) -> Rule:
     """`rule`, with JAX's derivative for the equations that this `applies` to."""
 
     def guarded(cx: Context, e: Equation, *xs: Array) -> Any:
-        if cx.callee.has_rule or not applies(e) or not _may_vary(e, xs):
+        if (cx.callee.has_rule and not _has_transpose(e)) or not _may_vary(e, xs) or not applies(e):
             return rule(cx, e, *xs)
         return _with_jvp(cx, e, xs, lambda: interpreter.as_list(rule(cx, Equation(e.eqn), *xs)))
 
     return guarded
+
+
+def _has_transpose(e: Equation) -> bool:
+    """Whether the primitive may be linear though its steps are not, as an iterative solver is."""
+    if e.name in interpreter.RULES:
+        return e.name == "custom_linear_solve"
+    return e.eqn.primitive in ad.primitive_transposes
 
 
 def _with_jvp(cx: Context, e: Equation, xs: Sequence[Array], body: Callable[[], list[Array]]) -> list[Array]:
@@ -111,7 +119,22 @@ def _with_jvp(cx: Context, e: Equation, xs: Sequence[Array], body: Callable[[], 
 
         return compile_(tangents, [*types, *(types[k] for k in moving)])
 
-    return _emit(cx, e, ir.CustomRule(cx.callee.name, jvp=jvp), [buffer_of(cx, x) for x in xs], body)
+    @functools.cache
+    def flip(moving: tuple[int, ...]) -> ir.Program:
+        fixed = [k for k in range(len(types)) if k not in moving]
+
+        def cotangents(*args: Any) -> list[Any]:
+            def of_moving(*values: Any) -> list[Any]:
+                given = dict(zip([*fixed, *moving], [*args[: len(fixed)], *values], strict=True))
+                return [y for y in function(*map(given.get, range(len(types)))) if _is_inexact(y)]
+
+            transposed = jax.linear_transpose(of_moving, *(types[k] for k in moving))
+            return list(transposed(list(args[len(fixed) :])))
+
+        return compile_(cotangents, [*(types[k] for k in fixed), *map(_type, filter(_is_inexact, e.avals))])
+
+    rule = ir.CustomRule(cx.callee.name, jvp=jvp, flip=flip if _has_transpose(e) else None)
+    return _emit(cx, e, rule, [buffer_of(cx, x) for x in xs], body)
 
 
 def _custom_linear(cx: Context, e: Equation, *xs: Array) -> list[Array]:

@@ -14,7 +14,7 @@ from loopax._src.base.dtypes import BOOL
 from loopax._src.frontend import scalars
 from loopax._src.frontend.arrays import elements, maps
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.traced import complex_math, interpreter
+from loopax._src.frontend.traced import bessel, complex_math, interpreter
 from loopax._src.frontend.traced.equation import Equation, Rule, unsupported
 from loopax._src.frontend.values import Array, Element
 
@@ -130,6 +130,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "sinpi": functools.partial(_half_turns, cosine=False),
     "cospi": functools.partial(_half_turns, cosine=True),
     "nextafter": _next_after,
+    **{f"bessel_i{order}e": functools.partial(bessel.scaled, order) for order in (0, 1)},
 }
 
 

@@ -21,6 +21,9 @@ from loopax._src.frontend.values import Array, Element, Storage, clock
 RULES: dict[str, Rule] = {}
 """By the name of the primitive. Rules run jaxprs in turn, so primitives.py fills this in."""
 
+UNKNOWN = ""
+"""The rule under this name takes every primitive that has none."""
+
 
 def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Storage] = ()) -> list[Array]:
     """The results of a jaxpr. It may overwrite the `owned` storages, and those that it makes."""
@@ -70,14 +73,12 @@ def _needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
 
 
 def _apply(cx: Context, e: Equation, xs: list[Array]) -> list[Array]:
-    if e.name not in RULES:
-        raise unsupported(cx, f"the primitive `{e.name}`")
     largest = max(aval.size for aval in e.avals)
     if not dtypes.holds(cx.index, 0, largest):
         raise unsupported(cx, f"an array of {largest:,} elements")
     for aval in e.avals:
         dtype_of(aval)  # refuses those that the IR cannot hold
-    return as_list(RULES[e.name](cx, e, *xs))
+    return as_list(RULES.get(e.name, RULES[UNKNOWN])(cx, e, *xs))
 
 
 def as_list(results: Array | list[Array]) -> list[Array]:

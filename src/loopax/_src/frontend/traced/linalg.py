@@ -176,9 +176,9 @@ def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[
     return [result]
 
 
-def _for_each_matrix(algorithm: Rule) -> Rule:
+def for_each_matrix(algorithm: Rule) -> Rule:
     def rule(cx: Context, e: Equation, *xs: Array) -> list[Array]:
-        if len(e.shape) == 2:
+        if xs[0].ndim == 2:
             return algorithm(cx, e, *xs)
         results = [lazy.new(cx, dtype_of(aval), aval.shape) for aval in e.avals]
 
@@ -187,7 +187,7 @@ def _for_each_matrix(algorithm: Rule) -> Rule:
             for result, matrix in zip(results, found, strict=True):
                 lazy.fill(cx, views.row(cx, result, batch), matrix)
 
-        loops.each_in_one_map(cx, e.shape[:-2], solve)
+        loops.each_in_one_map(cx, xs[0].shape[:-2], solve)
         return results
 
     return rule
@@ -213,9 +213,9 @@ def _linear_solve(cx: Context, e: Equation, *xs: Array) -> list[Array]:
 
 
 RULES: dict[str, Rule] = {
-    "cholesky": _for_each_matrix(_cholesky),
-    "lu": _for_each_matrix(_lu),
+    "cholesky": for_each_matrix(_cholesky),
+    "lu": for_each_matrix(_lu),
     "lu_pivots_to_permutation": lambda cx, e, x: interpreter.inline(cx, _permutation, x, size=e.shape[-1]),
-    "triangular_solve": _for_each_matrix(_triangular_solve),
+    "triangular_solve": for_each_matrix(_triangular_solve),
     "custom_linear_solve": _linear_solve,
 }

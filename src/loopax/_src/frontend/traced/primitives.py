@@ -6,7 +6,10 @@ from loopax._src.frontend.traced import (
     complex_math,
     control,
     custom,
+    decompositions,
+    definitions,
     elementwise,
+    equinox,
     indexed,
     interpreter,
     kernels,
@@ -14,6 +17,7 @@ from loopax._src.frontend.traced import (
     random,
     shapes,
     totals,
+    windows,
 )
 from loopax._src.frontend.traced.equation import Equation, Rule
 
@@ -22,6 +26,8 @@ _OWN_DERIVATIVE = {
     *("custom_jvp_call", "custom_vjp_call", "custom_linear_solve", "call_hi_primitive", "cholesky"),
     *("cummax", "cummin", "scatter-max", "scatter-min", "clamp"),
     *("erf_inv", "igamma", "igammac", "regularized_incomplete_beta", "random_gamma", "sinpi", "cospi"),
+    *("bessel_i0e", "bessel_i1e", "reduce_window_max", "reduce_window_min", "eigh", "svd", "qr"),
+    *("geqrf", "householder_product"),
 }
 
 
@@ -29,12 +35,20 @@ def _has_own_derivative(e: Equation) -> bool:
     if e.name in ("reduce_max", "reduce_min"):  # one map shares a tie as JAX does, and nested ones do not
         (x,) = (atom.aval for atom in e.eqn.invars)
         return x.size > limits.SMALL and sum(x.shape[axis] > 1 for axis in e["axes"]) > 1
-    return e.name in _OWN_DERIVATIVE or (e.name in complex_math.FUNCTIONS and pairs.is_complex(e.dtype))
+    if e.name in _OWN_DERIVATIVE or e.name not in RULES:
+        return not equinox.needs_no_rule(e)
+    return e.name in complex_math.FUNCTIONS and pairs.is_complex(e.dtype)
 
+
+_MODULES = (
+    *(elementwise, shapes, indexed, totals, windows, linalg, decompositions),
+    *(control, random, custom, kernels),
+)
 
 RULES: dict[str, Rule] = interpreter.RULES
 RULES.update(
     (name, custom.keeping_derivative(rule, _has_own_derivative))
-    for module in (elementwise, shapes, indexed, totals, control, linalg, random, custom, kernels)
+    for module in _MODULES
     for name, rule in module.RULES.items()
 )
+RULES[interpreter.UNKNOWN] = custom.keeping_derivative(definitions.rule, _has_own_derivative)

@@ -41,6 +41,10 @@ def _pad(cx: Context, e: Equation, x: Array, filler: Array) -> Array:
     return gathers.pad(cx, x, e["padding_config"], lazy.read(cx, filler, ()))
 
 
+def _empty(cx: Context, e: Equation) -> Array:
+    return lazy.full(cx, e.shape, e.dtype, elements.constant(e.dtype, 0))
+
+
 def _identity(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     return list(xs)
 
@@ -59,7 +63,7 @@ RULES: dict[str, Rule] = {
     "unstack": lambda cx, e, x: [views.fixed(cx, x, {e["axis"]: k}) for k in range(len(e.avals))],
     "pad": _pad,
     "iota": lambda cx, e: maps.convert(cx, maps.iota(cx, e.shape, e["dimension"]), e.dtype),
-    "empty": lambda cx, e: lazy.full(cx, e.shape, e.dtype, elements.constant(e.dtype, 0)),
+    **dict.fromkeys(("empty", "empty2"), _empty),
     **dict.fromkeys(("copy", "optimization_barrier", "name", "random_clone"), _identity),
     **dict.fromkeys(("device_put", "pvary", "reshard", "sharding_constraint"), _identity),
 }

@@ -46,11 +46,12 @@ def sharing_of(
         cx.jaxprs[key] = _try(make, types, from_jax)
     trial = cx.jaxprs[key]
     refs = {x.storage for x in given if isinstance(x, Array)}
+    reached = list(given) if trial.updates else []
     for position, leaf in enumerate(closures.flatten(result)[0]):
         if position in trial.views and isinstance(leaf, Array) and leaf.storage not in refs:
             viewed = [given[k] for k in trial.views[position]]
             leaf.storage.origins = {leaf, *aliases.origins(cx, viewed)}
-    reached = given if trial.updates else [given[k] for viewed in trial.views.values() for k in viewed]
+            reached += viewed
     is_local = (isinstance(x, Array) and x.access in (Access.MUTABLE, Access.MIXED) for x in reached)
     return Sharing(trial.updates, any(is_local))
 
