@@ -18,6 +18,7 @@ nav:
   - Debugging: debugging.md
   - Kernels:
       - The language: language.md
+      - Parallel loops: parallel.md
       - Derivatives: derivatives.md
       - JAX functions: jax-functions.md
       - Diffrax and other libraries: libraries.md

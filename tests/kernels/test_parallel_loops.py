@@ -142,6 +142,11 @@ def strides_and_swaps(x, at, d):
         w[i] = w[i + 1]
     for i in range(N):  # map
         w[i - d] *= x[i]
+    k = d
+    for i in range(4):  # map
+        for j in range(5):  # map
+            u[k] += x[i] * x[j]
+            k += 2
     return u, w
 
 

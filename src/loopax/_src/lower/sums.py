@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from loopax._src import ir
-from loopax._src.base import dtypes
-from loopax._src.base.dtypes import DType
+from loopax._src.lower.parallel.updates import keeps_sums
 
 
 def forward_sums(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
@@ -15,19 +14,12 @@ def forward_sums(program: ir.Program, summed: Collection[ir.Value]) -> ir.Progra
     analysis = _Accumulators(program)
     rewriter = _Forward()
     for op in copies:
-        same_sums = _keeps_sums(op.source.dtype, op.target.dtype)
+        same_sums = keeps_sums(op.source.dtype, op.target.dtype)
         updates = analysis.updates(op.source, program.body, op) if same_sums else None
         if updates is not None:
             rewriter.dropped.add(op)
             rewriter.updates.update({store: (op, *update) for store, update in updates.items()})
     return ir.prune(rewriter.run(program))
-
-
-def _keeps_sums(old: DType, new: DType) -> bool:
-    """Whether converting a sum gives the sum of the converted terms, but for rounding."""
-    if dtypes.is_float(old) or dtypes.is_float(new):
-        return dtypes.is_float(old) and dtypes.is_float(new)
-    return new.itemsize <= old.itemsize
 
 
 Updates = dict[ir.Op, tuple[ir.Value, bool]]
@@ -83,7 +75,7 @@ class _Accumulators:
         if total is None or self.homes[load] is not self.homes[store] or self.counts[total.result] != 1:
             return None
         x, y = total.args
-        if x.dtype.itemsize < load.buffer.dtype.itemsize or not _keeps_sums(x.dtype, load.buffer.dtype):
+        if x.dtype.itemsize < load.buffer.dtype.itemsize or not keeps_sums(x.dtype, load.buffer.dtype):
             return None
         for old, term in ((x, y), (y, x))[: 2 if total.kind == "add" else 1]:
             if self._sole(old) is load.result and self.counts[load.result] == 1:

@@ -2,6 +2,7 @@
 
 | File | Its job |
 | --- | --- |
+| `induction.py` | Computes from the counter the integers that step along with it |
 | `nest.py` | Scans the program once |
 | `polynomials.py`, `integers.py` | Describe its integers, and solve inequalities between them |
 | `dependence.py`, `scratch.py` | Tell which accesses can meet, and which arrays an iteration could own |

@@ -10,6 +10,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import INT64, DType
 from loopax._src.lower.parallel import guards, updates
+from loopax._src.lower.parallel.induction import close_counters
 from loopax._src.lower.parallel.integers import Integers, subscript
 from loopax._src.lower.parallel.nest import Nest, bounds_tests
 from loopax._src.lower.parallel.plan import Plan, plan
@@ -23,7 +24,9 @@ def find_maps(program: ir.Program) -> ir.Program:
     """Each of the user's loops becomes a map, or gets the reason why not. A serial `prange` warns."""
     if not any(op.origin for op in program.body.find(ir.Loop)):
         return program
-    program = ir.prune(program)  # a carry that nothing needs must not keep its loop serial
+    if any(op.inits and op.count != ir.FOREVER for op in program.body.find(ir.Loop)):
+        program = ir.prune(program)  # a carry that nothing needs must not keep its loop serial
+        program = close_counters(program)
     rewriter = _Parallelize(program)
     program = rewriter.run(program)
     for (file, line), reason in rewriter.warnings.items():

@@ -49,7 +49,7 @@ class Integers:
     def __init__(self, nest: Nest, budget: Budget, in_range: Collection[ir.Apply] = frozenset()) -> None:
         self.nest, self.budget, self.in_range = nest, budget, in_range
         self.atoms: list[Atom] = []
-        self._settled = {subscript(test): test.args[1] for test in in_range}
+        self._settled = {x: test.args[1] for test in in_range for x in (subscript(test), test.args[0])}
         self._forms: dict[ir.Value, Poly] = {}
         self._exact: dict[ir.Value, Poly] = {}
         self._ranges: dict[ir.Value, Range] = {}
@@ -85,6 +85,8 @@ class Integers:
                 self._ranges[x] = (0, self.range(self._settled[x])[1] - 1)
             elif dtypes.holds(x.dtype, *(found := self.bounds(form))):
                 self._ranges[x] = found
+            elif self._settled and (span := self._from_operands(x)):
+                self._ranges[x] = span
             else:
                 modulus = whole[1] - whole[0] + 1
                 turns = (-((found[1] - whole[0]) // modulus), (whole[1] - found[0]) // modulus)
@@ -92,6 +94,16 @@ class Integers:
                 self._ranges[x] = whole
             self._exact[x] = form
         return self._exact[x]
+
+    def _from_operands(self, x: ir.Value) -> Range | None:
+        """The range of a sum of settled indices, which the bounds of their atoms do not show."""
+        op = x.made_by("add", "mul", "convert")
+        if op is None or self._depth >= _MOST_DEPTH or not dtypes.is_int(op.args[0].dtype):
+            return None
+        self._depth += 1
+        are_exact = all(self.exact(arg) == self.form(arg) for arg in op.args)
+        self._depth -= 1
+        return intervals.of_result(op, list(map(self.range, op.args))) if are_exact else None
 
     def range(self, x: ir.Value) -> Range:
         if isinstance(x, ir.Const):
