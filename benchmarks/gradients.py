@@ -19,38 +19,43 @@ def _gradient(workload):
     return measure.contenders(workload, workload.arguments(), [], wrt=workload.wrt)["loopax"]
 
 
-def _watch_memory(names):
-    """XLA does not know of a CPU's tape, so this watches the pages of a process of its own."""
+def can_watch_memory():
+    return not measure.on_cpu() or platform.libc_ver()[0] == "glibc"
+
+
+def peak_bytes(call):
+    """XLA does not know of a CPU's scratch and tape, so this watches pages. It needs a process of its own."""
+    if not measure.on_cpu():
+        return xla_bytes(call)
 
     def resident(field):
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-    libc, peaks = ctypes.CDLL(None), {}
+    libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**14)  # or malloc would hide a buffer in pages that it had kept
-    for name in names:
-        call = _gradient(find(name))
-        HANDLER.free_kept_memory()
-        libc.malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = resident("VmRSS")
-        _results = call()
-        buffers = call.compiled.memory_analysis()
-        peaks[name] = max(_xla_memory(call), resident("VmHWM") - before - buffers.output_size_in_bytes)
-        del _results
-    return peaks
+    HANDLER.free_kept_memory()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    _results = call()
+    results = call.compiled.memory_analysis().output_size_in_bytes
+    return max(xla_bytes(call), resident("VmHWM") - before - results)
 
 
-def _xla_memory(call):
+def xla_bytes(call):
     return call.compiled.memory_analysis().temp_size_in_bytes
+
+
+def _watch_memory(names):
+    return {name: peak_bytes(_gradient(find(name))) for name in names}
 
 
 def _memory(workloads):
     """The peak bytes of each of loopax's gradients, beyond its inputs and results."""
+    names = [w.name for w in workloads]
     if not measure.on_cpu():  # a GPU's scratch and tape are XLA's buffers
-        return {w.name: _xla_memory(_gradient(w)) for w in workloads}
-    if platform.libc_ver()[0] != "glibc":
-        return {}
-    return measure.in_fresh_process(_watch_memory, [w.name for w in workloads])
+        return _watch_memory(names)
+    return measure.in_fresh_process(_watch_memory, names) if can_watch_memory() else {}
 
 
 def cost(choose, peers):
@@ -64,7 +69,7 @@ def cost(choose, peers):
         ours, theirs = t["loopax"], t.get("JAX")
         costs.append(ours / t["value"])
         cells = [ms(t["value"]), ms(ours), ratio(costs[-1]), ms(theirs), ratio(theirs and theirs / ours)]
-        sizes = memory.get(w.name), theirs and _xla_memory(calls["JAX"])
+        sizes = memory.get(w.name), theirs and xla_bytes(calls["JAX"])
         rows.append([w.title, *cells, *map(megabytes, sizes)])
     header = ["Workload", "Value", "Gradient", "Gradient / value", "JAX's gradient", "JAX / loopax"]
     table(

@@ -92,12 +92,12 @@ def checked_calls(workload, args, peers, guard=contextlib.nullcontext, **options
     return calls
 
 
+def fastest(calls):
+    return min(calls, key=_turn) if len(calls) > 1 else calls[0]
+
+
 def contenders(workload, args, peers, **options):
     """The fastest call of each. A peer that fails is reported and left out."""
-
-    def fastest(calls):
-        return min(calls, key=_turn) if len(calls) > 1 else calls[0]
-
     checked = checked_calls(workload, args, peers, reported, **options)
     return {name: fastest(calls) for name, calls in checked.items()}
 

@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 
+import derivatives
 import gradients
 import jax
 import libraries
@@ -104,6 +105,9 @@ SECTIONS = {
     "speed": functools.partial(comparison, "Eight workloads", FIRST),
     "gradients": gradients.cost,
     "scaling": gradients.scaling,
+    "long-gradients": derivatives.long_programs,
+    "objectives": derivatives.objective_derivatives,
+    "whole-gradients": derivatives.over_value,
     "jax-calls": jax_calls,
     "libraries": libraries.section,
     "styles": functools.partial(comparison, "Six more styles", STYLES),
@@ -119,7 +123,7 @@ SECTIONS = {
 def main(argv=None):
     # Numba and Warp need some of a GPU's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    names = list(dict.fromkeys(w.name for w in ALL + WHOLE))
+    names = list(dict.fromkeys(w.name for w in ALL + WHOLE + derivatives.LONG + derivatives.OBJECTIVES))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
     parser.add_argument(
