@@ -171,10 +171,10 @@ class _Jvp(ir.Rewriter):
         return results[:count]
 
     def _map(self, op: ir.Map) -> Sequence[ir.Value]:
-        """A sum or a pick has one more as its tangent. That of an extreme takes a second map."""
+        """A sum or a pick has one more as its tangent. That of an extreme is found afterwards."""
         b, extremes = self.b, _extremes(op, self.active)
         moving = [r for r in op.reductions if r.result in self.active and r not in extremes]
-        # The second map computes the terms again, unless that costs much or writes something.
+        # That computes the terms again, unless that costs much or writes something.
         has_effects = bool(extremes) and _has_effects(op)
         is_stored = has_effects or (_is_costly(op) and op.most is not None and op.most <= _MOST_STORED)
         stored = {
@@ -207,28 +207,32 @@ class _Jvp(ir.Rewriter):
         return self.values(op.results)
 
     def _mean_over_ties(self, op: ir.Map, r: ir.Reduction, stored: list[ir.Value]) -> ir.Value:
-        b, zero = self.b, ir.Const(r.result.dtype, 0)
+        """There is usually one winner, and then only its iteration has a tangent, or is reversed."""
+        b, count, extreme = self.b, self[op.count], self[r.result]
+        zero, never = ir.Const(extreme.dtype, 0), ir.reductions.identity("min", count.dtype)
 
-        def if_tied(x: ir.Value, tangent: Callable[[], ir.Value]) -> list[ir.Value]:
-            is_tied = b.op("eq", x, self[r.result])
-            share = b.if_(is_tied, lambda: [tangent()], lambda: [zero])
-            return [*share, b.convert(is_tied, dtypes.INT32)]
+        def term(i: ir.Value) -> tuple[ir.Value, ir.Value]:
+            if len(stored) == 2:
+                return b.load(stored[0], i), b.load(stored[1], i)
+            self.block(op.body, i)
+            return self[r.term], self.tangent(r.term)
 
-        def tie(i: ir.Value) -> list[ir.Value]:
-            def tangent() -> ir.Value:
-                if len(stored) == 2:
-                    return b.load(stored[1], i)
-                if stored:
-                    self.block(op.body, i)
-                return self.tangent(r.term)
+        def find(i: ir.Value) -> list[ir.Value]:
+            is_tied = b.op("eq", b.load(stored[0], i) if stored else term(i)[0], extreme)
+            return [b.convert(is_tied, count.dtype), b.op("select", is_tied, i, never)]
 
-            if not stored:
-                self.block(op.body, i)
-            return if_tied(b.load(stored[0], i) if stored else self[r.term], tangent)
+        def share(x: ir.Value, tangent: ir.Value) -> list[ir.Value]:
+            return [b.op("select", b.op("eq", x, extreme), tangent, 0)]
 
-        inits: list[ir.Value] = [zero, ir.Const(dtypes.INT32, 0)]
-        if r.init != ir.reductions.identity(r.kind, zero.dtype):
-            inits = if_tied(self[r.init], lambda: self.tangent(r.init))
-        fields = {**ir.fields_of(op), "width": op.width or ir.reductions.width_for(op.most)}
-        total, ties = b.map(self[op.count], tie, [("add", x) for x in inits], **fields)
-        return b.op("div", total, b.convert(b.op("max", ties, 1), total.dtype))
+        def mean() -> list[ir.Value]:
+            inits = [("add", *share(self[r.init], self.tangent(r.init)))] if has_init else [("add", zero)]
+            width = op.width or ir.reductions.width_for(op.most)
+            (total,) = b.map(count, lambda i: share(*term(i)), inits, bound=op.bound, width=width)
+            return [b.op("div", total, b.convert(b.op("max", ties, 1), total.dtype))]
+
+        has_init = r.init != ir.reductions.identity(r.kind, zero.dtype)
+        init_ties = b.op("eq", self[r.init], extreme) if has_init else ir.FALSE
+        starts = [("add", b.convert(init_ties, count.dtype)), ("min", never)]
+        ties, winner = b.map(count, find, starts, bound=op.bound)
+        is_sole = b.op("and", b.op("eq", ties, 1), b.op("not", init_ties))
+        return b.if_(is_sole, lambda: [term(winner)[1]], mean)[0]
