@@ -19,6 +19,8 @@ _MOST_SLOTS = 128
 _SHORT_SEGMENT_BYTES = 2**16  # a shorter one saves no cache misses
 _LARGE_STATE_BYTES = 2**12
 _FRUGAL_TRIPS = 200
+_CACHE_BYTES, _OPS_PER_BYTE = 2**23, 2
+_LANES = 8  # that a map has, and a loop lacks
 
 
 class Budget(NamedTuple):
@@ -99,16 +101,35 @@ class Plan:
         loops = sorted(self._loops(block), key=self._total)
         for position, op in enumerate(loops):
             part, total = max(budget, 1) / (len(loops) - position), self._total(op)
-            used = _Bytes(total) if total <= part else self._fit(op, part, is_root)
+            is_whole = total <= part and not (is_root and self._is_cheaper_rerun(op))
+            used = _Bytes(total) if is_whole else self._fit(op, part, is_root and total > part)
             records, slots, budget = records + used.records, slots + used.slots, budget - min(part, total)
         return _Bytes(records, slots)
 
-    def _fit(self, op: ir.Loop, budget: float, is_outermost: bool) -> _Bytes:
+    def _is_cheaper_rerun(self, op: ir.Loop) -> bool:
+        """Whether it keeps so much for so little work that a second run takes less than the trip to memory."""
+        if op.static_count is None or self._total(op) < _CACHE_BYTES:
+            return False
+        each, state = self._needs(op.body), sum(x.buffer.nbytes for x in self._state(op).arrays)
+        return _LARGE_STATE_BYTES <= state <= each / 2 and self._work(op.body) <= _OPS_PER_BYTE * each
+
+    def _work(self, block: ir.Block) -> float:
+        total = 0.0
+        for op in block.ops:
+            if isinstance(op, ir.Product):
+                sizes = (*op.target.shape, op.left.shape[1])
+                total += math.prod(n.value if isinstance(n, ir.Const) else math.inf for n in sizes) / 4
+            total += ir.ELEMENTWISE[op.kind].cost if isinstance(op, ir.Apply) else 1
+            trips = self.nesting.likely_trips(op) if isinstance(op, ir.Repeat) else 1
+            total += trips * sum(map(self._work, op.regions)) * (_LANES if isinstance(op, ir.Loop) else 1)
+        return total
+
+    def _fit(self, op: ir.Loop, budget: float, may_exceed: bool) -> _Bytes:
         state = self.states[op.label] = self._state(op)
         arrays = sum(x.buffer.nbytes for x in state.arrays)
         state_bytes = arrays + sum(x.dtype.itemsize for x in (op.counter, *op.inits, *state.scalars))
         if (
-            is_outermost
+            may_exceed
             and arrays >= _LARGE_STATE_BYTES
             and self._total(op) <= budget + FEWEST_SLOTS * arrays
         ):
@@ -118,7 +139,7 @@ class Plan:
         most, third, likely = op.most or math.inf, budget / 3, self._needs(op.body, likely=True)
         allowed = max(budget / most / 2, min(max(2 * likely, math.sqrt(budget * likely) / 4), third))
         inner = self._share(op.body, allowed)
-        if most * sum(inner) <= budget:
+        if most * sum(inner) <= budget < self._total(op):
             return _Bytes(most * inner.records, most * inner.slots)
         is_ragged = inner.slots > max(allowed, _LARGE_STATE_BYTES / 8)
         each = inner.records + (0 if is_ragged else inner.slots)
