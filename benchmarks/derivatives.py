@@ -1,4 +1,4 @@
-"""The sections on gradients of whole functions: long programs, GradBench's problems, and gradient over value."""
+"""The sections on gradients of whole functions: long programs, objectives, and gradient over value."""
 
 import dataclasses
 import functools
@@ -168,9 +168,9 @@ def long_programs(choose, peers):
     if rows:
         table(
             "Gradients of long programs",
-            "loopax has its default budget. JAX is the fastest of a plain `scan` and one checkpointed by hand in\n"
-            "two levels, for the waves of two spellings of the latter. Times are in ms. Memory is the peak of a\n"
-            "first call beyond its inputs and results, in MB. The last two columns are for ten times the steps.",
+            "loopax has its default budget. JAX is a `scan` that is checkpointed by hand in two levels, or\n"
+            "for the products a plain one if that is faster. Times are in ms. Memory is the peak of a call\n"
+            "beyond its inputs and results, in MB. The last two columns are for ten times the steps.",
             [
                 "Program",
                 "Value",
@@ -196,8 +196,8 @@ def objective_derivatives(choose, peers):
     if rows:
         table(
             "Derivatives of objectives",
-            "The problems of GradBench, written from their mathematics, in float64. JAX is the fastest of up to\n"
-            "two formulations. Times are in ms.",
+            "The problems of GradBench, written from their mathematics, in float64. JAX is the fastest of\n"
+            "up to two formulations. Times are in ms.",
             ["Problem", "loopax", "JAX", "JAX / loopax"],
             [*rows, ["**Geometric mean**", "", "", report.mean(gains)]],
         )

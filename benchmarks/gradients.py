@@ -91,7 +91,7 @@ def scaling(choose, peers):
     table(
         "How gradients scale",
         "Ten times the steps, then ten times the items. Time warping takes a known number of steps, and the\n"
-        "oscillator is a `while` loop. Times are in ms. Memory is as above, in MB: mostly the tapes.",
+        "oscillator is a `while` loop. Times are in ms. Memory is as above, in MB: tapes and checkpoints.",
         ["Workload", "Time", "Over the first", "Memory"],
         rows,
     )

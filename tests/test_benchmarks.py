@@ -1,5 +1,6 @@
 """The benchmark's contenders compute the same thing, and the demo runs. Nothing here looks at a time."""
 
+import dataclasses
 import os
 import runpy
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "benchmarks"))
 
+import derivatives  # noqa: E402
 import measure  # noqa: E402
 import programs  # noqa: E402
 import whole  # noqa: E402
@@ -108,6 +110,14 @@ def test_whole_functions_agree_with_compiled_numba(workload):
 def test_kept_loops_agree_with_batches(workload):
     with workload.precision():
         assert list(whole.kept_and_batched(workload, workload.arguments(SIZE))) == ["loopax", "Batched"]
+
+
+@pytest.mark.slow
+@each(derivatives.LONG[:2] + derivatives.OBJECTIVES)
+def test_derivatives_of_objectives_agree(workload):
+    workload = dataclasses.replace(workload, steps=min(workload.steps, 12))
+    with workload.precision():
+        assert list(workload.calls(workload.arguments(SIZE), ["JAX"])) == ["loopax", "JAX"]
 
 
 def test_a_failing_peer_is_reported_and_left_out(monkeypatch, capsys):

@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 CASES = {
     "kepler": (["optax", "scipy"], "SciPy 0.6"),
     "kalman": (["scipy"], "match the dense"),
+    "waveform_inversion": (["scipy"], "matches finite differences"),
     "sphere_tracing": (["optax"], "largest error"),
     "barrier_option": ([], "closed form   9.11"),
     "lennard_jones": ([], "match NumPy"),

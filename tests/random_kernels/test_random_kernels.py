@@ -46,14 +46,14 @@ def check_values(program):
 
 
 def check_derivatives(program):
-    kernel = program.load(tape_bytes=64)
+    kernel = program.load()
     x, y, n, m, row, table = program.arguments(ITEMS, exact=False)
     point, rng = (x, y, row, table), np.random.default_rng(program.seed)
 
     def floats(results):
         return [results[position] for position in (0, 1, 4, 5)]
 
-    def compiled(x, y, row, table):
+    def compiled(x, y, row, table, kernel=kernel):
         return floats(jax.vmap(kernel, IN_AXES)(x, y, n, m, row, table))
 
     def python(x, y, row, table):
@@ -91,6 +91,11 @@ def check_derivatives(program):
         agree(python, tangents)
         inner = [sum(map(np.vdot, *pair)) for pair in ((tangents, w), (gradient(*point), v))]
         np.testing.assert_allclose(*inner, rtol=1e-8, atol=1e-8)
+        if program.seed % 2:  # every loop is checkpointed, which may reorder only the sum over the items
+            frugal = program.load(tape_bytes=1)
+            found = jax.jit(jax.grad(lambda *point: dot(compiled(*point, frugal), w), (0, 1, 2, 3)))(*point)
+            for got, want, tolerance in zip(found, gradient(*point), (0, 0, 0, 1e-12), strict=True):
+                np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
         if program.seed % 7 < 4:
             second = jax.jit(lambda *point: jax.jvp(gradient, point, tuple(v))[1])
         else:

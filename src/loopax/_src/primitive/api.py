@@ -193,8 +193,9 @@ def kernel(
             enums, and integers that set the shape of a result, are static without being named.
         on_error: What a failure at run time does, such as an index out of range. With `"raise"` the call
             raises. With `"nan"` the item's floating results are NaN, and its other results are zero.
-        tape_bytes: The size of each thread's tape for reverse mode on a GPU; 16 KiB by default. A tape
-            that is too small costs time, never accuracy.
+        tape_bytes: The memory that reverse mode may keep for each item that is under way, on either device.
+            Past it, loops are checkpointed, which costs time and never accuracy. By default a CPU thread's
+            items share 64 MiB, and a GPU's share 128 MiB, with at least 16 KiB each.
 
     Returns:
         A function with the signature of `f`, whose `py_func` is `f` itself. With no `f`, a decorator.

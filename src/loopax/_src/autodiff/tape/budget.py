@@ -107,7 +107,7 @@ class Plan:
         return _Bytes(records, slots)
 
     def _is_cheaper_rerun(self, op: ir.Loop) -> bool:
-        """Whether it keeps so much for so little work that a second run takes less than the trip to memory."""
+        """Whether it keeps so much for so little work that a second run beats the trip to memory."""
         if op.static_count is None or self._total(op) < _CACHE_BYTES:
             return False
         each, state = self._needs(op.body), sum(x.buffer.nbytes for x in self._state(op).arrays)
@@ -128,11 +128,7 @@ class Plan:
         state = self.states[op.label] = self._state(op)
         arrays = sum(x.buffer.nbytes for x in state.arrays)
         state_bytes = arrays + sum(x.dtype.itemsize for x in (op.counter, *op.inits, *state.scalars))
-        if (
-            may_exceed
-            and arrays >= _LARGE_STATE_BYTES
-            and self._total(op) <= budget + FEWEST_SLOTS * arrays
-        ):
+        if may_exceed and arrays >= _LARGE_STATE_BYTES and self._total(op) <= budget + FEWEST_SLOTS * arrays:
             return _Bytes(self._total(op))  # checkpoints would take more
         if self.budget.is_frugal and op.most is None:
             budget = min(budget, _FRUGAL_TRIPS * (self._needs(op.body, likely=True) + state_bytes))
