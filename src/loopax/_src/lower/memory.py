@@ -38,8 +38,6 @@ def _final_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Co
 
 def _first_copies(body: ir.Block, copies: list[ir.Copy]) -> dict[ir.Value, ir.Copy]:
     """For each local that starts as a copy of an input which nothing else reads: that copy."""
-    if body.has(ir.Push):  # a bounded tape is refilled by running the program again
-        return {}
     readers = Counter(buffer for op in body.walk() for buffer in op.reads)
     first: dict[ir.Value, ir.Op] = {}
     for op in body.walk():
