@@ -128,7 +128,7 @@ def states(x, n):
         phase = next_phase(phase, v)
         if phase is Phase.UP or level is Level.HIGH:
             level = Level.HIGH if phase not in (Phase.DOWN, Phase.FLAT) else Level.LOW
-        total += v * phase.value * level
+        total += v * phase.value * level.value
         match n, phase:
             case 1 | 2, _:
                 continue

@@ -27,6 +27,7 @@ from loopax._src.frontend.frame import Closure, Frame
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
     DEAD,
+    KEEP_IN_NUMBA,
     Access,
     Array,
     Dynamic,
@@ -57,7 +58,7 @@ BINARY = {
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _INSTEAD = {
-    ast.Set: "Use a tuple.",
+    ast.Set: f"Use a tuple. {KEEP_IN_NUMBA}",
     ast.SetComp: "Fill a local array in a loop.",
     ast.DictComp: "Write the dict out.",
 }
@@ -132,6 +133,8 @@ def _attribute(f: Frame, node: ast.Attribute) -> Any:
     if isinstance(owner, records.Member):
         found = tuple(run_static(getattr, member, node.attr) for member in owner.cls)
         return indexing.read(f.cx, found, owner.position)
+    if node.attr == "value" and isinstance(owner, Num) and owner.weak:  # a member of an IntEnum
+        return owner
     return library.attribute(f.cx, owner, node.attr)
 
 
@@ -280,7 +283,10 @@ def _entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[A
     entries: dict[Any, Any] = {}
     for key, node in zip(keys, nodes, strict=True):
         if not is_static(key):
-            raise KernelError("The keys of a dict must be known at trace time.", "Use an array as the table.")
+            raise KernelError(
+                "The keys of a dict must be known at trace time.",
+                f"Use an array as the table. {KEEP_IN_NUMBA}",
+            )
         value = evaluate(f, node)
         run_static(entries.update, value if key is ... else [(key, value)])
     return entries

@@ -13,6 +13,7 @@ from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
 from loopax._src.frontend.promotion import cast, kind_of
 from loopax._src.frontend.values import (
+    KEEP_IN_NUMBA,
     Array,
     Dynamic,
     Extent,
@@ -58,7 +59,7 @@ def target(cx: Context, container: Any, key: Any) -> Array:
     if not isinstance(container, Array):
         raise KernelError(
             f"Only arrays can be written to, not {describe(container)}.",
-            "Make a local array, as in np.zeros(n), or build a new tuple or dict.",
+            f"Make a local array, as in np.zeros(n), or build a new tuple or dict. {KEEP_IN_NUMBA}",
         )
     ufuncs.check_writable(container.base if isinstance(container, Flat) and is_number(key) else container)
     return view(cx, container, key)

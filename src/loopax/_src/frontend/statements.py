@@ -35,6 +35,7 @@ from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env,
 from loopax._src.frontend.frame import MISSING, Frame
 from loopax._src.frontend.source import assigned_names
 from loopax._src.frontend.values import (
+    KEEP_IN_NUMBA,
     Array,
     Num,
     Opaque,
@@ -48,7 +49,7 @@ from loopax._src.frontend.values import (
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
 _INSTEAD = {
     ast.Try: "Test the condition first with `if`. A failure in a kernel cannot be caught there.",
-    ast.With: "Move it outside the kernel.",
+    ast.With: f"Move it outside the kernel. {KEEP_IN_NUMBA}",
     ast.Global: "Pass the value in as an argument and return the new one.",
     ast.Match: "Match on constants, or write `if` and `elif`.",
     ast.ClassDef: "Define the class outside the kernel.",

@@ -270,6 +270,9 @@ def needs_static_shape(what: str) -> KernelError:
     )
 
 
+KEEP_IN_NUMBA = "Or keep this function in Numba, and call it with loopax.numba_call."
+
+
 def describe(x: Any) -> str:
     """Names `x` in an error message."""
     if is_ragged(x):

@@ -8,7 +8,7 @@ import numpy as np
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.library import twins
-from loopax._src.frontend.values import is_static
+from loopax._src.frontend.values import KEEP_IN_NUMBA, is_static
 
 _RANDOM = ("random", "secrets", "uuid", "numpy.random")
 _OUTSIDE = ("time", "datetime", "os", "posix", "io", "sys", "logging", "warnings")
@@ -32,10 +32,17 @@ def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
         raise KernelError(
             f"`{name}` would run once, at trace time.", "Call it outside the kernel and pass the result in."
         )
+    is_intrinsic = type(callee).__name__ == "_Intrinsic"
+    if callee is set or is_intrinsic or is_in("heapq", "numba.typed.typeddict"):
+        what = "Numba's intrinsics" if is_intrinsic else "sets, heaps or dicts that change"
+        raise KernelError(
+            f"`{name}` cannot be compiled: kernels have no {what}.", f"Use arrays and loops. {KEEP_IN_NUMBA}"
+        )
     if isinstance(owner, list | dict | set):
         raise KernelError(
             "Lists and dicts cannot change in a kernel.",
-            "Fill a local array of the largest size, as from np.zeros(n), and keep a count beside it.",
+            "Fill a local array of the largest size, as from np.zeros(n), and keep a count beside it. "
+            + KEEP_IN_NUMBA,
         )
     if getattr(callee, "__module__", None) == "builtins":
         raise KernelError(f"Kernels cannot call `{name}`.", "Write it as a loop.")
