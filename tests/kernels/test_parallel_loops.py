@@ -126,7 +126,10 @@ def pivots(x, at, d):
     for i in range(20):  # map
         for j in range(i):  # map
             a[i, j] = a[j, i]
-    return (a,)
+    b = np.zeros((20, 20))
+    for i in range(20):  # map
+        b[i:, i] = b[i, i:] = a[i, i:]
+    return a, b
 
 
 def strides_and_swaps(x, at, d):

@@ -63,25 +63,22 @@ class Pair:
 
         Where the large terms are multiples of a stride, the sum of the small ones must be one too.
         """
-        terms = sorted(((m, k) for m, k in gap.terms.items() if m), key=lambda term: -abs(term[1]))
-        stride = 0
-        for count, (_, factor) in enumerate(terms, 1):
-            stride = math.gcd(stride, factor)
-            if count < len(terms) and terms[count][1] % stride == 0:
-                continue
-            large = Poly(dict(terms[:count]))
-            low, high = self.ints.interval(small := gap - large)
-            least, most = -(-low // stride), high // stride
-            if least > most:
-                return None
-            if least == most:
-                rest = self._by_axis(small - least * stride)
-                return (
-                    None
-                    if rest is None
-                    else [Poly({m: k // stride for m, k in terms[:count]}) + least, *rest]
-                )
-        return [gap] if terms else None if gap.constant else []
+        factors = sorted((abs(k) for m, k in gap.terms.items() if m), reverse=True)
+        if not factors:
+            return None if gap.constant else []
+        # On a diagonal a factor is a sum of two strides, so each factor is split by the stride that is tried.
+        for stride in sorted({*factors, *itertools.accumulate(factors, math.gcd)} - {1}, reverse=True):
+            large = Poly.sum((m, (2 * k + stride) // (2 * stride)) for m, k in gap.terms.items() if m)
+            small = gap - large * stride
+            for bounds in (self.ints.interval, self.ints.bounds):
+                low, high = bounds(small)
+                least, most = -(-low // stride), high // stride
+                if least > most:
+                    return None
+                if least == most:
+                    rest = self._by_axis(small - least * stride)
+                    return None if rest is None else [large + least, *rest]
+        return [gap]
 
     def _by_symbolic_axis(self) -> tuple[list[Poly], Conditions] | None:
         """The same for strides that are known only at run time, with the conditions for that."""

@@ -14,7 +14,7 @@ from loopax._src.lower.parallel.guards import Guard
 from loopax._src.lower.parallel.integers import Integers
 from loopax._src.lower.parallel.nest import Access
 
-_COSTLY_TERM = 30  # cycles, beside which adding the terms in order is cheap
+_COSTLY_TERM = 16  # cycles, beside which adding the terms in order is cheap
 _MOST_TESTS = 8
 
 
