@@ -66,6 +66,16 @@ def total(values):
     return s
 
 
+@loopax.kernel
+def stacked(values):
+    rising = []
+    for v in values:
+        while rising and rising[-1] >= v:
+            rising.pop()
+        rising.append(v)
+    return len(rising) + int(rising[0])
+
+
 @numba.njit
 def scramble(a):
     h = 0
@@ -168,6 +178,8 @@ class _Writer(Choices):
             lambda: f"{x()}[::-1]",
             lambda: f"{x()}.copy()",
             lambda: f"{x()}[{self.leaf(other)}.astype(np.int64) % {size}]",
+            lambda: f"{self.matrix(0)}[{self.places(ROWS)}, {self.places(size)}].astype(np.{dtype})",
+            lambda: f"np.concatenate((np.sort({x()}[:n]), np.flip({y()}[n:])))[np.arange({size})]",
             lambda: f"np.roll({x()}, {self.pick(1, -2)})",
             lambda: f"np.concatenate(({x()}[1:], {y()}[:1]))",
             lambda: self.cast(f"np.cumsum({x()})", dtype),
@@ -220,6 +232,10 @@ class _Writer(Choices):
         dtype = self.dtype()
         return f"({self.leaf(dtype)} {self.pick('<', '>=')} {self.pick(self.leaf(dtype), 4)})"
 
+    def places(self, size):
+        """An index array, with repeats and negative numbers."""
+        return f"({self.leaf(self.dtype())}.astype(np.int64) % {2 * size} - {size})"
+
     def scalar(self, dtype, depth):
         if depth <= 0:
             return f"{self.leaf(dtype)}[{self.index(self.size)}]"
@@ -230,6 +246,8 @@ class _Writer(Choices):
             lambda: f"{x}.{self.pick('sum', 'max', 'min', 'argmax')}()",
             lambda: f"np.dot({x}, {self.leaf(own)} % 3)",
             lambda: f"{x}[{self.mask()}].sum()",
+            lambda: f"np.{self.pick('unique', 'flatnonzero')}({x}).sum()",
+            lambda: f"stacked({x})",
             lambda: f"{self.part(own, self.cuts())}.sum()",
             lambda: f"sum(int(v) % 5 for v in {x})",
             lambda: f"[max(z) for z in ({x}, {self.leaf(self.dtype())})][{self.pick(0, 1)}]",
@@ -270,6 +288,8 @@ class _Writer(Choices):
             lambda: (
                 f"d = {self.pick(*self.vectors[self.first])}{self.pick('[i:]', '[:n]', f'[{self.mask()}]')}"
             ),
+            lambda: f"d = np.full({self.pick('n', 'i', 'len(d)', 2)}, {self.scalar(self.first, 0)})",
+            lambda: f"d = np.append(d[:{self.size - 1}], {self.scalar(self.first, 0)})",
             lambda: f"d = {self.part(self.first, ['[i:]', f'[:{self.size} - i]'])} + 1",
             lambda: (
                 f"s += {self.scalar('float64', 2)}"
@@ -289,6 +309,8 @@ class _Writer(Choices):
             lambda: f"{target}[{index}] {op} {self.scalar(dtype, self.pick(0, 1, 2))}",
             lambda: f"{target} -= {self.pick(f'{target}[{index}]', f'{target}.max()', f'{target}[:1]')}",
             lambda: f"{target}[{self.mask()}] = {self.scalar(dtype, 0)}",
+            lambda: f"{target}[{self.places(self.size)}] {op} {self.vector(dtype, self.pick(0, 1))}",
+            lambda: f"{target}[{(mask := self.mask())}] {op} {other}[{mask}]",
             lambda: (
                 f"{target}[:], {other}[:] = {other}{self.pick('', ' + 1')}, {target}{self.pick('', ' * 2')}"
             ),
@@ -380,9 +402,8 @@ class _Writer(Choices):
         return self.pick("a", "b[::-1]", "a + b") if self.in_helper else "a, b, c, p, q, m, w, d.sum(), s"
 
     def program(self):
-        self.write(
-            0, "from support.array_programs import add_into, backwards, blend, bump, rotate, scramble, total"
-        )
+        helpers = "add_into, backwards, blend, bump, rotate, scramble, stacked, total"
+        self.write(0, f"from support.array_programs import {helpers}")
         if self.chance(25):
             self.in_helper, self.has_helper, self.budget = True, True, 3
             self.write(0, "@loopax.kernel")

@@ -138,6 +138,8 @@ PRELUDE = [
         np.maximum.accumulate(m); np.minimum.reduce(m); np.fmax.reduce(m, 1); np.add(v, v, out=v.copy())
         (lambda x: (np.fill_diagonal(x, a), x)[1])(m.copy())
         (lambda x: (np.put(x, [5, 0], a), x)[1])(m.copy())
+        np.insert(v, 1, a); np.insert(v, [3, -4, 3], v[1:]); np.asfortranarray(m); np.broadcast_arrays(m, v)
+        [m[i] for i in np.ndindex(2, 3)]; sum(i * j * (x > 0) for (i, j), x in np.ndenumerate(m))
         (lambda x: (np.add.at(x, [1, 1, 0], a), x)[1])(v.copy())
     """),
     *map(

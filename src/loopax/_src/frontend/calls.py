@@ -54,6 +54,7 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
     if type(callee).__name__ == "DUFunc" and len(args) == callee.nin and not keywords:
         return _call_vectorized(cx, callee._dispatcher, callee._frozen, args)
+    args = library.with_arrays(cx, callee, args)
     if (out := library.output_of(callee, args, keywords)) is not None:
         return library.store_result(cx, out[0], call(cx, callee, *out[1:]))
     if cx.numba and not keywords:

@@ -56,6 +56,7 @@ class Context:
         self.assumed_apart: list[tuple[Storage, Storage]] = []
         # See Note [Room] in arrays/lengths.py.
         self.lengths: dict[ir.Value, Length] = {}  # by what `len` gave for them
+        self.iterated: dict[ir.Scope, list[Storage]] = {}  # the counts of the lists that a loop runs over
         self.spans: dict[ir.Value, tuple[int, int]] = {}  # of the items of static ranges
 
     @property

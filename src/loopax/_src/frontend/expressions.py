@@ -15,6 +15,7 @@ from loopax._src.frontend import (
     indexing,
     iteration,
     library,
+    lists,
     numba_types,
     operators,
     records,
@@ -76,6 +77,8 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
             raise KernelError(f"The result {value.problem}", value.fix, value.location)
         if isinstance(value, Opaque) and value.scope is None:
             value.scope = cx.b.scope
+        if type(value) is list and (name := lists.sites(f.definition).get(node)):
+            value = lists.new(cx, (f.definition, name, f.caller), value)
         value = cx.lift(value)
         if isinstance(value, Array) and value.access != Access.MUTABLE:
             _note_origin(f, node, value.storage)

@@ -7,7 +7,7 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import merge, ndarrays, slices, ufuncs
+from loopax._src.frontend import lists, merge, ndarrays, slices, ufuncs
 from loopax._src.frontend.arrays import elements, gathers, indices, lazy, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
@@ -20,6 +20,7 @@ from loopax._src.frontend.values import (
     Flat,
     Int,
     Num,
+    Stack,
     Unset,
     describe,
     extents_of,
@@ -40,6 +41,8 @@ def read(cx: Context, container: Any, key: Any) -> Any:
             source, positions, axes = _selection(cx, container, key)
             return views.transpose(cx, gathers.take(cx, source, *positions), axes)
         return ndarrays.settle(cx, view(cx, container, key))
+    if isinstance(container, Stack):
+        return lists.read(cx, container, _list_position(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
         return Deferred(operator.getitem, (container, key), {})
     if isinstance(container, Dynamic):
@@ -66,7 +69,9 @@ def target(cx: Context, container: Any, key: Any) -> Array:
 
 
 def write(cx: Context, container: Any, key: Any, value: Any) -> None:
-    if _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
+    if isinstance(container, Stack):
+        lists.write(cx, container, _list_position(cx, container, key), value)
+    elif _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
         whole = target(cx, container, ...)
         new, mask = ndarrays.element_of(cx, value, whole.dtype), _fitted(cx, key, whole)
         maps.assign(cx, whole, mask, lambda old, is_chosen: elements.select(cx.b, is_chosen, new, old))
@@ -117,6 +122,12 @@ def _checked(cx: Context, i: Any, extent: Extent, where: str) -> ir.Value:
     rest, values = ((f"{text}{extent}",), ()) if isinstance(extent, int) else ((text, ""), (n,))
     b.check(b.op("below", position, n), ir.Failure("IndexError", ("index ", *rest)), position, *values)
     return position
+
+
+def _list_position(cx: Context, stack: Stack, key: Any) -> ir.Value:
+    if not is_number(key):
+        raise KernelError("A list that changes takes only an integer index.", "Index np.array(...) of it.")
+    return _checked(cx, key, ndarrays.stack_length(cx, stack), "a list of ")
 
 
 def _is_mask(key: Any) -> bool:
@@ -202,7 +213,7 @@ def _fixed_slice(cx: Context, key: slice, width: int, extent: int) -> tuple[ir.V
 def has_arrays(key: Any) -> bool:
     """Whether `key` has index arrays or masks, so that it selects a copy and no view."""
     parts = key if isinstance(key, tuple) else (key,)
-    return any(isinstance(part, Array | list | tuple | range) for part in parts)
+    return any(isinstance(part, Array | Stack | list | tuple | range) for part in parts)
 
 
 def _selection(cx: Context, a: Array, key: Any) -> tuple[Array, list[Array], list[int]]:

@@ -9,10 +9,10 @@ from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import ndarrays, scalars
+from loopax._src.frontend import lists, ndarrays, scalars
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import cast, kind_of
-from loopax._src.frontend.values import Array, Num, Opaque, describe, static_int
+from loopax._src.frontend.values import Array, Num, Opaque, Stack, describe, static_int
 
 Position = ir.Value | int
 
@@ -40,6 +40,9 @@ def iterate(cx: Context, x: Any) -> Iteration:
     if isinstance(x, Array):
         n = x.shape[0]
         return Iteration(n if isinstance(n, int) else n.value, lambda k: ndarrays.get(cx, x, [k]))
+    if isinstance(x, Stack):
+        count = 0 if x.items.tree is None else ndarrays.stack_length(cx, x).value
+        return Iteration(count, functools.partial(lists.visit, cx, x))
     if isinstance(x, range):
         start = ir.Const(cx.int if dtypes.holds(cx.int, *sorted((x.start, x.stop))) else INT64, x.start)
 

@@ -7,7 +7,7 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, records, reductions, scalars, traced, ufuncs
+from loopax._src.frontend import iteration, lists, ndarrays, records, reductions, scalars, traced, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.values import (
     Array,
@@ -15,6 +15,7 @@ from loopax._src.frontend.values import (
     Dynamic,
     Num,
     Pair,
+    Stack,
     describe,
     has_pairs,
     is_number,
@@ -61,6 +62,7 @@ def unary(cx: Context, name: str, x: Any) -> Any:
 
 
 def truth(cx: Context, x: Any) -> ir.Value:
+    x = lists.length(cx, x) if isinstance(x, Stack) else x
     if isinstance(x, Array):
         if is_ragged(x) or x.size != 1:
             raise KernelError("The truth of an array is ambiguous.", "Use a.any() or a.all().")
@@ -75,8 +77,14 @@ def truth(cx: Context, x: Any) -> ir.Value:
 
 
 def contains(cx: Context, container: Any, x: Any) -> ir.Value:
+    if isinstance(container, Stack) and container.items.tree is None:
+        return ir.FALSE
     if is_static(x) and (isinstance(container, dict) or is_static(container)):
         return ir.Const(BOOL, run_static(operator.contains, container, x))
+    if isinstance(container, Stack):
+        equal = binary(cx, "eq", ndarrays.from_nested(cx, container), x)
+        rows = reductions.reduce(cx, "all", equal, tuple(range(1, equal.ndim)))
+        return truth(cx, reductions.reduce(cx, "any", rows))
     if isinstance(container, Array):
         return truth(cx, reductions.reduce(cx, "any", binary(cx, "eq", container, x)))
     found: ir.Value = ir.FALSE

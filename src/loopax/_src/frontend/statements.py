@@ -39,6 +39,7 @@ from loopax._src.frontend.values import (
     Array,
     Num,
     Opaque,
+    Stack,
     Unreachable,
     Unset,
     describe,
@@ -148,9 +149,9 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
     if isinstance(target, ast.Subscript):
         with f.at(target):
             place = [expressions.evaluate(f, part) for part in (target.value, target.slice)]
-            is_copy = indexing.has_arrays(place[1])
+            is_copy = indexing.has_arrays(place[1]) or isinstance(place[0], Stack)
             view = (indexing.read if is_copy else indexing.target)(cx, *place)
-        old = ndarrays.settle(cx, view)
+        old = ndarrays.settle(cx, view) if isinstance(view, Array) else view
     else:
         old = expressions.evaluate(f, target)
     value = expressions.evaluate(f, node.value)
@@ -172,7 +173,9 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         assign(f, target, result)
     else:
         result = combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value)
-        if isinstance(target, ast.Subscript):
+        if isinstance(target, ast.Subscript) and is_copy:
+            indexing.write(cx, place[0], place[1], result)
+        elif isinstance(target, ast.Subscript):
             ufuncs.assign(cx, view, result)
         else:
             updates.check_accumulator(cx, name, old, value)
@@ -277,7 +280,7 @@ def _return(f: Frame, node: ast.Return) -> State:
     ):
         raise KernelError("A kernel can return only numbers, arrays and pytrees of them.", "Use it in place.")
     if len(f.cx.frames) == 1:
-        for leaf in jax.tree.leaves(value):
+        for leaf in jax.tree.leaves(value, lambda x: isinstance(x, Stack)):
             ndarrays.check_result(leaf)
     f.last_return = f.cx.b.location
     return flow.leave(RETURN, {VALUE: value, **f.shared_variables()})

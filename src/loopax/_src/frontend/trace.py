@@ -20,6 +20,7 @@ from loopax._src.frontend.values import (
     Array,
     Num,
     Pair,
+    Stack,
     Unreachable,
     Unset,
     capacity,
@@ -67,7 +68,7 @@ def trace(
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
         leaves, tree = jax.tree.flatten(
-            _run(cx, kernel, [*numbers, *args], keywords), is_leaf=lambda x: isinstance(x, Pair)
+            _run(cx, kernel, [*numbers, *args], keywords), is_leaf=lambda x: isinstance(x, Pair | Stack)
         )
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):

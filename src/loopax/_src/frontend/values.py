@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -206,6 +206,25 @@ class Flat(Array):
     base: Any = None
 
 
+@dataclass(frozen=True)
+class Items:
+    """What a list holds: the structure of an item, if that is known yet, and the kind of each number in it."""
+
+    site: Hashable = field(compare=False)  # where such lists are made
+    tree: Any = None
+    kinds: tuple[Any, ...] = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Stack(Dynamic):
+    """A list that changes. See Note [Lists] in lists.py."""
+
+    count: Array
+    columns: tuple[Array, ...]
+    items: Items = field(metadata={"static": True})
+
+
 @dataclass(frozen=True, eq=False)
 class Unset:
     """What a name holds when it has no one value. Only reading it is an error."""
@@ -279,6 +298,8 @@ def describe(x: Any) -> str:
         return f"a {x.ndim}-d array of {x.dtype} with a run-time length"
     if isinstance(x, Array):
         return f"an array of {x.dtype} with shape {x.shape}"
+    if isinstance(x, Stack):
+        return "a list that changes"
     if isinstance(x, Num):
         return f"a scalar of {x.dtype}"
     if isinstance(x, Pair):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, origins, pairs, reductions, traced, ufuncs
+from loopax._src.frontend import iteration, lists, ndarrays, origins, pairs, reductions, traced, ufuncs
 from loopax._src.frontend.arrays import views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
@@ -34,6 +34,7 @@ from loopax._src.frontend.values import (
     Flat,
     Num,
     Pair,
+    Stack,
     describe,
     extents_of,
     has_pairs,
@@ -118,6 +119,8 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **matrices.FUNCTIONS,
     **{getattr(jnp, name): _shortcut(name) for name in _SHORTCUTS.split()},
     np.nonzero: selection.nonzero,
+    np.ndindex: selection.ndindex,
+    np.ndenumerate: selection.ndenumerate,
     np.isscalar: lambda cx, x: isinstance(x, Num | Pair) or (is_static(x) and np.isscalar(x)),
     np.iscomplexobj: lambda cx, x: pairs.is_complex(ndarrays.as_array(cx, x).dtype),
     np.real: functools.partial(_part, 0),
@@ -141,6 +144,8 @@ METHODS: dict[str, Rule] = {
     "conjugate": _conjugate,
     "nonzero": selection.nonzero,
 }
+
+_LIST_METHODS: dict[str, Rule] = {"append": lists.append, "pop": lists.pop, "clear": lists.clear}
 
 # Their counts set the shape of the result, so JAX cannot take them at run time.
 _COUNTED = (prelude.FUNCTIONS[np.repeat], prelude.FUNCTIONS[np.tile])
@@ -178,10 +183,24 @@ def _is_listed(callee: Any) -> bool:
     return _is_key(callee) and callee in FUNCTIONS
 
 
+def _is_typed_list(x: Any) -> bool:
+    return isinstance(x, type) and (x.__module__, x.__name__) == ("numba.typed.typedlist", "List")
+
+
+def _typed_list(cx: Context, item_type: Any) -> Any:
+    """`numba.typed.List.empty_list`. Its items are numbers of the declared dtype, if that is a scalar's."""
+    dtype = creation.scalar_type(item_type)
+    return [] if dtype is None else lists.new(cx, (cx.b.location, dtype), [], dtype)
+
+
 def _find(callee: Any) -> Rule | None:
     if _is_listed(callee):
         return FUNCTIONS[callee]
     name, owner = getattr(callee, "__name__", None), getattr(callee, "__self__", None)
+    if _is_typed_list(callee):
+        return FUNCTIONS[list]
+    if name == "empty_list" and _is_typed_list(owner):
+        return lambda cx, item_type, allocated=0: _typed_list(cx, item_type)
     if origins.is_prange(callee):
         return iteration.range_
     if isinstance(owner, str) or (
@@ -201,6 +220,11 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
     """The function of the prelude that stands for this call, if one does, and its arguments."""
     if prelude.owns(callee):
         return callee, args
+    if _is_key(callee) and callee in prelude.HEAPS:
+        return prelude.HEAPS[callee], args
+    if isinstance(callee, Method) and isinstance(callee.owner, Stack):
+        is_native = callee.name in _LIST_METHODS and not (callee.name == "pop" and args)
+        return None if is_native else (prelude.LIST_METHODS[callee.name], [callee.owner, *args])
     if isinstance(callee, Method):
         function, has_rule, args = (
             prelude.METHODS.get(callee.name),
@@ -225,6 +249,12 @@ def _has_lengths(args: Sequence[Any], keywords: dict[str, Any]) -> bool:
     return any(map(is_ragged, jax.tree.leaves((args, keywords))))
 
 
+def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments, with arrays in place of lists that change if they go to NumPy."""
+    is_numpys = isinstance(callee, np.ufunc) or str(getattr(callee, "__module__", "")).startswith("numpy")
+    return [ndarrays.from_nested(cx, x) if is_numpys and isinstance(x, Stack) else x for x in args]
+
+
 def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """The `out` of a call to NumPy, if it has one, and the other arguments and keywords."""
     if isinstance(callee, np.ufunc) and len(args) == callee.nin + 1 and callee.nout == 1:
@@ -247,6 +277,8 @@ def store_result(cx: Context, out: Any, result: Any) -> Any:
 
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls anything that is not compiled from its source."""
+    if isinstance(callee, Method) and isinstance(callee.owner, Stack):
+        return _invoke(cx, callee.name, _LIST_METHODS[callee.name], [callee.owner, *args], keywords)
     if isinstance(callee, Method) and callee.name in METHODS:
         return _invoke(cx, callee.name, METHODS[callee.name], [callee.owner, *args], keywords)
     if (rule := _find(callee)) is not None:
@@ -294,6 +326,8 @@ def attribute(cx: Context, owner: Any, name: str) -> Any:
             return FUNCTIONS[np.matrix_transpose](cx, owner)
         if name in METHODS or name in prelude.METHODS or name == "at":
             return Method(name, owner)
+    if isinstance(owner, Stack) and name in {*_LIST_METHODS, *prelude.LIST_METHODS}:
+        return Method(name, owner)
     if isinstance(owner, Deferred) and owner.function is operator.getitem:  # as in x.at[i].set
         return Deferred(getattr, (owner, name), {})
     if isinstance(owner, Deferred):

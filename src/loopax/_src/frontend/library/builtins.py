@@ -15,7 +15,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, ndarrays, operators, reductions, scalars, updates
+from loopax._src.frontend import flow, iteration, lists, ndarrays, operators, reductions, scalars, updates
 from loopax._src.frontend.arrays import folds
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
@@ -27,6 +27,7 @@ from loopax._src.frontend.values import (
     Complex,
     Dynamic,
     Num,
+    Stack,
     Unreachable,
     describe,
     has_pairs,
@@ -53,6 +54,8 @@ def static_call(function: Callable[..., Any]) -> Rule:
 def _len(cx: Context, x: Any) -> Any:
     if isinstance(x, Array):
         return ndarrays.size(cx, x.shape[:1])
+    if isinstance(x, Stack):
+        return lists.length(cx, x)
     if isinstance(x, Dynamic):
         raise KernelError(f"{describe(x).capitalize()} has no length.", "Was it mapped over once too often?")
     return run_static(len, x)
@@ -167,6 +170,7 @@ def _extreme(name: str, cx: Context, first: Any, *rest: Any) -> Any:
 
 
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
+    x = [] if isinstance(x, Stack) else x
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
         if not all(isinstance(c, type) and issubclass(c, tuple | list | dict | str | slice) for c in wanted):

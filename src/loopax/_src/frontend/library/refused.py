@@ -40,9 +40,8 @@ def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
         )
     if isinstance(owner, list | dict | set):
         raise KernelError(
-            "Lists and dicts cannot change in a kernel.",
-            "Fill a local array of the largest size, as from np.zeros(n), and keep a count beside it. "
-            + KEEP_IN_NUMBA,
+            "Dicts and sets cannot change in a kernel, and a list only if it holds numbers or tuples of them.",
+            "Make the list in the function that changes it, as in `found = []`, or fill a local array.",
         )
     if getattr(callee, "__module__", None) == "builtins":
         raise KernelError(f"Kernels cannot call `{name}`.", "Write it as a loop.")

@@ -4,13 +4,15 @@ Each has NumPy's name. One that the library also has a rule for is used only whe
 run-time lengths. Their errors and their loops are reported at the line that calls them.
 """
 
+import heapq
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from loopax._src.frontend.library.prelude import ordering, shapes, statistics, ufuncs
+from loopax._src.frontend import lists
+from loopax._src.frontend.library.prelude import ordering, sequences, shapes, statistics, ufuncs
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     getattr(np.linalg if name == "norm" else np, name): function
@@ -24,6 +26,15 @@ _METHODS = "argpartition argsort cumprod cumsum repeat searchsorted std swapaxes
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[getattr(np, name)] for name in _METHODS.split()},
     "sort": ordering.sort_in_place,
+}
+
+HEAPS: dict[Any, Callable[..., Any]] = {
+    getattr(heapq, name): getattr(sequences, name) for name in lists.HEAP_FUNCTIONS
+}
+
+LIST_METHODS: dict[str, Callable[..., Any]] = {
+    name: getattr(sequences, name)
+    for name in ("count", "extend", "index", "insert", "pop", "remove", "reverse", "sort")
 }
 
 

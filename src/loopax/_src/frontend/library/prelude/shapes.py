@@ -74,6 +74,15 @@ def atleast_3d(a: Any) -> Any:
     return a[..., None] if a.ndim == 2 else a
 
 
+def asfortranarray(a: Any) -> Any:
+    return np.ascontiguousarray(np.asarray(a).T).T
+
+
+def broadcast_arrays(*args: Any) -> Any:
+    shape = np.broadcast_shapes(*[np.shape(a) for a in args])
+    return tuple([np.broadcast_to(a, shape) for a in args])
+
+
 def rot90(m: Any, k: int = 1) -> Any:
     if k % 2 == 0:
         return m[::-1, ::-1] if k % 4 else m[:]
@@ -227,6 +236,20 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     is_kept = np.ones(n, np.bool_)
     is_kept[obj] = False
     return arr[along(axis, is_kept)]
+
+
+def insert(arr: Any, obj: Any, values: Any) -> Any:
+    arr, places = np.asarray(arr).flatten(), np.asarray(obj).flatten()
+    values, n = np.asarray(values).astype(arr.dtype).flatten(), np.size(arr)
+    if ((places < -n) | (places > n)).any():
+        raise IndexError(f"an index is out of bounds for an axis of size {n}")
+    count = len(values) if len(places) == 1 else len(places)
+    places = np.zeros(count, int) + np.where(places < 0, places + n, places)
+    places[np.argsort(places)] += np.arange(count)
+    result, is_old = np.empty(n + count, arr.dtype), np.ones(n + count, np.bool_)
+    result[places], is_old[places] = values, False
+    result[is_old] = arr
+    return result
 
 
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:

@@ -1,0 +1,108 @@
+"""Lists that change, against plain Python."""
+
+import heapq
+
+import jax
+import numba
+import numpy as np
+import pytest
+from support.oracles import agrees, check_derivatives, fails
+
+import loopax
+from loopax._src.base import settings
+
+rng = np.random.default_rng(0)
+
+
+@loopax.kernel
+def largest_rectangle(heights):
+    stack, best = [], 0.0
+    for i in range(len(heights) + 1):
+        height, start = heights[i] ** 2 if i < len(heights) else 0.0, i
+        while stack and stack[-1][1] > height:
+            start, top = stack.pop()
+            best = max(best, top * (i - start))
+        stack.append((start, height))
+    return best
+
+
+def test_a_stack_of_tuples_and_its_derivatives(backend, x64):
+    check_derivatives(largest_rectangle, rng.normal(size=(5, 9)))
+
+
+@loopax.kernel
+def depths(edges):
+    depth, frontier, level = np.full(len(edges), -1), [0], 0
+    while frontier:
+        found = []
+        for node in frontier:
+            if depth[node] < 0:
+                depth[node] = level
+                found.extend(np.flatnonzero(edges[node] > 0.7))
+        frontier, level = found, level + 1
+    return depth
+
+
+@loopax.kernel
+def distances(edges):
+    best, heap = np.full(len(edges), np.inf), [(0, 0)]  # the first number turns out to be a float
+    while heap:
+        distance, node = heapq.heappop(heap)
+        if distance < best[node]:
+            best[node] = distance
+            for other, length in enumerate(edges[node]):
+                heapq.heappush(heap, (distance + length, other))
+    return best
+
+
+@loopax.kernel
+def keep_large(kept, x):
+    if x > 0.3:
+        kept.append(x)
+
+
+@loopax.kernel
+def methods(edges):
+    kept = []
+    same = kept
+    for x in edges[0]:
+        keep_large(kept, x)
+    same.extend((0.5, 2))
+    kept.insert(-1, 7)
+    kept[0] += kept.pop(1)
+    kept.sort()
+    kept.remove(7 if 7 in kept else kept[0])
+    kept.reverse()
+    total = np.dot(kept, np.arange(len(same))) + max(kept) + sum(kept) + kept.count(0.5)
+    kept.clear()
+    return total + len(same)
+
+
+@loopax.kernel
+def typed(edges):
+    doubled, whole = numba.typed.List(), numba.typed.List.empty_list(numba.int64)
+    for x in edges[0]:
+        doubled.append(2 * x)
+        whole.append(int(9 * x))
+    return doubled[-1] + whole[1] + np.array(doubled).mean()
+
+
+@pytest.mark.parametrize(
+    "k", [depths, distances, *(pytest.param(k, marks=pytest.mark.slow) for k in (methods, typed))]
+)
+def test_against_python(x64, k):
+    with settings.override(lanes=1, verify=True):
+        agrees(k, rng.random((4, 6, 6)), rtol=1e-12)
+
+
+def test_failures():
+    @loopax.kernel
+    def k(n, i):
+        items = []
+        for j in range(n):
+            items.append(j)
+        return items.pop() + items[i]
+
+    for n, i, message in [(0, 0, "pop from empty"), (3, 2, "index 2 is out of"), (2**21, 0, "list is full")]:
+        with fails(message):
+            jax.block_until_ready(k(n, i))
