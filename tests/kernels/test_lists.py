@@ -87,8 +87,19 @@ def typed(edges):
     return doubled[-1] + whole[1] + np.array(doubled).mean()
 
 
+@loopax.kernel
+def comprehensions(edges):
+    n = int(edges[0, 0] * 5) + 1
+    pairs = [(i, x) for i in range(n) for x in edges[i] if x > 0.5]
+    totals = [0] * n
+    for i, x in pairs:
+        totals[i] += x
+    return sum(x * x for x in totals if x > 1) + np.array(pairs).sum()
+
+
 @pytest.mark.parametrize(
-    "k", [depths, distances, *(pytest.param(k, marks=pytest.mark.slow) for k in (methods, typed))]
+    "k",
+    [depths, distances, comprehensions, *(pytest.param(k, marks=pytest.mark.slow) for k in (methods, typed))],
 )
 def test_against_python(x64, k):
     with settings.override(lanes=1, verify=True):

@@ -34,6 +34,7 @@ from loopax._src.frontend.values import (
     Dynamic,
     Num,
     Opaque,
+    Stack,
     Storage,
     Unreachable,
     Unset,
@@ -316,7 +317,7 @@ def closure(f: Frame, node: Definition) -> Closure:
 
 
 def _comprehension(f: Frame, node: ast.ListComp | ast.GeneratorExp) -> Any:
-    """A list is unrolled. A generator with one clause stays a loop, for `sum` and the like to run."""
+    """A list is unrolled, if its length is static. A generator with one clause stays a loop, for `sum` and the like to run."""
     targets = assigned_names(*(clause.target for clause in node.generators))
     inner = Frame(f.cx, f.source, f.definition, f.name, f, targets, f.caller)
     first = node.generators[0]
@@ -330,21 +331,51 @@ def _comprehension(f: Frame, node: ast.ListComp | ast.GeneratorExp) -> Any:
         items = iteration.iterate(f.cx, iterable)
         return iteration.Iteration(items.count, lambda k: element(items.item(k)), items.unrolled, once=True)
 
+    if (site := (node, f.caller)) in f.cx.hints.lists:
+        stack = lists.new(f.cx, site, [])
+        _collect(inner, stack, node.elt, node.generators, iterable)
+        return stack
+
     def expand(clauses: list[ast.comprehension], iterable: Any) -> Iterator[Any]:
+        if not isinstance(iteration.iterate(f.cx, iterable).count, int):
+            lists.require_stack(f.cx, site)
         for item in iteration.unroll(f.cx, iterable):
             statements.assign(inner, clauses[0].target, item)
             tests = (condition(inner, test) for test in clauses[0].ifs)
             verdict = next((test for test in tests if test != ir.TRUE), ir.TRUE)
             if not isinstance(verdict, ir.Const):
-                raise KernelError(
-                    "The length of this list depends on run-time values.", "Write a `for` loop."
-                )
+                lists.require_stack(f.cx, site)
             if verdict.value and clauses[1:]:
                 yield from expand(clauses[1:], evaluate(inner, clauses[1].iter))
             elif verdict.value:
                 yield evaluate(inner, node.elt)
 
     return list(expand(node.generators, iterable))
+
+
+def _collect(
+    f: Frame, stack: Stack, element: ast.expr, clauses: list[ast.comprehension], iterable: Any
+) -> None:
+    """Runs a comprehension whose length only the running kernel knows."""
+    cx, clause, items = f.cx, clauses[0], iteration.iterate(f.cx, iterable)
+
+    def keep() -> None:
+        if clauses[1:]:
+            _collect(f, stack, element, clauses[1:], evaluate(f, clauses[1].iter))
+        else:
+            lists.append(cx, stack, evaluate(f, element))
+
+    def turn(env: flow.Env, k: iteration.Position) -> flow.State:
+        statements.assign(f, clause.target, items.item(k))
+        tests = [functools.partial(condition, f, test) for test in clause.ifs]
+        flow.choose(cx, _connect(f, tests, True) if tests else ir.TRUE, keep, lambda: None)
+        return {NEXT: env}
+
+    if items.unrolled and isinstance(items.count, int):
+        for k in range(items.count):
+            turn({}, k)
+    else:
+        flow.loop(cx, {}, (), iteration.count_of(cx, items), None, turn)
 
 
 def text_parts(f: Frame, node: ast.expr) -> list[Any]:

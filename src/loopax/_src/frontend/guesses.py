@@ -16,6 +16,7 @@ class Hints:
     unset: set[tuple[Any, str]] = field(
         default_factory=set
     )  # definitions and names: see Note [Unset variables]
+    lists: dict[Hashable, Any] = field(default_factory=dict)  # items by site: see Note [Lists]
     has_static_loops: bool = False  # which read nothing that is known only at run time
     unrolls_them: bool = False
 

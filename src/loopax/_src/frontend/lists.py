@@ -10,7 +10,7 @@ their items are is learnt from what is put into them, and each time that says mo
 import ast
 import functools
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -18,7 +18,7 @@ from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays
 from loopax._src.frontend.arrays import indices, lazy, overlap
-from loopax._src.frontend.context import Context
+from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.guesses import Retrace
 from loopax._src.frontend.promotion import cast, kind_of, unify
 from loopax._src.frontend.source import Definition
@@ -93,10 +93,28 @@ def new(cx: Context, site: Hashable, given: list[Any], dtype: Any = None) -> Any
     return stack
 
 
+def require_stack(cx: Context, site: Hashable) -> NoReturn:
+    """The list that is being made has a run-time length."""
+    cx.hints.lists[site] = Items(site)
+    raise Retrace
+
+
+def repeated(cx: Context, given: list[Any], times: Num) -> Stack:
+    """`given * times`"""
+    stack = new(cx, cx.b.location, [])
+
+    def add(_: ir.Value) -> None:
+        for x in given:
+            append(cx, stack, x)
+
+    with cx.repeating(UNBOUNDED):
+        cx.b.repeat(times.value, add)
+    return stack
+
+
 def _is_item(cx: Context, x: Any) -> bool:
-    return all(
-        map(is_number, jax.tree.leaves(_lifted(cx, x), lambda z: z is None or isinstance(z, list | dict)))
-    )
+    leaves = jax.tree.leaves(_lifted(cx, x), lambda z: z is None or isinstance(z, list | dict))
+    return bool(leaves) and all(map(is_number, leaves))
 
 
 def _lifted(cx: Context, x: Any) -> Any:
@@ -106,14 +124,14 @@ def _lifted(cx: Context, x: Any) -> Any:
 def _holding(cx: Context, items: Items, x: Any) -> Items:
     """`items`, widened to hold `x` too."""
     leaves, tree = jax.tree.flatten(_lifted(cx, x))
-    if not _is_item(cx, x) or items.tree not in (None, tree):
+    if not _is_item(cx, x) or (items.kinds and items.tree != tree):
         raise KernelError(
             f"This list cannot hold {describe(x)}: one that changes holds numbers, or like tuples of them.",
             "Keep rows in a local array, as from np.zeros((n, m)), and a count beside it.",
         )
     kinds = [kind_of(cx, leaf) for leaf in leaves]
     kinds = [unify(cx, *both) for both in zip(items.kinds or kinds, kinds, strict=True)]
-    return Items(items.site, tree, tuple(kind._replace(span=None) for kind in kinds))
+    return Items(items.site, tuple(kind._replace(span=None) for kind in kinds), tree)
 
 
 def _learnt(cx: Context, items: Items) -> Items:

@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from loopax._src import ir
+from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import iteration, lists, ndarrays, records, reductions, scalars, traced, ufuncs
@@ -44,6 +45,9 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
             same = cx.b.op("and", same, truth(cx, binary(cx, "eq", *map(cx.lift, pair))))
         return Num(same if name == "eq" else cx.b.op("not", same), weak=True)
     x, y = (static_int(z) if isinstance(z, Num) and static_int(z) is not None else z for z in (x, y))
+    for given, times in ((x, y), (y, x)):
+        if name == "mul" and type(given) is list and isinstance(times, Num) and dtypes.is_int(times.dtype):
+            return lists.repeated(cx, given, times)
     joins_sequences = name in ("add", "mul") and not isinstance(x, Dynamic) and not isinstance(y, Dynamic)
     if not joins_sequences and not is_static((x, y)):
         raise KernelError(

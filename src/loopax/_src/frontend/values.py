@@ -211,8 +211,8 @@ class Items:
     """What a list holds: the structure of an item, if that is known yet, and the kind of each number in it."""
 
     site: Hashable = field(compare=False)  # where such lists are made
-    tree: Any = None
     kinds: tuple[Any, ...] = ()
+    tree: Any = None
 
 
 @jax.tree_util.register_dataclass
