@@ -317,7 +317,7 @@ def closure(f: Frame, node: Definition) -> Closure:
 
 
 def _comprehension(f: Frame, node: ast.ListComp | ast.GeneratorExp) -> Any:
-    """A list is unrolled, if its length is static. A generator with one clause stays a loop, for `sum` and the like to run."""
+    """A list of static length is unrolled. A generator with one clause stays a loop, for `sum` to run."""
     targets = assigned_names(*(clause.target for clause in node.generators))
     inner = Frame(f.cx, f.source, f.definition, f.name, f, targets, f.caller)
     first = node.generators[0]

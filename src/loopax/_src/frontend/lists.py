@@ -4,7 +4,7 @@ Note [Lists]. Such a list is a `Stack`: an array for each number in an item, and
 its changes are stores, which every name for it sees, and names for it meet as those of arrays do.
 
 Other lists stay Python's, so the syntax of a function tells which of its lists may change: see `sites`. What
-their items are is learnt from what is put into them, and each time that says more, the kernel is traced again.
+their items are is learnt from what is put into them, and the kernel is traced again when that is news.
 """
 
 import ast

@@ -208,7 +208,7 @@ class Flat(Array):
 
 @dataclass(frozen=True)
 class Items:
-    """What a list holds: the structure of an item, if that is known yet, and the kind of each number in it."""
+    """What a list holds: the structure of an item, if that is known yet, and the kinds of its numbers."""
 
     site: Hashable = field(compare=False)  # where such lists are made
     kinds: tuple[Any, ...] = ()

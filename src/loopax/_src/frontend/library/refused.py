@@ -40,7 +40,7 @@ def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
         )
     if isinstance(owner, list | dict | set):
         raise KernelError(
-            "Dicts and sets cannot change in a kernel, and a list only if it holds numbers or tuples of them.",
+            "In a kernel, dicts and sets cannot change, and a list only if it holds numbers or tuples.",
             "Make the list in the function that changes it, as in `found = []`, or fill a local array.",
         )
     if getattr(callee, "__module__", None) == "builtins":
