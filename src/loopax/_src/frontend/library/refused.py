@@ -41,7 +41,8 @@ def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
     if isinstance(owner, list | dict | set):
         raise KernelError(
             "In a kernel, dicts and sets cannot change, and a list only if it holds numbers or tuples.",
-            "Make the list in the function that changes it, as in `found = []`, or fill a local array.",
+            "Make the list in the function that changes it, as in `found = []`, or fill a local array. "
+            + KEEP_IN_NUMBA,
         )
     if getattr(callee, "__module__", None) == "builtins":
         raise KernelError(f"Kernels cannot call `{name}`.", "Write it as a loop.")
