@@ -47,7 +47,7 @@ def test_dense_rows_are_one_run():
 def test_a_reduction_takes_its_lanes_along_memory():
     assert shape(scheduled(lambda m: m.sum(axis=1), M)) == "T L"
     assert shape(scheduled(lambda m: m.sum(axis=0), M)) == "TL"
-    assert shape(scheduled(lambda x: (x.argmax(), x.max()), X)).startswith("T L")
+    assert shape(scheduled(lambda x: (x.argmax(), x.max()), np.tile(X, 9))).startswith("T L")
 
 
 def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
@@ -119,6 +119,20 @@ def test_lanes_cross_an_outer_loop_and_stage_its_rows():
     body = scheduled(running_sums, M)
     assert shape(body) == "TL"
     assert [op.inward for op in body.find(ir.Transfer)] == [True, False]
+
+
+def test_short_strides_need_no_gather():
+    def mix(x, z):
+        out = np.zeros(3 * 1001, np.float32)
+        out[1::3] = x[:2002:2] * x[1000::-1] + x[2000::-2]
+        out[::-3] += x[3:4007:4]
+        return out, z[1:] * z[:-1].conj()
+
+    z = (X[:999] + 1j * X[1:1000]).astype(np.complex64)
+    same(loopax.kernel(mix)(X, z)[0], mix(X, z)[0], 1e-5, 1e-5)
+    np.testing.assert_allclose(loopax.kernel(mix)(X, z)[1], mix(X, z)[1], atol=1e-5)
+    code = compiled(loopax.kernel(mix), X, z, lanes=None)
+    assert code.ops("loop") == code.calls("masked.gather") == 0
 
 
 def test_loops_that_walk_down_columns_are_interchanged():

@@ -16,8 +16,9 @@ from llvmlite import ir as ll
 from loopax._src import ir
 from loopax._src.base import dtypes, llvm
 from loopax._src.base.dtypes import INT32, INT64
-from loopax._src.base.llvm import I32, I64
+from loopax._src.base.llvm import I64
 from loopax._src.codegen import scalar, vectors
+from loopax._src.codegen.addresses import Addresses
 from loopax._src.codegen.masks import LOGIC, Masks
 from loopax._src.codegen.memory import Memory, new_local
 from loopax._src.codegen.tape import Stack
@@ -49,8 +50,7 @@ class Body:
             i: llvm.resize(self.b, I64(0) if self._varies(i) else x, scalar.register_type(i.dtype))
             for i, x in places
         }
-        self.innermost: ir.Repeat | None = None
-        self.defined_in = functools.cache(lambda loop: ir.homes(loop.body))
+        self.addresses = Addresses(memory, self._held)
         self.uses: dict[ir.Value, int] = {}
         # Uniform indices that are at hand in 64 bits. Widening one again would lengthen a tight loop.
         self.widened: dict[ir.Value, ll.Value] = {}
@@ -126,44 +126,13 @@ class Body:
         x, counter = op.index, self.memory.group.counter
         spread = self.schedule.spread(x)
         if spread == Spread.UNIFORM:
-            return self.widened.get(x) or self._stepping(op) or self._get(x)
+            return self.widened.get(x) or self.addresses.stepping(op) or self._get(x)
         if spread == Spread.CONSECUTIVE and counter is not None and counter.dtype == INT32:
             # Both it and the lanes' index lie in [0, 2**31), so their distance has not wrapped.
             return self._consecutive(
-                self._stepping(op) or llvm.resize(self.b, self._held(x), I64, signed=True)
+                self.addresses.stepping(op) or llvm.resize(self.b, self._held(x), I64, signed=True)
             )
         return self._get(x)
-
-    def _stepping(self, op: ir.Access) -> ll.Value | None:
-        """What is held for the index, in 64 bits: a fixed part, a constant and a multiple of the counter.
-
-        LLVM then steps one pointer for many accesses. It cannot by itself, as 32-bit sums might wrap.
-        """
-        b, loop = self.b, self.innermost
-        if loop is None or {op.index.dtype, loop.counter.dtype} != {INT32} or self.memory.frame.machine.gpu:
-            return None
-        terms = ir.linear_form(op.index, self.defined_in(loop))
-        step, offset = terms.pop(loop.counter, 0), terms.pop(None, 0) if loop.most else 0
-        travel = 0 if self._varies(loop.counter) else step * (loop.most or 2**31 - 1)
-        lowest = -self.memory.group.most if self._varies(op.index) else 0
-        # The fixed part is what the rest leaves of an index that is in range. It must fit its 32 bits.
-        fits = dtypes.holds(
-            INT32, lowest - max(travel, 0) - offset, op.buffer.buffer.size - min(travel, 0) - offset
-        )
-        if not fits or any(
-            x and self.schedule.spread(x) not in (Spread.UNIFORM, Spread.CONSECUTIVE) for x in terms
-        ):
-            return None
-        counter = llvm.resize(b, self._held(loop.counter), I64, signed=True)
-        return b.add(b.add(b.sext(self._sum(terms), I64), b.mul(counter, I64(step))), I64(offset))
-
-    def _sum(self, terms: ir.affine.Terms) -> ll.Value:
-        """A linear form of what is held, in 32 bits."""
-        b, total = self.b, I32(0)
-        for x, factor in terms.items():
-            term = I32(1) if x is None else llvm.resize(b, self._held(x), I32)
-            total = b.add(total, b.mul(term, I32(ir.Const(INT32, factor).value)))
-        return total
 
     def _alloc(self, op: ir.Alloc) -> None:
         self.memory.locals[op.buffer] = new_local(
@@ -171,9 +140,14 @@ class Body:
         )
 
     def _load(self, op: ir.Load) -> list[ll.Value]:
+        if strided := self.addresses.strided(op):
+            return [self.memory.load_strided(op.buffer, *strided, self.mask)]
         return [self.memory.load(op.buffer, self._index(op), self.schedule.spread(op.index), self.mask)]
 
     def _store(self, op: ir.Store) -> None:
+        if strided := self.addresses.strided(op):
+            x = self._get(op.value, True)
+            return self.memory.write_strided(op.buffer, *strided, x, self.mask, op.combine)
         index, spread = self._index(op), self.schedule.spread(op.index)
         self.memory.write(op.buffer, index, spread, self._get(op.value), self.mask, op.combine)
 
@@ -292,9 +266,9 @@ class Body:
                 else self.masks.phi(mask, before)
             )
         self.values.update(zip(body.params, [i, *params], strict=True))
-        outer, self.innermost = self.innermost, op
+        outer, self.addresses.innermost = self.addresses.innermost, op
         self._masked(active, body)
-        self.innermost = outer
+        self.addresses.innermost = outer
 
         finals = self._like(body.yields[1:], op.results)
         finals = [

@@ -154,7 +154,7 @@ class HostBody(Body):
     def _misalignment(self, op: ir.Map) -> ll.Value | None:
         """By how many elements the map's first run of stores starts past the beginning of a cache line."""
         assert op.spreading is not None
-        b, inside = self.b, self.defined_in(op)
+        b, inside = self.b, self.addresses.defined_in(op)
         for store in op.body.find(ir.Store):
             terms = ir.linear_form(store.index, inside)
             if (
@@ -163,7 +163,7 @@ class HostBody(Body):
                 and inside.keys().isdisjoint(terms)
             ):
                 per_line = min(_LINE_BYTES // store.buffer.dtype.itemsize, op.spreading.lanes)
-                return b.zext(b.and_(self._sum(terms), I32(per_line - 1)), I64)
+                return b.zext(b.and_(self.addresses.sum(terms), I32(per_line - 1)), I64)
         return None
 
     def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
@@ -174,7 +174,7 @@ class HostBody(Body):
         inner = Body(self.memory.across(group), group.entry_mask(b), self.tape, self.fail)
         inner.values, inner.uses, inner.widened = self.values, self.uses, dict(self.widened)
         self.values[op.counter] = scalar.register_type(op.counter.dtype)(0)
-        inner.innermost = op
+        inner.addresses.innermost = inner.addresses.map = op
         inner._block(op.body)
         if op.kinds:
             counter, *terms = (_Typed(inner._get(x, True), x.dtype) for x in (op.counter, *op.body.yields))
@@ -241,7 +241,7 @@ class HostBody(Body):
         begin, end, worker, count, carefully, has_failed, *rest = task.extras
 
         def mark_failure(*_: object) -> None:
-            b.store_atomic(I8(1), has_failed, "monotonic", 1)
+            b.atomic_rmw("xchg", has_failed, I8(1), "monotonic")
             b.ret(I32(1))
 
         report = functools.partial(messages.failed_check, task, worker, rest[:rank])

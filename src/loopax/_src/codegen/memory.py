@@ -351,6 +351,21 @@ class Memory:
 
         self._reach(buffer, index, spread, mask, single, contiguous, scattered)
 
+    def _first(self, buffer: ir.Value, index: ll.Value) -> ll.Value:
+        return llvm.offset(self.b, self.items[buffer].pointer, scalar.memory_type(buffer.dtype), index)
+
+    def load_strided(self, buffer: ir.Value, index: ll.Value, step: int, mask: Mask) -> ll.Value:
+        """`index` is the first lane's, and each next lane's is `step` more."""
+        type_ = ll.VectorType(scalar.memory_type(buffer.dtype), self.lanes)
+        return vectors.strided_load(self.b, self._first(buffer, index), type_, step, mask)
+
+    def write_strided(
+        self, buffer: ir.Value, index: ll.Value, step: int, x: ll.Value, mask: Mask, combine: str | None
+    ) -> None:
+        if combine:
+            x = combiner(self.b, combine, buffer.dtype)(self.load_strided(buffer, index, step, mask), x)
+        vectors.strided_store(self.b, self._first(buffer, index), x, step, mask)
+
     def transfer(self, op: ir.Transfer, start: ll.Value) -> None:
         b, local, item, left = self.b, self.locals[op.local], self.items[op.buffer], self.group.left
         element, size = scalar.memory_type(op.local.dtype), local.buffer.size

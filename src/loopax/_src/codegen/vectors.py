@@ -100,6 +100,35 @@ def masked_store(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, mask: Mask) ->
         llvm.choose(b, all_lanes(b, mask), lambda: store(b, pointer, x), partial)
 
 
+def _span(
+    b: ll.IRBuilder, pointer: ll.Value, type_: ll.VectorType, step: int, mask: Mask
+) -> tuple[ll.Value, list[int], ll.Value]:
+    """The run of memory that lanes `step` apart lie in: its start, each element's lane, and its mask.
+
+    An element between two lanes has the number of lanes in place of one.
+    """
+    lanes, size = type_.count, abs(step) * type_.count
+    start = 0 if step > 0 else 1 - size
+    owners = [k // step if k % step == 0 else lanes for k in range(start, start + size)]
+    active, idle = (constant(like(type_, I1), bit) for bit in (1, 0))
+    return (
+        llvm.offset(b, pointer, type_.element, I64(start)),
+        owners,
+        llvm.shuffle(b, mask or active, idle, owners),
+    )
+
+
+def strided_load(b: ll.IRBuilder, pointer: ll.Value, type_: ll.VectorType, step: int, mask: Mask) -> ll.Value:
+    start, owners, wanted = _span(b, pointer, type_, step, mask)
+    x = masked_load(b, start, ll.VectorType(type_.element, len(owners)), wanted, I1(0))
+    return llvm.shuffle(b, x, x, [owners.index(lane) for lane in range(type_.count)])
+
+
+def strided_store(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, step: int, mask: Mask) -> None:
+    start, owners, wanted = _span(b, pointer, x.type, step, mask)
+    masked_store(b, start, llvm.shuffle(b, x, x, owners), wanted)
+
+
 def gather(b: ll.IRBuilder, pointer: ll.Value, element: ll.Type, offsets: ll.Value) -> ll.Value:
     """Every offset must be valid: where a CPU has no gather, a masked one would branch for each lane."""
     type_, pointers = like(offsets.type, element), llvm.offset(b, pointer, element, offsets)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from loopax._src.base.dtypes import INT32, INT64, DType
 from loopax._src.ir.builder import Builder
 from loopax._src.ir.core import Block, Const, Value
-from loopax._src.ir.ops import Repeat
+from loopax._src.ir.ops import Access, Repeat
 from loopax._src.ir.rewrite import Rewriter
 
 Terms = Counter[Value | None]
@@ -48,6 +48,19 @@ def evaluate(b: Builder, terms: Iterable[tuple[Value | None, int]], dtype: DType
         term = Const(dtype, factor) if x is None else b.op("mul", b.convert(x, dtype), factor)
         total = b.op("add", term, total)
     return total
+
+
+def short_step(op: Access, terms: Terms, counter: Value, varying: Container[object]) -> int | None:
+    """How far apart the elements of neighbouring lanes lie, if a few vectors hold them all.
+
+    `terms` are those of the index. It is so for complex numbers, short rows and reversed arrays.
+    """
+    is_plain = all(x is counter or x not in varying for x in terms) and op.buffer.buffer.size < 2**30
+    return (
+        terms[counter]
+        if is_plain and terms[counter] in (-4, -3, -2, -1, 2, 3, 4) and op.buffer.dtype.itemsize >= 4
+        else None
+    )
 
 
 def counts_of(block: Block) -> dict[Value | None, int]:

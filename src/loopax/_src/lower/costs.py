@@ -10,8 +10,8 @@ from loopax._src.ir import Spread
 CORES = 4
 """The machine that choices are made for. The code suits any."""
 
-FORK_CYCLES = 6000
-"""The least work that threads might gain on. The runtime has the last word."""
+FORK_CYCLES = 20_000
+"""The least work that threads might gain on, once its data has moved between their caches."""
 
 COSTLY_TERM = 1
 """Cycles, past which it pays to store the terms of a reduction, so that threads can compute them."""

@@ -13,6 +13,7 @@ from loopax._src.lower.spread import spreads
 _MOST_MULTIPLIES = 2**13  # of a product that may take its lanes from a map around it
 _ACROSS_LANES = 12  # cycles to combine the lanes of one value
 _ADD_LATENCY = 3
+_FIRST_CACHE, _BYTES_PER_CYCLE = 2**15, 64
 _LIGHT = 40  # cycles of a term, up to which a sum's lanes are its partial sums
 
 
@@ -95,17 +96,25 @@ class Options(costs.Model):
 class _Lanes(costs.Model):
     def __init__(self, op: ir.Map, count: int, staged: set[ir.Access], strided: Collection[ir.Value]) -> None:
         super().__init__(count, spreads([op.body], (), op.counter))
-        self.staged, self.strided = staged, strided
+        self.counter, self.staged, self.strided = op.counter, staged, strided
+
+    def _short_step(self, op: ir.Access) -> int | None:
+        if op in self.staged or op.buffer in self.spreads or op.buffer in self.strided:
+            return None
+        return ir.affine.short_step(op, ir.linear_form(op.index), self.counter, self.spreads)
 
     def scatters(self, op: ir.Access) -> bool:
         if op in self.staged or op.index not in self.spreads:
             return False
-        return (
-            op.buffer in self.spreads or op.buffer in self.strided or self.spreads[op.index] == Spread.VARYING
-        )
+        is_apart = self.spreads[op.index] == Spread.VARYING and not self._short_step(op)
+        return is_apart or op.buffer in self.spreads or op.buffer in self.strided
 
     def op(self, op: ir.Op) -> float:
-        is_shared = (
-            isinstance(op, ir.Store) and op.buffer not in self.spreads and op.index not in self.spreads
-        )
-        return _ACROSS_LANES if is_shared else super().op(op)
+        if not isinstance(op, ir.Load | ir.Store) or op in self.staged or op.buffer in self.spreads:
+            return super().op(op)
+        if op.index not in self.spreads:
+            return _ACROSS_LANES if isinstance(op, ir.Store) else 1
+        step, buffer = self._short_step(op), op.buffer.buffer
+        # What is not in the first cache comes at a limited rate, however few ops there are.
+        traffic = self.lanes * buffer.dtype.itemsize / _BYTES_PER_CYCLE if buffer.nbytes > _FIRST_CACHE else 0
+        return max(3 * abs(step) if step else super().op(op), traffic)
