@@ -35,7 +35,7 @@ def scratch(f, *args):
 
 
 def test_only_large_maps_wake_threads():
-    assert shape(scheduled(lambda x: 2 * x + 1, X)) == "TL"
+    assert shape(scheduled(lambda x: 2 * x + 1, np.tile(X, 9))) == "TL"
     assert shape(scheduled(lambda x: 2 * x + 1, X[:1000])) == "L"
 
 

@@ -13,6 +13,8 @@ CORES = 4
 FORK_CYCLES = 20_000
 """The least work that threads might gain on, once its data has moved between their caches."""
 
+FIRST_CACHE = 2**15
+
 COSTLY_TERM = 1
 """Cycles, past which it pays to store the terms of a reduction, so that threads can compute them."""
 
@@ -93,7 +95,7 @@ def transfer_cycles(size: int, lanes: int) -> float:
 
 def cache_penalty(nbytes: float) -> float:
     """How much slower a group of lanes runs when its locals take so much memory."""
-    return 1 if nbytes <= _CACHED_BYTES else 2 if nbytes <= 2**24 else 4
+    return 1 if nbytes <= FIRST_CACHE else 1.25 if nbytes <= _CACHED_BYTES else 2 if nbytes <= 2**24 else 4
 
 
 class Model:

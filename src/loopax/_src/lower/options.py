@@ -13,7 +13,7 @@ from loopax._src.lower.spread import spreads
 _MOST_MULTIPLIES = 2**13  # of a product that may take its lanes from a map around it
 _ACROSS_LANES = 12  # cycles to combine the lanes of one value
 _ADD_LATENCY = 3
-_FIRST_CACHE, _BYTES_PER_CYCLE = 2**15, 64
+_BYTES_PER_CYCLE = 64
 _LIGHT = 40  # cycles of a term, up to which a sum's lanes are its partial sums
 
 
@@ -116,5 +116,7 @@ class _Lanes(costs.Model):
             return _ACROSS_LANES if isinstance(op, ir.Store) else 1
         step, buffer = self._short_step(op), op.buffer.buffer
         # What is not in the first cache comes at a limited rate, however few ops there are.
-        traffic = self.lanes * buffer.dtype.itemsize / _BYTES_PER_CYCLE if buffer.nbytes > _FIRST_CACHE else 0
+        traffic = (
+            self.lanes * buffer.dtype.itemsize / _BYTES_PER_CYCLE if buffer.nbytes > costs.FIRST_CACHE else 0
+        )
         return max(3 * abs(step) if step else super().op(op), traffic)
