@@ -220,3 +220,24 @@ def test_the_failure_is_the_one_that_python_meets_first(backend, at):
         loopax.kernel(two_look_ups)(X[:50], first, second).block_until_ready()
     assert np.isnan(loopax.kernel(two_look_ups, on_error="nan")(X[:50], first, second)).all()
     same(loopax.kernel(two_look_ups, on_error="nan")(X[:50], INDEX, INDEX), 2 * X[INDEX])
+
+
+def test_a_short_loop_inside_lanes_is_unrolled():
+    def smooth(x, weights):
+        out = np.zeros(len(x) - 4, np.float32)
+        for i in range(len(out)):
+            for k in range(5):
+                out[i] += weights[k] * x[i + k]
+        return out
+
+    scheduled(smooth, X, X[:5])
+    assert "llvm.loop.unroll.full" in compiled(loopax.kernel(smooth), X, X[:5], lanes=None).report.llvm
+
+
+def test_only_an_array_that_no_cache_holds_is_prefetched():
+    def prefetches(n):
+        return compiled(loopax.kernel(lambda x: x.sum()), jax.ShapeDtypeStruct((n,), np.float32)).calls(
+            "prefetch"
+        )
+
+    assert prefetches(10**8) > prefetches(10**6) == 0

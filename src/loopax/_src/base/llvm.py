@@ -146,10 +146,10 @@ def counting(
     b.position_at_end(after)
 
 
-def align_loop(latch: ll.Instruction, alignment: int) -> None:
-    """Asks for the code of the loop that the branch `latch` closes to start at a multiple of `alignment`."""
+def hint_loop(latch: ll.Instruction, name: str, *values: ll.Value) -> None:
+    """Gives `llvm.loop.<name>` to the loop that the branch `latch` closes."""
     module = latch.module
-    hint = module.add_metadata(["llvm.loop.align", I32(alignment)])
+    hint = module.add_metadata([f"llvm.loop.{name}", *values])
     loop = ll.MDValue(module, [], str(len(module.metadata)))
     loop.operands = (loop, hint)  # a loop's node starts with itself
     latch.set_metadata("llvm.loop", loop)

@@ -9,6 +9,7 @@ does not change along a row, so an address is a fixed base plus the group's posi
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir as ll
@@ -30,6 +31,15 @@ Fail = Callable[[ir.Check, list[ll.Value], Mask], None]
 
 _SLOW_ON_GARBAGE = ("sin", "cos", "tan", "rem")
 _LOOP_ALIGNMENT = 64  # a tight loop that straddles two lines of the cache is a tenth slower
+_MOST_UNROLLED_OPS = 128
+
+
+def _unrolled_size(op: ir.Op) -> float:
+    """How many ops on floats and memory `op` has once its loops are written out. Integers mostly fold."""
+    if not op.regions:
+        return not isinstance(op, ir.Apply) or dtypes.is_float(op.args[-1].dtype)
+    count = (op.static_count or math.inf) if isinstance(op, ir.Loop) else math.inf
+    return count * (1 + sum(map(_unrolled_size, op.regions[0].ops)))
 
 
 class Body:
@@ -291,7 +301,9 @@ class Body:
         last = b.block
         latch = b.cbranch(again, top, after)
         if self.lanes == 1 and not self.memory.frame.machine.gpu and not body.has(ir.Repeat):
-            llvm.align_loop(latch, _LOOP_ALIGNMENT)
+            llvm.hint_loop(latch, "align", llvm.I32(_LOOP_ALIGNMENT))
+        elif self.addresses.map and not diverges and _unrolled_size(op) <= _MOST_UNROLLED_OPS:
+            llvm.hint_loop(latch, "unroll.full")
         b.position_at_end(after)
         return [llvm.phi(b, (x, before), (final, last)) for x, final in zip(early, finals, strict=True)]
 

@@ -24,7 +24,7 @@ from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
 
 _CACHED_BYTES = 2**18
-_STREAMED_BYTES, _AHEAD_BYTES = 2**24, 2048
+_STREAMED_BYTES, _AHEAD_BYTES = 2**25, 2048  # an array that fits the last cache is only slowed
 
 
 class Local(NamedTuple):

@@ -82,7 +82,7 @@ def next_state(
     b: Builder, op: ops.Map, state: Sequence[Value], i: Value, terms: Sequence[Value]
 ) -> list[Value]:
     own = reductions.state_of(op.kinds, terms, b.convert(i, op.counter.dtype))
-    return reductions.combine(b.op, op.kinds, state, own)
+    return reductions.combine(b.op, op.kinds, state, own, b.op("eq", i, 0))
 
 
 def results_of(

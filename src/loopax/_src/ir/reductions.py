@@ -84,26 +84,35 @@ def totals_of(kinds: Sequence[str], state: Sequence[T]) -> list[T]:
     return [[next(values), next(values)][1] if kind in SEARCHES else next(values) for kind in kinds]
 
 
-def combine(apply: Callable[..., T], kinds: Sequence[str], left: Sequence[T], right: Sequence[T]) -> list[T]:
-    """The state of two sets of iterations together. `apply(kind, *args)` emits an elementwise op."""
+def combine(
+    apply: Callable[..., T],
+    kinds: Sequence[str],
+    left: Sequence[T],
+    right: Sequence[T],
+    is_first: T | None = None,
+) -> list[T]:
+    """The state of two sets of iterations together. `apply(kind, *args)` emits an elementwise op.
+
+    Iterations that run in order need fewer ops. They give `is_first`, which says that `left` is empty.
+    """
     pairs, state = iter(zip(left, right, strict=True)), []
     takes_right: Any = None
     for kind in kinds:
         x, y = next(pairs)
         if kind in SEARCHES:
             i, j = next(pairs)
-            takes_right = _precedes(apply, kind, y, j, x, i)
+            is_better = apply("not", _is_as_good(apply, kind, x, y))
+            if is_first is None:
+                takes_right = apply("select", apply("lt", j, i), _is_as_good(apply, kind, y, x), is_better)
+            else:
+                takes_right = apply("or", is_first, is_better)
             state += [apply("select", takes_right, y, x), apply("select", takes_right, j, i)]
         else:
             state.append(apply("select", takes_right, y, x) if kind == "pick" else apply(kind, x, y))
     return state
 
 
-def _precedes(apply: Callable[..., T], kind: str, x: T, i: T, y: T, j: T) -> T:
-    """Whether a search prefers the term x at i to the term y at j."""
-
-    def at_least_as_good(one: T, other: T) -> T:
-        ordered = apply("le", one, other) if kind == "argmin" else apply("le", other, one)
-        return apply("or", ordered, apply("ne", one, one))
-
-    return apply("select", apply("lt", i, j), at_least_as_good(x, y), apply("not", at_least_as_good(y, x)))
+def _is_as_good(apply: Callable[..., T], kind: str, x: T, y: T) -> T:
+    """Whether a search that has met the term x keeps it when it meets y."""
+    ordered = apply("le", x, y) if kind == "argmin" else apply("le", y, x)
+    return apply("or", ordered, apply("ne", x, x))
