@@ -15,7 +15,6 @@ REFUSED = {
     "try": ("try:  #!\n  return x\nexcept ValueError:\n  return x", "Try"),
     "with": ("with open('f'):  #!\n  return x", "With"),
     "set": ("s = set()  #!\nreturn x", "numba_call"),
-    "heap": ("import heapq\nheapq.heappush([n], 1)  #!\nreturn x", "numba_call"),
     "dict that changes": ("d = {}\nd[1] = n  #!\nreturn x", "numba_call"),
     "global": ("global y  #!\nreturn x", "Global"),
     "match": ("match n:  #!\n  case [a]:\n    return x", "Match"),

@@ -11,7 +11,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, tracebacks
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import calls, layouts, ndarrays, pairs, refs
+from loopax._src.frontend import calls, layouts, ndarrays, pairs, records, refs
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Hints, Retrace
@@ -145,6 +145,8 @@ def _flags(summed: Any, tree: Any) -> list[bool]:
 
 def _output(cx: Context, x: Any, summed: bool) -> Array:
     ndarrays.check_result(x)
+    if isinstance(x, records.Member):
+        raise KernelError(f"A kernel cannot return a member of `{x.cls.__name__}`.", "Return its `.value`.")
     if not is_number(x) and not isinstance(x, Array | Pair):
         raise KernelError(
             f"A kernel cannot return {describe(x)}.", "Return numbers, arrays and pytrees of them."

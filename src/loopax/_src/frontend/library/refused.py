@@ -33,8 +33,8 @@ def check(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
             f"`{name}` would run once, at trace time.", "Call it outside the kernel and pass the result in."
         )
     is_intrinsic = type(callee).__name__ == "_Intrinsic"
-    if callee is set or is_intrinsic or is_in("heapq", "numba.typed.typeddict"):
-        what = "Numba's intrinsics" if is_intrinsic else "sets, heaps or dicts that change"
+    if callee is set or is_intrinsic or is_in("numba.typed.typeddict"):
+        what = "intrinsics" if is_intrinsic else "sets or dicts that change"
         raise KernelError(
             f"`{name}` cannot be compiled: kernels have no {what}.", f"Use arrays and loops. {KEEP_IN_NUMBA}"
         )
