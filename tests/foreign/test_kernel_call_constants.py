@@ -29,6 +29,8 @@ __global__ void scale(float* out) { out[threadIdx.x] = gain[threadIdx.x] * table
 __global__ void nested(int i, float* out) { *out = pick(i ? gain : table, 1); }
 __global__ void zero(int i, float* out) { *out = zeros[i] + fixed[i]; }
 __global__ void forgotten(float* out) { *out = unset[1]; }
+__global__ void optional(int use, float* out) { *out = use ? unset[1] : 5; }
+__global__ void guarded(int n, float* out) { *out = 5; for (int i = 0; i < n; i++) *out += unset[i]; }
 __global__ void shift(float* out) { *out = bias + atomicAdd(&counter, 1); }
 __global__ void step(float* out) {
     using physics::settings;
@@ -88,6 +90,12 @@ def test_reading_an_unset_constant_raises(name, variable):
         cuda(SOURCE, name, GAIN)
 
 
+@pytest.mark.parametrize("name", ["optional", "guarded"])
+def test_an_unset_constant_that_a_launch_may_skip_only_warns(name):
+    with pytest.warns(UserWarning, match="may read zeros.*'unset'"):
+        assert cuda(SOURCE, name, array(()), 0) == 5
+
+
 def test_a_static_member_that_nvrtc_would_read_as_zero():
     assert cuda(SOURCE, "member_copy", array(())) == 8
     with pytest.raises(ValueError, match=r"Tile::size.*static constexpr"):
@@ -133,8 +141,8 @@ def test_constants_of_ptx():
         return loopax.kernel_call(to_ptx(SOURCE), "scale", GAIN, block_dims=2, constants=constants)
 
     assert call(gain=GAIN).tolist() == call(gain=GAIN.astype("f8")).tolist() == [23, 63]
-    with pytest.raises(ValueError, match="'gain', which nothing has set"):
-        call()
+    with pytest.warns(UserWarning, match="'gain' has no value in the PTX"):
+        assert call().tolist() == [0, 0]
     with pytest.raises(TypeError, match="8 bytes"):
         call(gain=GAIN[:1])
 

@@ -1,4 +1,4 @@
-"""Sets a kernel's `__constant__` variables, and refuses to read one that has no value."""
+"""Sets a kernel's `__constant__` variables, and reports a read of one that has no value."""
 
 import functools
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ class _Use(NamedTuple):
     is_only_read: bool
     is_pointed_to: bool
     """Whether the initialiser of a variable has its address."""
+    is_always_read: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,7 +33,12 @@ def _uses(ptx: str, name: str) -> dict[str, _Use]:
     program = rewrite.program_of(ptx, name)
     pointed_to = {found for v in program.variables for found in NAMES.findall(" ".join(v.initial))}
     return {
-        v.name: _Use(v, v.space == "const" or flow.is_only_read(program, v), v.name in pointed_to)
+        v.name: _Use(
+            v,
+            v.space == "const" or flow.is_only_read(program, v),
+            v.name in pointed_to,
+            flow.is_always_read(program.entry, v),
+        )
         for v in program.variables
         if v.space in ("const", "global")
     }
@@ -106,12 +112,17 @@ def _check_unset(use: _Use, known: Global, has_source: bool) -> None:
                 f"The host code that sets {name!r} never runs, so it keeps its first value. {fix}"
             )
         return
-    if variable.space == "const":
-        note = "Host code never runs." if has_source else "PTX omits an initialiser that is all zeros."
-        raise ValueError(
-            f"The kernel reads the __constant__ variable {name!r}, which nothing has set. {fix} {note}"
+    if variable.space == "const" and not has_source:
+        conversions.warn(
+            f"The __constant__ variable {name!r} has no value in the PTX, so it reads as zeros. {fix} "
+            "Compilers also omit an initialiser that is all zeros: if it had one, pass the zeros."
         )
-    if has_source and known.member.type.count:
+    elif variable.space == "const":
+        unset = f"the __constant__ variable {name!r}, which nothing has set. {fix} Host code never runs."
+        if use.is_always_read:
+            raise ValueError(f"The kernel reads {unset}")
+        conversions.warn(f"The kernel may read zeros from {unset}")
+    elif has_source and known.member.type.count:
         conversions.warn(f"The kernel reads the __device__ variable {name!r}, which nothing sets. {fix}")
 
 
