@@ -266,3 +266,27 @@ def test_a_number_is_written_through_a_mask(size):
 
     x = np.arange(size, dtype=np.float32) % 5
     same(f(x), f.py_func(x))
+
+
+def test_a_reshape_is_a_view_on_the_paths_where_numpys_is():
+    def flipped(x, n):
+        u = x.copy()
+        for _ in range(n):
+            u = u.T
+        flat, split = u.reshape(-1), u.reshape(2, 3, 1, 6)
+        flat[1] = -1
+        split[1, 2, 0, 3] = -2
+        u[2, 4] = -3
+        return u, flat, split
+
+    def relaxed(x, n):
+        u = x.copy()
+        for _ in range(n):
+            u = u.T * 0.5 + 1
+        return u.reshape(-1)
+
+    x = np.arange(36, dtype=np.float32).reshape(6, 6)
+    for n in range(3):
+        same(loopax.kernel(relaxed)(x, n), relaxed(x, n))
+        for got, wanted in zip(loopax.kernel(flipped)(x, n), flipped(x, n), strict=True):
+            np.testing.assert_array_equal(got, wanted)

@@ -135,7 +135,7 @@ def reshape(cx: Context, a: Array, shape: Shape) -> Array:
     is_decided = layouts.is_static(a) and is_known(a.shape + shape)
     if view.storage is not a.storage and not is_decided and a.access.may_change:
         raise KernelError(
-            "Whether this reshape copies depends on the path taken, or on run-time lengths.",
+            "Whether this reshape copies depends on run-time lengths.",
             "Reshape a copy of the array, as from `.flatten()`.",
         )
     return view

@@ -152,6 +152,20 @@ def reshape(cx: Context, a: Array, shape: Shape) -> Array:
     return Array(shape, a.dtype, a.storage, a.offset, strides, a.access, at, a.guards)
 
 
+def reshape_in_place(cx: Context, a: Array, shape: Shape) -> tuple[ir.Value, Array]:
+    """For strides that are known only at run time: whether NumPy gives a view, and the view if it does."""
+    lazy.buffer_of(cx, a)
+    is_view: ir.Value = ir.TRUE
+    strides: list[Int] = []
+    for old, new in _groups(a.shape, shape):
+        axes = [(n, stride) for n, stride in zip(a.shape[old], a.strides[old], strict=True) if n > 1]
+        for (_, outer), inner in itertools.pairwise(axes):
+            is_view = cx.b.op("and", is_view, indices.test(cx, "eq", outer, indices.op(cx, "mul", *inner)))
+        steps = layouts.dense_strides(shape[new], cx.index)
+        strides += [indices.advance(cx, 0, step, axes[-1][1] if axes else 0) for step in steps]
+    return is_view, Array(shape, a.dtype, a.storage, a.offset, tuple(strides), a.access)
+
+
 def _reshape_by_lengths(cx: Context, a: Array, shape: Shape) -> Array:
     old, new = ([axis for axis, n in enumerate(z) if n != 1] for z in (a.shape, shape))
     if [a.shape[axis] for axis in old] == [shape[axis] for axis in new]:

@@ -12,7 +12,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, layouts, ndarrays, pairs, reductions, scalars, ufuncs
+from loopax._src.frontend import flow, iteration, layouts, ndarrays, pairs, reductions, scalars, ufuncs
 from loopax._src.frontend.arrays import indices, lazy, lengths, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.layouts import Order
@@ -221,6 +221,10 @@ def _reshape(cx: Context, a: Any, shape: Any, *more: Any) -> Any:
     a, sizes = ndarrays.as_array(cx, a), _sizes(cx, (shape, *more) if more else shape)
     if is_known(a.shape) and is_static(sizes):
         shape = run_static(np.broadcast_to(np.int8(0), a.shape).reshape, sizes).shape
+        if a.access.may_change and a.size > 1 and a.shape != shape and not layouts.is_static(a):
+            # Its order in memory depends on the path taken, and so does whether NumPy copies.
+            is_view, view = views.reshape_in_place(cx, a, shape)
+            return flow.choose(cx, is_view, lambda: view, lambda: views.reshape(cx, lazy.copy(cx, a), shape))
     else:
         shape = _fitting_shape(cx, lengths.product(cx, a.shape), sizes)
     return ndarrays.settle(cx, ndarrays.reshape(cx, a, shape))
