@@ -241,3 +241,32 @@ def test_only_an_array_that_no_cache_holds_is_prefetched():
         )
 
     assert prefetches(10**8) > prefetches(10**6) == 0
+
+
+def test_threads_write_back_no_row_that_holds_elements_of_another():
+    def sweep(x, owns_rows):
+        a = x.copy()
+        for c in range(16):
+            plane = a[c] if owns_rows else a[:, :, c]
+            for i in range(32):
+                for _ in range(12):
+                    for k in range(1, 8):
+                        plane[i, k] = 0.5 * (plane[i, k] + plane[i, k - 1])
+        return a
+
+    apart = scheduled(lambda x: sweep(x, True), X[:4224].reshape(16, 33, 8))
+    interleaved = scheduled(lambda x: sweep(x, False), X[:4096].reshape(32, 8, 16))
+    assert shape(apart).endswith("T L") and apart.has(ir.Transfer)
+    assert shape(interleaved).endswith("T L") and not interleaved.has(ir.Transfer)
+
+
+def test_a_failure_on_threads_spoils_only_its_item():
+    def look_up(x, index):
+        return np.sin(x[index])
+
+    k, indices = loopax.kernel(look_up, on_error="nan"), np.stack([INDEX] * 3)
+    indices[1, 77_777] = 50
+    assert shape(compiled(k, X[:50], INDEX, lanes=None).schedule.program.body) == "TL"
+    found = jax.vmap(k, (None, 0))(X[:50], indices)
+    assert np.isnan(found[1]).all()
+    same(found[::2], look_up(X[:50], indices[::2]), 1e-5, 1e-5)

@@ -339,12 +339,15 @@ class Memory:
             def each(lanes: Mask, *pair: ll.Value) -> None:
                 vectors.each_lane(b, lanes, pair, lambda i, z: one(llvm.offset(b, base, element, i), z))
 
-            def every() -> None:  # idle lanes add nothing to the first element, which beats a missed branch
+            def every() -> None:
+                # Idle lanes add nothing, which beats a missed branch. They do it to an active lane's element,
+                # as any other may be another thread's.
+                own = llvm.splat(b, b.extract_element(offsets, vectors.first_lane(b, mask)), self.lanes)
                 nothing = scalar.to_memory(b, where(b, mask, x, neutral), dtype)
-                each(None, where(b, mask, offsets, 0), nothing)
+                each(None, b.select(mask, offsets, own), nothing)
 
             if mask is None:
-                every()
+                each(None, offsets, raw)
             else:
                 is_worth_it = (vectors.most_lanes if combine else vectors.all_lanes)(b, mask)
                 llvm.choose(b, is_worth_it, every, lambda: each(mask, offsets, raw))

@@ -14,7 +14,7 @@ from loopax._src.ir.expand import Terms
 from loopax._src.lower import costs, lanes, products, serial, sharing
 from loopax._src.lower.edges import peel_edges
 from loopax._src.lower.options import Option, Options
-from loopax._src.lower.staging import Staging
+from loopax._src.lower.staging import Staging, contended
 
 
 def spread_maps(
@@ -32,6 +32,7 @@ class _Spread(ir.Rewriter):
         super().__init__()
         self.options, self.forced = options, settings.current().spread
         self.may_fork = may_fork and (self.forced is None or self.forced.threads)
+        self.contended: set[ir.Value] = set()  # among the threads of the map around
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if not isinstance(op, ir.Product):
@@ -111,7 +112,9 @@ class _Spread(ir.Rewriter):
                 each = ir.Spreading(threads=True, cycles=int(option.cycles / parts) + 1)
                 sharing.with_copies(self, length, colliding, parts, each, body, emit, self._fill, op.origin)
 
-        may_fork, self.may_fork = self.may_fork, False
+        may_fork, self.may_fork, outer = self.may_fork, False, self.contended
+        if parts != 1 and option.lanes == 1:
+            self.contended = contended(op, self.options.counts).difference(colliding)
         if op.kinds:
             results = sharing.through_terms(
                 b,
@@ -125,7 +128,7 @@ class _Spread(ir.Rewriter):
         else:
             results = []
             share(count, lambda i: self._iteration(option, i))
-        self.may_fork = may_fork
+        self.may_fork, self.contended = may_fork, outer
         return results
 
     def _spreading(self, option: Option) -> ir.Spreading:
@@ -139,9 +142,8 @@ class _Spread(ir.Rewriter):
         inner = serial.Serial(self.b, self.env)
         skipped = ir.linear_form(i)
         skipped.pop(self.b.scope.params[0], None)  # the counter of the map that is being written
-        inner.staging = Staging(
-            inner, op, option.stages, ir.affine.evaluate(self.b, skipped.items(), i.dtype)
-        )
+        stages = [x for x in option.stages if not (x.inward and x.outward and x.buffer in self.contended)]
+        inner.staging = Staging(inner, op, stages, ir.affine.evaluate(self.b, skipped.items(), i.dtype))
         terms = inner.block(op.body, i)
         inner.staging.leave()
         return terms

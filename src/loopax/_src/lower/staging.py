@@ -57,6 +57,20 @@ def plan(
     return stages
 
 
+def contended(op: ir.Map, counts: Mapping[ir.Value | None, int]) -> set[ir.Value]:
+    """The buffers in which the elements that one iteration writes may lie between those of another.
+
+    A staged row is written back whole, so while threads share `op`, it would undo what others have stored.
+    """
+    inside, accesses = ir.homes(op.body), [x for x in op.inner() if isinstance(x, ir.Load | ir.Store)]
+    found = {product.target.buffer for product in op.body.find(ir.Product)}
+    for buffer in {store.buffer for store in op.body.find(ir.Store)}.difference(inside):
+        row = affine.row_of((x.index for x in accesses if x.buffer is buffer), op.counter, inside, counts)
+        if not (row and row.is_private):
+            found.add(buffer)
+    return found.difference(inside)
+
+
 def _always_run(body: ir.Block) -> set[ir.Op]:
     """The ops that run in full in every iteration, so that all that they reach exists."""
     found: set[ir.Op] = set()
