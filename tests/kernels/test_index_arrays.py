@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import agrees, check_derivatives, fails, load
 
 import loopax
@@ -50,6 +51,7 @@ def scatters(x, places):
     return last, once, shifted[own]
 
 
+@backends.mostly("simd")
 def test_repeats_and_overlaps_with_derivatives(backend, x64):
     check_derivatives(scatters, rng.normal(size=(5, 20)), rng.integers(-20, 20, (5, 20)))
 

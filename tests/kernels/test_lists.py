@@ -6,6 +6,7 @@ import jax
 import numba
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import agrees, check_derivatives, fails
 
 import loopax
@@ -26,6 +27,7 @@ def largest_rectangle(heights):
     return best
 
 
+@backends.mostly("scalar")
 def test_a_stack_of_tuples_and_its_derivatives(backend, x64):
     check_derivatives(largest_rectangle, rng.normal(size=(5, 9)))
 
@@ -99,7 +101,7 @@ def comprehensions(edges):
 
 @pytest.mark.parametrize(
     "k",
-    [depths, distances, comprehensions, *(pytest.param(k, marks=pytest.mark.slow) for k in (methods, typed))],
+    [depths, distances, *(pytest.param(k, marks=pytest.mark.slow) for k in (comprehensions, methods, typed))],
 )
 def test_against_python(x64, k):
     with settings.override(lanes=1, verify=True):

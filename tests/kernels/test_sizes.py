@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import library_rows
+from support import backends, library_rows
 from support.oracles import agrees, check_derivatives, fails, load
 
 import loopax
@@ -27,6 +27,7 @@ def scratch(x, n, m):
     return (table**2).sum() + grown.sum()
 
 
+@backends.mostly("scalar")
 def test_scratch_and_its_derivatives(backend, x64):
     check_derivatives(scratch, rng.normal(size=(4, 5)), np.array([0, 1, 3, 5]), np.array([2, 0, 5, 4]))
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import jax
+import pytest
 
 from loopax._src import ir
 from loopax._src.base import settings
@@ -48,3 +49,9 @@ def use(name):
     device = jax.devices("gpu" if name == "gpu" else "cpu")[0]
     with jax.default_device(device), settings.override(verify=True, **_SETTINGS[name]):
         yield
+
+
+def mostly(name):
+    """Parameters for the `backend` fixture, of a costly test: on the other back ends it is marked slow."""
+    cases = [pytest.param(other, marks=() if other == name else pytest.mark.slow) for other in NAMES]
+    return pytest.mark.parametrize("backend", cases, indirect=True)
