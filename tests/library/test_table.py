@@ -293,7 +293,7 @@ def test_against_python(tmp_path, table, dtypes, mode):
 NO_ROW = {
     *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict, isinstance),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
-    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, print, breakpoint),
+    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, itertools.product, print, breakpoint),
     *matrices.FUNCTIONS,
 }
 
