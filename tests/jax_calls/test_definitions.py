@@ -1,6 +1,7 @@
 """Primitives that loopax has never seen, and classes whose constructors compute."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -118,3 +119,23 @@ def test_a_method_that_changes_its_object_is_refused():
 
     with pytest.raises(loopax.KernelError, match="set an attribute only if"):
         f(X)
+
+
+def test_lanes_enter_a_loop_with_one_count(backend):
+    table = np.arange(1, 41, dtype=np.float32)
+
+    @jax.jit
+    def stages(x):
+        def stage(state):
+            return state[0] + 1, jnp.sin(state[1]) + jnp.asarray(table)[state[0]]
+
+        return jax.lax.while_loop(lambda state: state[0] < 5, stage, (jnp.where(x > 1, 0, 1), x))[1]
+
+    k, x = loopax.kernel(stages), np.tile(X, 32)
+    np.testing.assert_allclose(
+        jax.jvp(jax.vmap(k), (x,), (x,)), jax.jvp(jax.vmap(stages), (x,), (x,)), rtol=1e-4
+    )
+    if backend == "simd":
+        (launch,) = loopax.inspect(jax.vmap(k), x)
+        assert not re.search(r"call .*masked\.gather", launch.llvm)
+        assert "loop(4, " in launch.ir  # and that count bounds the loop

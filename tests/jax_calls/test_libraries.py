@@ -156,6 +156,7 @@ def agree_on(model, grad):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5), found, expected)
 
 
+@pytest.mark.slow
 def test_an_equinox_module_is_an_argument():
     model = eqx.nn.MLP(2, 2, 3, 1, jnp.tanh, key=jax.random.key(0))
     agree_on(model, lambda f: eqx.filter_jit(eqx.filter_grad(f)))

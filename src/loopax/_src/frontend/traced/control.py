@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from loopax._src import ir
-from loopax._src.base import jaxprs, limits
+from loopax._src.base import dtypes, jaxprs, limits
 from loopax._src.frontend import pairs
 from loopax._src.frontend.arrays import elements, folds, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
@@ -72,6 +72,40 @@ def _platform(cx: Context, e: Equation) -> list[Array]:
     return [lazy.scalar(cx, ir.Const(e.dtype, portable))]
 
 
+def _two_starts(inits: list[ir.Value]) -> tuple[int, list[ir.Value], list[ir.Value]] | None:
+    """If an integer carry starts at n or at n + 1: its position, and the carries in each case.
+
+    Note [A common start]. A Runge-Kutta step skips its first stage where it can reuse the last one. The stage
+    would then differ between lanes, and each read of the tableau be a gather. So the items that are behind
+    take one turn before the loop, and all enter it with the same count.
+    """
+    for k, x in enumerate(inits):
+        choice = x.made_by("select") if dtypes.is_int(x.dtype) else None
+        values = sorted(z.value for z in choice.args[1:] if isinstance(z, ir.Const)) if choice else []
+        if len(values) == 2 and values[0] + 1 == values[1]:
+            behind, ahead = ([*inits[:k], ir.Const(x.dtype, n), *inits[k + 1 :]] for n in values)
+            return k, behind, ahead
+    return None
+
+
+def _most_trips(inits: list[ir.Value], params: list[ir.Value], yields: list[ir.Value]) -> ir.Value:
+    """The count of a loop that tests `k < n` as it adds one to k. Reverse mode sizes its tape by that."""
+    starts = {
+        new: init.value
+        for init, param, new in zip(inits, params, yields[1:], strict=True)
+        if isinstance(init, ir.Const) and dtypes.is_int(init.dtype)
+        if (add := new.made_by("add")) and add.args == (param, ir.Const(init.dtype, 1))
+    }
+    tests, counts = yields[:1], []
+    for test in tests:
+        if both := test.made_by("and"):
+            tests += both.args
+        elif (less := test.made_by("lt")) and less.args[0] in starts and isinstance(less.args[1], ir.Const):
+            counts.append(less.args[1].value - starts[less.args[0]])
+    most = min(counts, default=0)
+    return ir.Const(dtypes.INT32, most) if 0 < most < 2**31 else ir.FOREVER
+
+
 def _while(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     first, second = e["cond_nconsts"], e["cond_nconsts"] + e["body_nconsts"]
     b, crossing = cx.b, _Crossing(cx, e.avals)
@@ -90,7 +124,7 @@ def _while(cx: Context, e: Equation, *xs: Array) -> list[Array]:
         going = views.expand(cx, going, old.shape, range(going.ndim))
         return maps.elementwise(cx, functools.partial(elements.select, b), going, new, old)
 
-    def step(_: ir.Value, scalars: list[ir.Value]) -> list[ir.Value]:
+    def step(scalars: list[ir.Value]) -> list[ir.Value]:
         old = crossing.receive(scalars)
         new = interpreter.run(
             cx, e["body_jaxpr"], [*xs[first:second], *old], () if mapped else crossing.storages
@@ -104,9 +138,18 @@ def _while(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     going = test(inits)
     mapped = bool(going.shape)  # by jax.vmap: it runs until every item is done, and those that are stay put
     go = any_of(going)
-    with cx.repeating(_WHILE_TRIPS):
-        finals = b.loop(ir.FOREVER, go, inits, step)
-    return crossing.receive(finals)
+    if not mapped and (starts := _two_starts(inits)):  # see Note [A common start]
+        k, behind, ahead = starts
+        if any_of(test(behind)) == ir.TRUE:
+            is_behind = b.op("eq", inits[k], behind[k])
+            go, *inits = b.if_(is_behind, lambda: step(behind), lambda: [any_of(test(ahead)), *ahead])
+    if go == ir.FALSE:
+        return crossing.receive(inits)
+    with cx.repeating(_WHILE_TRIPS), b.inside() as scope:
+        yields = step([scope.param(x.type) for x in inits])
+    count, body = _most_trips(inits, scope.params, yields), scope.finish(yields)
+    body = ir.Block((ir.Value(count.dtype), *body.params), body.ops, body.yields)
+    return crossing.receive(b.close_loop(count, go, inits, body))
 
 
 def _scan(cx: Context, e: Equation, *args: Array) -> list[Array]:
