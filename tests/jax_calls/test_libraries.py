@@ -164,7 +164,8 @@ def test_an_equinox_module_is_an_argument():
 
 @pytest.mark.slow
 def test_flax_modules_are_arguments():
-    nnx, linen = pytest.importorskip("flax.nnx"), pytest.importorskip("flax.linen")
+    # Flax uses JAX's private names, so it may fail to import beside the newest.
+    nnx, linen = (pytest.importorskip(f"flax.{name}", exc_type=ImportError) for name in ("nnx", "linen"))
     rngs = nnx.Rngs(0)
     agree_on(nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), jnp.tanh, nnx.Linear(3, 2, rngs=rngs)), jax.grad)
     layer = linen.Dense(2)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Literal
 from jax.interpreters import ad
 
 from loopax._src import ir
@@ -146,8 +147,11 @@ def _custom_linear(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     backward_types = [*types[:count], *(_type(e.avals[k]) for k in wanted)]
 
     def backward(*args: Any) -> list[Any]:
+        atoms = zip(e.eqn.invars, args[:count], strict=False)
+        kept = [atom.val if isinstance(atom, Literal) else x for atom, x in atoms]  # a rule may branch on it
+
         def forward(*tangents: Any) -> list[Any]:
-            given = [*args[:count], *(linear.zeros(type_) for type_ in types[count:])]
+            given = [*kept, *(linear.zeros(type_) for type_ in types[count:])]
             for k, tangent in zip(moving, tangents, strict=True):
                 given[k] = tangent
             results = function(*given)
