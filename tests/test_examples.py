@@ -30,7 +30,9 @@ def restore_x64():
     jax.config.update("jax_enable_x64", before)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name == "ode_ensemble" else []) for name in CASES]
+)
 def test_example(name, tmp_path, monkeypatch, capsys, restore_x64):
     packages, words = CASES[name]
     for package in packages:

@@ -149,7 +149,8 @@ def test_bessel_functions_of_higher_order(name):
     np.testing.assert_allclose(jax.vmap(k)(x), (getattr(scipy.special, name)(2, x), np.i0(x)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(3, 4), pytest.param((9, 11), marks=slow)])
+@slow
+@pytest.mark.parametrize("shape", [(3, 4), (9, 11)])
 def test_windows(shape):
     def largest(x):
         return lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (1, 2), "SAME")
