@@ -126,6 +126,24 @@ def test_the_adjoint_of_a_stencil_gathers():
         assert len(updated) <= len(set(updated)) + 1
 
 
+def test_so_does_that_of_a_filter():
+    @loopax.kernel
+    def blur(image, weights):
+        out = np.zeros((len(image) - 2, len(image) - 2))
+        for i in range(len(out)):
+            for j in range(len(out)):
+                total = 0.0
+                for di in range(3):
+                    for dj in range(3):
+                        total += weights[di, dj] * image[i + di, j + dj]
+                out[i, j] = total
+        return out
+
+    args = rng.normal(size=(70, 70)), rng.normal(size=(3, 3))
+    assert not backward(blur, *args).has(ir.Loop)
+    check_gradient(blur, *args)
+
+
 def test_one_row_of_a_large_local_saves_one_row():
     @loopax.kernel
     def rows(x):

@@ -131,6 +131,19 @@ def as_loop(b: Builder, op: ops.Map, count: Value, inits: Sequence[Value], terms
     return [results[k] for k in range(len(inits))]
 
 
+def unrolled(rewriter: Rewriter, op: ops.Repeat, counters: Sequence[Value]) -> list[Value]:
+    """Rewrites each iteration in turn. A map must be short enough to sum in order."""
+    b, inits = rewriter.b, rewriter.values(op.inits)
+    if isinstance(op, ops.Map):
+        state = first_state(op, inits)
+        for i in counters:
+            state = next_state(b, op, state, i, rewriter.block(op.body, i))
+        return results_of(b, op, rewriter[op.count], inits, state)
+    for i in counters:
+        inits = rewriter.block(op.body, i, *inits)[1:]
+    return inits
+
+
 def _filled(b: Builder, x: Const, size: int) -> Value:
     buffer = b.alloc(x.dtype, size, zeroed=x.value == 0)
     if x.value != 0:

@@ -74,14 +74,7 @@ class _Unroll(ir.Rewriter):
             and any(map(ir.reductions.has_ties, op.kinds, (x.dtype for x in inits)))
         ):
             return self._over_terms(op, inits, [self.block(op.body, i) for i in counters])
-        if isinstance(op, ir.Map):
-            state = ir.expand.first_state(op, inits)
-            for i in counters:
-                state = ir.expand.next_state(self.b, op, state, i, self.block(op.body, i))
-            return ir.expand.results_of(self.b, op, count, inits, state)
-        for i in counters:
-            inits = self.block(op.body, i, *inits)[1:]
-        return inits
+        return ir.expand.unrolled(self, op, counters)
 
     def _over_terms(self, op: ir.Map, inits: list[ir.Value], rows: list[list[ir.Value]]) -> list[ir.Value]:
         """The map, over terms that are computed already. A chain of ops would share a tie unevenly."""

@@ -6,14 +6,16 @@ from collections.abc import Collection, Sequence
 
 from loopax._src import ir
 from loopax._src.autodiff.reverse import matrices
+from loopax._src.autodiff.reverse.filters import unroll_filters
 from loopax._src.autodiff.reverse.linearity import Parts
 
 
 def normalise(program: ir.Program, flipped: Collection[ir.Value]) -> Parts:
     parts = Parts(program, flipped)
     parts.check()
+    parts = unroll_filters(parts)
     rewriter = _Normalise(parts)
-    return parts.of(rewriter.run(program)) if rewriter.chosen or rewriter.hoisted else parts
+    return parts.of(rewriter.run(parts.program)) if rewriter.chosen or rewriter.hoisted else parts
 
 
 class _Normalise(ir.Rewriter):

@@ -41,7 +41,7 @@ class _Share(NamedTuple):
     op: ir.Store
     base: frozenset[tuple[ir.Value | None, int]]
     shift: int
-    factor: float
+    factor: ir.Value  # the same in every iteration
     source: _Source
 
 
@@ -103,17 +103,27 @@ def _share(nesting: Nesting, op: ir.Store) -> _Share | None:
     if any(x in nesting.homes for x, _ in base) or iterations < max(_LEAST_FOR_LANES, span / 2):
         return None
     grid = _Grid(tuple((counter, stride) for counter, stride, count in axes if count > 1), low, span)
-    value, factor = _unscaled(op.value)
+    value, factor = _unscaled(nesting, op.value)
     is_conditional = len(nesting.around(op)) > len(repeats)
     return _Share(op, base, shift, factor, _Source(value, nesting.homes[op], grid, is_conditional))
 
 
-def _unscaled(x: ir.Value) -> tuple[ir.Value, float]:
+def _unscaled(nesting: Nesting, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`x` as a product, whose second factor is a constant, an outer value or a fixed element of an input."""
     if op := x.made_by("neg"):
-        return op.args[0], -1
-    if (op := x.made_by("mul")) and isinstance(op.args[1], ir.Const) and math.isfinite(op.args[1].value):
-        return op.args[0], op.args[1].value
-    return x, 1
+        return op.args[0], ir.Const(x.dtype, -1)
+    if op := x.made_by("mul"):
+        source, factor = op.args
+        guard = factor.made_by("select")  # see Note [Unused values]
+        if guard and (test := guard.args[0].made_by("eq")) and test.args == (source, guard.args[1]):
+            factor = guard.args[2] if guard.args[1] == ir.Const(x.dtype, 0) else factor
+        load = factor.op if isinstance(factor.op, ir.Load) and ir.is_pure(factor.op) else None
+        is_fixed = (
+            load and isinstance(load.index, ir.Const) and 0 <= load.index.value < load.buffer.buffer.size
+        )
+        if is_fixed or factor not in nesting.homes:
+            return source, factor
+    return x, ir.Const(x.dtype, 1)
 
 
 def _neighbours(shares: Sequence[_Share]) -> Iterator[list[_Share]]:
@@ -180,7 +190,18 @@ def _gather(b: ir.Builder, shares: list[_Share], arrays: dict[_Source, tuple[ir.
         for share in shares:
             array, margin = arrays[share.source]
             x = b.load(array, b.op("add", i, margin + first.shift - share.shift))
-            total = add(b, total, b.op("mul", x, share.factor))
+            factor = share.factor
+            if (
+                isinstance(factor.op, ir.Load)
+                and ir.is_pure(factor.op)
+                and isinstance(factor.op.index, ir.Const)
+            ):
+                factor = b.load(factor.op.buffer, factor.op.index)
+            if not (
+                isinstance(factor, ir.Const) and math.isfinite(factor.value)
+            ):  # the margin must add nothing
+                factor = b.op("select", b.op("eq", x, 0), 0, factor)
+            total = add(b, total, b.op("mul", x, factor))
         assert total is not None
         b.accumulate(buffer, b.op("add", i, start), total)
 
