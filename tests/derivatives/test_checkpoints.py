@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import same
 
 import loopax
@@ -55,12 +56,14 @@ def diffusion(x, n):
 
 
 @pytest.mark.parametrize(
-    ("f", "tape_bytes"), [(pendulum, 1), (nested, 300), (sorting, 600), (diffusion, 4000)]
+    ("name", "f", "tape_bytes"),
+    backends.in_turn((nested, 300), (pendulum, 1), (diffusion, 4000), (sorting, 600)),
 )
-def test_a_small_budget_gives_the_same_bits(backend, f, tape_bytes):
+def test_a_small_budget_gives_the_same_bits(name, f, tape_bytes):
     x, n = np.random.default_rng(0).uniform(-1, 1, (19, 70)), np.arange(19) % 7
     small, large = (jax.vmap(jax.grad(loopax.kernel(f, tape_bytes=size))) for size in (tape_bytes, 2**20))
-    same(gradient := small(x, n), large(x, n))
+    with backends.use(name):
+        same(gradient := small(x, n), large(x, n))
     ahead, behind = (f(x[6] * (1 + h), 6) for h in (1e-7, -1e-7))
     same(gradient[6] @ x[6], (ahead - behind) / 2e-7, 1e-5)
 
@@ -70,7 +73,7 @@ def scratch(f, *args, platform, **options):
     return loopax.inspect(gradient, *args, platform=platform)[0].scratch_bytes
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_memory_keeps_to_the_budget(platform):
     small, large = np.ones(70), np.ones(100_000)
     for f in (pendulum, nested):
@@ -79,6 +82,17 @@ def test_memory_keeps_to_the_budget(platform):
     assert scratch(pendulum, small, 1, platform=platform, tape_bytes=2**100) <= 2**30
     for f, states in ((diffusion, 2), (sorting, 3)):
         assert scratch(f, large, 1, platform=platform) <= 2**27 + (FEWEST_SLOTS + 4) * states * large.nbytes
+
+
+def test_a_cheap_loop_is_run_again_rather_than_kept():
+    def stages(y):
+        for _ in range(200):
+            first = y[::-1] * y
+            second = np.roll(first, 1) * np.roll(y, -1)
+            y = y + np.roll(second, 1) * np.roll(first, 2) * second / 100
+        return y.sum()
+
+    assert scratch(stages, np.ones(5000), platform="cpu") < 200 * 5000 * 8
 
 
 def test_a_million_segments():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import same
 
 import loopax
@@ -28,9 +29,11 @@ def descend(p, target):
     return p[0] * p[1]
 
 
-def test_an_optimiser_and_its_derivatives(backend):
+@pytest.mark.parametrize("name", backends.in_turn([]))
+def test_an_optimiser_and_its_derivatives(name):
     p, targets = np.array([1.0, 0.7]), np.array([0.12, 0.33, 0.91])
-    ours = jax.vmap(jax.value_and_grad(loopax.kernel(descend)), (None, 0))(p, targets)
+    with backends.use(name):
+        ours = jax.vmap(jax.value_and_grad(loopax.kernel(descend)), (None, 0))(p, targets)
     same(ours, jax.vmap(jax.value_and_grad(descend), (None, 0))(p, targets), 1e-10)
 
 

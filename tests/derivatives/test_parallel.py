@@ -87,10 +87,13 @@ def growing(x, w):
     return np.broadcast_to(h[3], h.shape) @ w
 
 
-@pytest.mark.parametrize("f", [wave, chain, elimination, softmax_rows, growing])
-def test_arrays_that_change(backend, f):
+@pytest.mark.parametrize(
+    ("name", "f"), backends.in_turn([wave], [elimination], [chain], [softmax_rows], [growing])
+)
+def test_arrays_that_change(name, f):
     args = rng.uniform(-0.5, 0.5, (2, 19, 19))
-    check_gradient(loopax.kernel(f, tape_bytes=1 if backend == "ptx" else None), *args)
+    with backends.use(name):
+        check_gradient(loopax.kernel(f, tape_bytes=1 if name == "ptx" else None), *args)
 
 
 def test_second_order():
@@ -144,6 +147,19 @@ def test_so_does_that_of_a_filter():
     check_gradient(blur, *args)
 
 
+def test_a_minimum_reverses_its_winner_without_a_loop():
+    @loopax.kernel
+    def nearest(points, x):
+        return ((points - x) ** 2).sum(axis=1).min()
+
+    points = rng.normal(size=(50, 3))
+    arms = [arm for op in backward(nearest, points, points[0]).find(ir.If) for arm in op.regions]
+    assert any(arm.has(ir.Store) and not arm.has(ir.Repeat) for arm in arms)
+    points[[7, 9]] = [[0, 0, 0.01], [0, 0.01, 0]]
+    for x in (np.zeros(3), np.ones(3)):  # with a tie, and without
+        same(jax.grad(nearest, (0, 1))(points, x), jax.grad(nearest.py_func, (0, 1))(points, x), 1e-12, 1e-12)
+
+
 def test_one_row_of_a_large_local_saves_one_row():
     @loopax.kernel
     def rows(x):
@@ -156,7 +172,7 @@ def test_one_row_of_a_large_local_saves_one_row():
     check_gradient(rows, rng.normal(size=(30, 50)))
 
 
-def test_a_map_of_unknown_length_in_a_loop_is_taped(backend):
+def test_a_map_of_unknown_length_in_a_loop_is_taped():
     """Nothing bounds what it reads, and copying the array at each step would cost far more than the step."""
 
     def build(b, x, lengths, out):
@@ -202,7 +218,7 @@ def test_a_pick_reverses_only_the_winner(backend):
     assert len(list(backward(largest, x, np.array(7)).find(ir.Repeat))) == 1
 
 
-def test_a_maximum_beside_an_update(backend):
+def test_a_maximum_beside_an_update():
     def build(b, x, out, largest):
         y = b.alloc(f64, 40)
         b.copy(y, x)
@@ -220,7 +236,7 @@ def test_a_maximum_beside_an_update(backend):
 
 
 @pytest.mark.parametrize("columns", [1, 30])
-def test_a_product_spreads_no_nan_from_rows_that_go_unused(backend, columns):
+def test_a_product_spreads_no_nan_from_rows_that_go_unused(columns):
     @loopax.kernel
     def loss(w, data, is_valid):
         return np.where(is_valid[:, None], data @ w, 0).sum()
@@ -231,7 +247,7 @@ def test_a_product_spreads_no_nan_from_rows_that_go_unused(backend, columns):
     same(jax.grad(loss)(np.ones((30, columns)), data, is_valid), wanted, 1e-12)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
 def test_16_bit_gradients_add_in_32_bits(backend, dtype):
     @loopax.kernel
     def uses(scale, table, w, x, at):

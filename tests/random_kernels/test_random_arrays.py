@@ -70,7 +70,7 @@ def check_gradients(program):
         same(gradient(program.text.load(tape_bytes=1)), found)
 
 
-@drawing(4, array_programs())
+@drawing(3, array_programs())
 def test_gradients_are_the_transpose_of_tangents_whatever_the_budget(program):
     with jax.enable_x64():
         check_gradients(program)

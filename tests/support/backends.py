@@ -55,3 +55,12 @@ def mostly(name):
     """Parameters for the `backend` fixture, of a costly test: on the other back ends it is marked slow."""
     cases = [pytest.param(other, marks=() if other == name else pytest.mark.slow) for other in NAMES]
     return pytest.mark.parametrize("backend", cases, indirect=True)
+
+
+def in_turn(*cases):
+    """Parameters `(name, *case)` for tests that compile much. Each case is quick on one back end."""
+    return [
+        pytest.param(name, *case, marks=() if (k + 1) % len(NAMES) == n else pytest.mark.slow)
+        for k, case in enumerate(cases)
+        for n, name in enumerate(NAMES)
+    ]
