@@ -128,7 +128,11 @@ class Plan:
         state = self.states[op.label] = self._state(op)
         arrays = sum(x.buffer.nbytes for x in state.arrays)
         state_bytes = arrays + sum(x.dtype.itemsize for x in (op.counter, *op.inits, *state.scalars))
-        if may_exceed and arrays >= _LARGE_STATE_BYTES and self._total(op) <= budget + FEWEST_SLOTS * arrays:
+        if (
+            may_exceed
+            and arrays >= _LARGE_STATE_BYTES
+            and self._total(op) <= min(budget + FEWEST_SLOTS * arrays, 2**31 - 1)
+        ):
             return _Bytes(self._total(op))  # checkpoints would take more
         if self.budget.is_frugal and op.most is None:
             budget = min(budget, _FRUGAL_TRIPS * (self._needs(op.body, likely=True) + state_bytes))
