@@ -117,13 +117,16 @@ def _unscaled(nesting: Nesting, x: ir.Value) -> tuple[ir.Value, ir.Value]:
         guard = factor.made_by("select")  # see Note [Unused values]
         if guard and (test := guard.args[0].made_by("eq")) and test.args == (source, guard.args[1]):
             factor = guard.args[2] if guard.args[1] == ir.Const(x.dtype, 0) else factor
-        load = factor.op if isinstance(factor.op, ir.Load) and ir.is_pure(factor.op) else None
-        is_fixed = (
-            load and isinstance(load.index, ir.Const) and 0 <= load.index.value < load.buffer.buffer.size
-        )
-        if is_fixed or factor not in nesting.homes:
+        if _fixed_load(factor) or factor not in nesting.homes:
             return source, factor
     return x, ir.Const(x.dtype, 1)
+
+
+def _fixed_load(x: ir.Value) -> ir.Load | None:
+    """The load that gives `x`, if it may run anywhere."""
+    if not (isinstance(op := x.op, ir.Load) and isinstance(op.index, ir.Const)):
+        return None
+    return op if op.buffer.buffer.kind == "in" and 0 <= op.index.value < op.buffer.buffer.size else None
 
 
 def _neighbours(shares: Sequence[_Share]) -> Iterator[list[_Share]]:
@@ -190,17 +193,10 @@ def _gather(b: ir.Builder, shares: list[_Share], arrays: dict[_Source, tuple[ir.
         for share in shares:
             array, margin = arrays[share.source]
             x = b.load(array, b.op("add", i, margin + first.shift - share.shift))
-            factor = share.factor
-            if (
-                isinstance(factor.op, ir.Load)
-                and ir.is_pure(factor.op)
-                and isinstance(factor.op.index, ir.Const)
-            ):
-                factor = b.load(factor.op.buffer, factor.op.index)
-            if not (
-                isinstance(factor, ir.Const) and math.isfinite(factor.value)
-            ):  # the margin must add nothing
-                factor = b.op("select", b.op("eq", x, 0), 0, factor)
+            load = _fixed_load(share.factor)
+            factor = b.load(load.buffer, load.index) if load else share.factor
+            if not (isinstance(factor, ir.Const) and math.isfinite(factor.value)):
+                factor = b.op("select", b.op("eq", x, 0), 0, factor)  # the margin must add nothing
             total = add(b, total, b.op("mul", x, factor))
         assert total is not None
         b.accumulate(buffer, b.op("add", i, start), total)
