@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 JAX_VERSION = $$($(BIN)/python -c 'from importlib.metadata import version; print(version("jax"))')
 
-.PHONY: demo test bench lint docs
+.PHONY: demo test bench lint docs gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test: $(VENV)/installed-test
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It installs nothing: $(PYTHON) must have JAX for CUDA and the extra `test`.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

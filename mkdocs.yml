@@ -28,6 +28,7 @@ nav:
       - CUDA C++ and PTX: cuda.md
       - Numba and CPU sections: numba.md
   - At scale:
+      - On a GPU: gpu.md
       - Several devices: sharding.md
       - Export and caching: export.md
       - Performance: performance.md

@@ -25,7 +25,7 @@ BLOCKED = "Numba-SIMD"
 PEERS = {
     "Numba": "peer_numba",
     BLOCKED: "peer_blocks",
-    "numba.cuda": "peer_cuda",
+    "CUDA": "peer_cuda",
     "JAX": "peer_jax",
     "Warp": "peer_warp",
 }
@@ -40,8 +40,8 @@ def on_cpu():
 
 
 def installed_peers():
-    numba = ["Numba", BLOCKED] if on_cpu() else ["numba.cuda"]
-    packages = dict.fromkeys(numba, "numba") | {"JAX": "jax", "Warp": "warp", "NumPy": "numpy"}
+    by_hand = dict.fromkeys(["Numba", BLOCKED], "numba") if on_cpu() else {"CUDA": "cuda"}
+    packages = by_hand | {"JAX": "jax", "Warp": "warp", "NumPy": "numpy"}
     return [peer for peer, package in packages.items() if importlib.util.find_spec(package)]
 
 

@@ -54,12 +54,16 @@ def _first_jit():
     return time.perf_counter() - start
 
 
+def _processes():
+    return measure.ROUNDS if measure.on_cpu() else 1  # one takes seconds to start on a GPU
+
+
 def _least(f, *args):
-    return min(measure.in_fresh_process(f, *args) for _ in range(measure.ROUNDS))
+    return min(measure.in_fresh_process(f, *args) for _ in range(_processes()))
 
 
 def first_call(choose, peers):
-    numba = next((peer for peer in peers if peer in ("Numba", "numba.cuda")), None)
+    numba = "Numba" if "Numba" in peers else None
     rows = []
     for w in choose(FIRST):
         shapes = jax.tree.leaves(jax.eval_shape(w.function, *w.arguments()))
@@ -71,7 +75,7 @@ def first_call(choose, peers):
         rows.append([w.title, ms(value), ms(both), ms(peer), *shares])
     table(
         "First call",
-        f"One call in a fresh process, after the imports: the least of {measure.ROUNDS} processes, in ms. "
+        f"One call in a fresh process, after the imports: the least of {_processes()}, in ms. "
         f"loopax's includes\nJAX's own start. A first `jit` of `x + 1` takes {ms(_least(_first_jit))} ms.",
         ["Workload", "Value", "With gradient", "Numba's value", "Value / Numba", "With gradient / Numba"],
         rows,

@@ -48,7 +48,7 @@ def heading(peers):
     hardware = f"{model[1] if model else platform.processor()} ({platform.machine()}), {measure.CORES} cores"
     if not measure.on_cpu():
         hardware = f"{jax.devices()[0].device_kind}, beside {hardware}"
-    packages = {"Numba": "numba", measure.BLOCKED: "numba", "numba.cuda": "numba", "Warp": "warp-lang"}
+    packages = {"Numba": "numba", measure.BLOCKED: "numba", "CUDA": "cuda-bindings", "Warp": "warp-lang"}
     names = ["jax", "llvmlite", "numpy", *sorted({packages[peer] for peer in peers if peer in packages})]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     print(
@@ -59,7 +59,7 @@ def heading(peers):
         "Plain JAX is the fastest of up to three formulations. On batches, Numba and Warp run loopax's loop\n"
         f"over one item; {measure.BLOCKED} is Numba rearranged by hand so that it vectorises across items.\n"
         "They use IEEE arithmetic with fused multiply-adds, as loopax does, and fill results that are\n"
-        "already allocated. On a CPU, Warp uses one core.",
+        "already allocated. On a CPU, Warp uses one core. On a GPU, CUDA is C++ that is tuned by hand.",
         flush=True,
     )
 

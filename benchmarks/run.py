@@ -23,7 +23,7 @@ import report
 import whole
 from programs import WHOLE
 from report import ms, number, ratio, table
-from workloads import ALL, FIRST, JAX_CALLS, STYLES, find
+from workloads import ALL, FIRST, JAX_CALLS, STYLES, filling_a_gpu, find
 
 
 @functools.cache
@@ -141,12 +141,13 @@ def main(argv=None):
         choices=measure.PEERS | measure.WHOLE_PEERS,
         help="by default, all that are installed",
     )
+    parser.add_argument("--fill-gpu", action="store_true", help="use sizes that fill a large GPU")
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the section `speed`; needs matplotlib")
     options = parser.parse_args(argv)
     peers = tuple(measure.installed_peers() if options.peers is None else options.peers)
 
     def choose(group):
-        return [w for w in group if w.name in options.workloads]
+        return [filling_a_gpu(w) if options.fill_gpu else w for w in group if w.name in options.workloads]
 
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")

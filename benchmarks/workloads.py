@@ -268,6 +268,19 @@ SCALING = [
     ),
 ]
 
+# Enough items for each of an H100's processors, in about a gigabyte at most.
+GPU_SIZES = {
+    **{"mandelbrot": 2**12, "kepler": 2**24, "tridiagonal": 2**18, "time_warp": 2**18, "ode": 2**19},
+    **{"csr_matvec": 2**21, "pair_potential": 2**17, "interpolate": 2**25, "pulses": 2**17, "garch": 2**18},
+    **{"diffuse": 2**13, "histogram": 2**26, "forest": 2**21},
+}
+
+
+def filling_a_gpu(workload):
+    if (size := GPU_SIZES.get(workload.name)) is None:
+        return workload
+    return dataclasses.replace(workload, size=size, title=f"{workload.title.split(',')[0]}, size {size:,}")
+
 
 def find(name):
     return next(w for w in itertools.chain(ALL, *SCALING) if w.name == name)

@@ -1,9 +1,7 @@
 """The benchmark's contenders compute the same thing, and the demo runs. Nothing here looks at a time."""
 
 import dataclasses
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +11,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "benchmarks"))
 
+import checked_scan  # noqa: E402
 import derivatives  # noqa: E402
+import gpu_check  # noqa: E402
 import measure  # noqa: E402
 import programs  # noqa: E402
 import whole  # noqa: E402
@@ -23,7 +23,7 @@ SIZE = 19  # more than one group of lanes, and not a whole number of them
 
 
 def each(group):
-    return pytest.mark.parametrize("workload", group, ids=lambda w: f"{w.name}-{w.dtype}")
+    return pytest.mark.parametrize("workload", list(group), ids=lambda w: f"{w.name}-{w.dtype}")
 
 
 def agree(workload, peer, size=SIZE, **options):
@@ -53,16 +53,32 @@ def test_numba_agrees(workload, monkeypatch):
     agree(workload, "Numba", size=5)
 
 
-def test_numba_cuda_agrees_on_its_simulator():
-    pytest.importorskip("numba")
-    script = """
-import measure, workloads
-for w in workloads.FIRST + workloads.STYLES[::2]:
-    assert "numba.cuda" in measure.checked_calls(w, w.arguments(3), ["numba.cuda"])
-"""
-    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "benchmarks")])
-    env = os.environ | {"NUMBA_ENABLE_CUDASIM": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": paths}
-    subprocess.run([sys.executable, "-c", script], env=env, check=True)
+@each(
+    pytest.param(w, marks=[] if w.name in ("kepler", "histogram") else [pytest.mark.slow])
+    for w in workloads.FIRST + workloads.STYLES
+)
+def test_hand_written_cuda_agrees(workload):
+    pytest.importorskip("cuda.bindings")
+    agree(workload, "CUDA")
+
+
+def test_a_checked_launch_inside_scan_raises_and_recovers(capsys):
+    checked_scan.main(steps=3, items=40)
+    assert capsys.readouterr().out.count("a step") == 2
+
+
+def test_the_report_keeps_other_parts_and_a_part_that_hangs_is_stopped(monkeypatch, tmp_path):
+    assert (
+        gpu_check.run([sys.executable, "-c", "import time; time.sleep(60)"], 0.1)[0] == "stopped after 0.1 s"
+    )
+    assert gpu_check.run([str(tmp_path / "missing")])[0] == "not run"
+    monkeypatch.setattr(
+        gpu_check, "run", lambda command: ("failed" if "pytest" in command else "passed", "text")
+    )
+    report = tmp_path / "report.md"
+    statuses = [gpu_check.main([part, "--report", str(report)]) for part in ("suite", "scan", "scan")]
+    assert statuses == [1, 0, 0]
+    assert [report.read_text().count(title) for title in ("# suite: failed", "# scan: passed")] == [1, 1]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import payloads
-from support.stand_in import emulate, needs_stand_in, run_checks
+from support.stand_in import emulate, graph_launches, needs_stand_in, run_checks
 
 import loopax
 from loopax import numba_call, on_cpu
@@ -66,6 +66,22 @@ def check_a_launch_gets_its_arguments():
     assert y.tolist() == [7, 9, 11]
     assert y.device.platform == "gpu"
     assert launches[-1] == (AFFINE, (2, 3, 4), (32, 2, 1), 512)
+
+
+def check_launches_are_replayed_in_a_graph_on_new_arrays():
+    @jax.jit
+    def chain(x, a_and_b):
+        for _ in range(8):
+            sizes = {"grid": (1, 1, 1), "block": (32, 1, 1)}
+            x, ok = gpu.launch(AFFINE, "affine", [x, jax.ShapeDtypeStruct((), bool)], x, a_and_b, **sizes)
+        return gpu.require(ok, "the slope is 0", [x])[0]
+
+    before = graph_launches()
+    results = [chain(X, np.float32([1, b])) for b in range(4)]
+    assert [y.tolist() for y in results] == [(X + 8 * b).tolist() for b in range(4)]
+    with pytest.raises(RUNTIME_ERRORS, match="the slope is 0"):
+        chain(X, np.float32([0, 1])).block_until_ready()
+    assert graph_launches() >= before + 4
 
 
 def check_a_failed_launch_raises():

@@ -89,15 +89,9 @@ def test_small_arrays_are_registers_and_multiplies_fuse():
     assert not re.search(r"\b(mul|add|sub)\.f32", text)  # ptxas would fuse these as it likes
 
 
-def test_float_atomics_are_native():
-    text = ptx("histogram")
-    assert re.search(r"\b(atom|red)\.\S*add\S*\.f32", text) and ".cas" not in text
-
-
-def test_a_warp_sums_before_its_one_atomic():
+def test_a_sum_goes_by_warp_and_then_by_block():
     text = ptx("total")
-    (atomic,) = re.finditer(r"\b(atom|red)\.", text)
-    assert text[: atomic.start()].count("shfl.sync") == 5
+    assert text.count("shfl.sync") == 5 and "bar.sync" in text and not re.search(r"\b(atom|red)\.", text)
 
 
 @pytest.mark.parametrize(

@@ -37,27 +37,47 @@ def _in_package(package, pattern):
 
 
 @functools.cache
-def find_ptxas():
+def _find_tool(name):
     toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    candidates = [*_in_package("nvidia", "*/bin/ptxas"), *(f"{root}/bin/ptxas" for root in toolkits if root)]
-    return next(filter(None, map(shutil.which, [*candidates, "ptxas"])), None)
+    candidates = [
+        *_in_package("nvidia", f"*/bin/{name}"),
+        *(f"{root}/bin/{name}" for root in toolkits if root),
+    ]
+    return next(filter(None, map(shutil.which, [*candidates, name])), None)
+
+
+def find_ptxas():
+    return _find_tool("ptxas")
 
 
 needs_ptxas = pytest.mark.skipif(find_ptxas() is None, reason="needs ptxas")
+needs_nvdisasm = pytest.mark.skipif(
+    not (find_ptxas() and _find_tool("nvdisasm")), reason="needs ptxas and nvdisasm"
+)
 needs_gpu_compiler = pytest.mark.skipif(
     find_ptxas() is None or not _in_package("jax_plugins", "xla_cuda*/xla_cuda_plugin.so"),
     reason="needs ptxas and JAX's CUDA plugin",
 )
 
 
-def assemble(ptx, arch="sm_75"):
-    """Assembles `ptx`, and gives the log of `ptxas -v`: registers, stack and spills."""
+def assemble(ptx, arch="sm_75", disassemble=False):
+    """Assembles `ptx`, and gives the log of `ptxas -v`: registers, stack and spills. Or it gives the SASS."""
+    commands = [[find_ptxas(), "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]]
+    commands += [[_find_tool("nvdisasm"), "-c", "kernel.cubin"]] * disassemble
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [find_ptxas(), "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+        for command in commands:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
+
+
+def most_loads_in_a_trip(ptx):
+    """Of global memory, among the loops of an H100's machine code that have no branch inside."""
+    runs = re.findall(
+        r"^(\.L_x_\d+):((?:(?!BRA|^\.L).)*)BRA[^;]*`\(\1\)", assemble(ptx, "sm_90", True), re.M | re.S
+    )
+    return max((body.count("LDG") for _, body in runs), default=0)
 
 
 def run_python(*arguments, timeout=240, **environment):

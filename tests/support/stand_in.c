@@ -2,6 +2,7 @@
    It has only what XLA asks for. Kernels are not run here: each launch goes to a hook. */
 #include <elf.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ typedef struct { const char *image; char *name; } Function;
 
 /* For the tests */
 int (*launch_hook)(const char *name, const char *image, unsigned *sizes, void **parameters);
+int graph_launches;
 
 /* The device */
 ANSWER(cuDriverGetVersion, int, 13000)
@@ -135,6 +137,71 @@ int cuLaunchKernel(Function *f, unsigned gx, unsigned gy, unsigned gz, unsigned 
 int cuLaunchKernelEx(unsigned *sizes, Function *f, void **parameters) {
   return launch_hook(f->name, f->image, sizes, parameters);
 }
+
+/* Graphs. Their nodes are kernels, which run in the order in which they were added. */
+enum { KERNEL_NODE = 0, NOT_SUPPORTED = 801, MOST_NODES = 256, MOST_PARAMETERS = 512 };
+typedef struct { Function *function; unsigned sizes[7]; void **parameters; } Kernel;
+typedef struct { int type, reserved[3]; Kernel kernel; } NodeParameters;
+typedef struct { Kernel kernel; uint64_t values[MOST_PARAMETERS]; void *pointers[MOST_PARAMETERS]; } Node;
+typedef struct { size_t count; Node *nodes[MOST_NODES]; } Graph;
+
+/* Each is a pointer. PTX lists them, and a binary has their size in bytes as an attribute of the kernel. */
+static int count_parameters(const Function *f) {
+  const char *image = f->image;
+  char name[1024];
+  int count = 0;
+  if (memcmp(image, ELFMAG, SELFMAG)) {
+    snprintf(name, sizeof name, "%s(", f->name);
+    const char *at = strstr(image, name), *end = strchr(at, ')');
+    while ((at = strstr(at + 1, ".param")) && at < end) count++;
+    return count;
+  }
+  const Elf64_Ehdr *header = (void *)image;
+  const Elf64_Shdr *sections = (void *)(image + header->e_shoff), *info = sections;
+  snprintf(name, sizeof name, ".nv.info.%s", f->name);
+  while (strcmp(image + sections[header->e_shstrndx].sh_offset + info->sh_name, name)) info++;
+  enum { SIZED = 4, PARAMETER_BYTES = 0x19 };
+  const struct { uint8_t format, attribute; uint16_t value; } *entry = (void *)(image + info->sh_offset);
+  while (entry->attribute != PARAMETER_BYTES) entry += 1 + (entry->format == SIZED ? entry->value / 4 : 0);
+  return entry->value / 8;
+}
+
+int cuGraphExecKernelNodeSetParams_v2(Graph *graph, Node *node, const Kernel *kernel) {
+  node->kernel = *kernel;
+  for (int k = count_parameters(kernel->function); k--;) {
+    node->values[k] = *(uint64_t *)kernel->parameters[k];
+    node->pointers[k] = node->values + k;
+  }
+  return 0;
+}
+int cuGraphExecNodeSetParams(Graph *graph, Node *node, const NodeParameters *parameters) {
+  return cuGraphExecKernelNodeSetParams_v2(graph, node, &parameters->kernel);
+}
+int cuGraphAddKernelNode_v2(Node **out, Graph *graph, void *after, size_t count, const Kernel *kernel) {
+  if (graph->count == MOST_NODES) return OUT_OF_MEMORY;
+  *out = graph->nodes[graph->count++] = malloc(sizeof(Node));
+  return cuGraphExecKernelNodeSetParams_v2(graph, *out, kernel);
+}
+int cuGraphAddNode_v2(Node **out, Graph *graph, void *after, void *edges, size_t count, NodeParameters *node) {
+  if (node->type != KERNEL_NODE) return NOT_SUPPORTED;
+  return cuGraphAddKernelNode_v2(out, graph, after, count, &node->kernel);
+}
+int cuGraphGetNodes(Graph *graph, Node **nodes, size_t *count) {
+  if (nodes) memcpy(nodes, graph->nodes, graph->count * sizeof *nodes);
+  *count = graph->count;
+  return 0;
+}
+int cuGraphNodeGetType(Node *node, int *type) { *type = KERNEL_NODE; return 0; }
+ANSWER(cuGraphCreate, Graph *, calloc(1, sizeof(Graph)))
+int cuGraphInstantiateWithFlags(Graph **out, Graph *graph) { *out = graph; return 0; }
+int cuGraphLaunch(Graph *graph) {
+  int error = 0;
+  for (Node **node = graph->nodes; !error && node < graph->nodes + graph->count; node++)
+    error = cuLaunchKernelEx((*node)->kernel.sizes, (*node)->kernel.function, (*node)->pointers);
+  graph_launches++;
+  return error;
+}
+IGNORE(cuGraphDestroy) IGNORE(cuGraphExecDestroy) IGNORE(cuDeviceGraphMemTrim)
 
 /* What needs no work here. XLA reports an error for a function that is missing. */
 IGNORE(__cudaRegisterFatBinary) IGNORE(__cudaRegisterFatBinaryEnd) IGNORE(__cudaRegisterFunction)

@@ -58,6 +58,11 @@ def emulate(name, function):
     _kernels[name] = function
 
 
+def graph_launches():
+    """How many CUDA graphs have run."""
+    return ctypes.c_int.in_dll(ctypes.CDLL(_LIBRARIES[0]), "graph_launches").value
+
+
 def run_checks(path, prefix="check_", one_core=False):
     """Calls a file's functions that have `prefix`, in one subprocess. Gives `{name: traceback or None}`."""
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); " if one_core else ""
@@ -73,7 +78,7 @@ def run_checks(path, prefix="check_", one_core=False):
             JAX_PLATFORMS="cuda,cpu",
             JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",
             LD_LIBRARY_PATH=os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")])),
-            XLA_FLAGS="--xla_gpu_enable_command_buffer=",
+            XLA_FLAGS="",  # so CUDA graphs are on, as they are for users
             XLA_PYTHON_CLIENT_PREALLOCATE="false",
         )
         return json.loads(Path(folder, "outcomes").read_text())

@@ -21,7 +21,7 @@ LARGEST_BOUND = 2**26
 SMALL = 16
 """Arrays of up to this many elements are unrolled, so that they can live in registers."""
 
-CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**13)
+CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**17)
 """Reverse mode's default budget in bytes, and the most lanes or GPU threads that it is divided among."""
 
 MAX_TAPE_BYTES = 2**30

@@ -4,12 +4,18 @@ from llvmlite import ir as ll
 
 from loopax._src.base import dtypes, llvm
 from loopax._src.base.dtypes import DType
-from loopax._src.codegen import scalar
+from loopax._src.codegen import scalar, warps
 
 
-def update(b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, kind: str, dtype: DType) -> None:
-    """The element, of 32 or 64 bits, becomes `kind(element, x)`."""
-    if kind == "add" and dtypes.is_float(dtype):
+def update(
+    b: ll.IRBuilder, pointer: ll.Value, x: ll.Value, kind: str, dtype: DType, by_warp: bool = False
+) -> None:
+    """The element, of 32 or 64 bits, becomes `kind(element, x)`. A sum may go `by_warp` first."""
+    if by_warp:
+        is_first, total = warps.sum_by_address(b, pointer, x)
+        with b.if_then(is_first):
+            update(b, pointer, total, kind, dtype)
+    elif kind == "add" and dtypes.is_float(dtype):
         b.atomic_rmw("fadd", pointer, x, "monotonic")
     elif kind != "mul" and dtypes.is_int(dtype):
         is_unsigned = kind in ("min", "max") and not dtypes.is_signed(dtype)

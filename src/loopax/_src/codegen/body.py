@@ -32,6 +32,7 @@ Fail = Callable[[ir.Check, list[ll.Value], Mask], None]
 _SLOW_ON_GARBAGE = ("sin", "cos", "tan", "rem")
 _LOOP_ALIGNMENT = 64  # a tight loop that straddles two lines of the cache is a tenth slower
 _MOST_UNROLLED_OPS = 128
+_GPU_UNROLLED_CYCLES, _MOST_COPIES = 256, 32
 
 
 def _unrolled_size(op: ir.Op) -> float:
@@ -40,6 +41,14 @@ def _unrolled_size(op: ir.Op) -> float:
         return not isinstance(op, ir.Apply) or dtypes.is_float(op.args[-1].dtype)
     count = (op.static_count or math.inf) if isinstance(op, ir.Loop) else math.inf
     return count * (1 + sum(map(_unrolled_size, op.regions[0].ops)))
+
+
+def _unrolling(op: ir.Loop) -> int:
+    """A GPU thread waits for each load, unless several trips' loads can start together."""
+    if not op.is_counted or op.body.has(ir.Repeat, ir.Check) or not op.body.has(ir.Load):
+        return 1
+    cost = sum(ir.ELEMENTWISE[x.kind].cost if isinstance(x, ir.Apply) else 1 for x in op.inner())
+    return min(1 << max(int(_GPU_UNROLLED_CYCLES // cost).bit_length() - 1, 0), _MOST_COPIES)
 
 
 class Body:
@@ -304,6 +313,8 @@ class Body:
             llvm.hint_loop(latch, "align", llvm.I32(_LOOP_ALIGNMENT))
         elif self.addresses.map and not diverges and _unrolled_size(op) <= _MOST_UNROLLED_OPS:
             llvm.hint_loop(latch, "unroll.full")
+        elif self.memory.frame.machine.gpu and (copies := _unrolling(op)) > 1:
+            llvm.hint_loop(latch, "unroll.count", llvm.I32(copies))
         b.position_at_end(after)
         return [llvm.phi(b, (x, before), (final, last)) for x, final in zip(early, finals, strict=True)]
 

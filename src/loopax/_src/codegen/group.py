@@ -1,13 +1,14 @@
 """What the CPU and a GPU do alike for a group of lanes: start it, give it a tape, count its failures."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir as ll
 
 from loopax._src import ir
 from loopax._src.base import llvm
-from loopax._src.base.llvm import I32, I64
+from loopax._src.base.dtypes import BOOL
+from loopax._src.base.llvm import I1, I32, I64
 from loopax._src.codegen import messages
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
@@ -34,20 +35,14 @@ def start_partials(frame: Frame) -> dict[ir.Value, Local]:
     }
 
 
-def finish_partials(
-    frame: Frame,
-    position: Sequence[ll.Value],
-    partials: dict[ir.Value, Local],
-    combine: Callable[[ll.Value, Callable[[ll.Value], None]], None] = lambda x, add: add(x),
-) -> None:
-    """Adds each lane's partial sums to the outputs. `combine` may first sum across threads."""
+def finish_partials(frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local]) -> None:
+    """Adds each lane's partial sums to the outputs."""
     if not partials:
         return
     b, memory = frame.b, Memory.of_item(frame, position, {})
     for output, local in partials.items():
         with llvm.counting(b, I32(0), I32(output.buffer.size)) as i:
-            partial = memory.load_local(local, i, None)
-            combine(partial, lambda x, o=output, i=i: memory.write(o, i, Spread.UNIFORM, x, None, "add"))
+            memory.write(output, i, Spread.UNIFORM, memory.load_local(local, i, None), None, "add")
 
 
 def run_group(
@@ -90,7 +85,8 @@ def run_group(
     b.position_at_end(failed)
     lost = llvm.phi(b, *failures) if mask and failures else mask
     for flag in schedule.flags:
-        memory.write(flag, I32(0), Spread.UNIFORM, I32(1), lost, "add")
+        mark, combine = (I1(0), None) if flag.dtype == BOOL else (I32(1), "add")
+        memory.write(flag, I32(0), Spread.UNIFORM, mark, lost, combine)
     if mask is None:
         b.branch(done)
     else:

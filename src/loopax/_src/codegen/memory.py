@@ -319,7 +319,7 @@ class Memory:
 
         def one(pointer: ll.Value, raw: ll.Value) -> None:
             if combine and self.frame.machine.gpu and self.schedule.modes[buffer] == abi.SUMMED:
-                atomics.update(b, pointer, raw, combine, dtype)
+                atomics.update(b, pointer, raw, combine, dtype, by_warp=buffer in self.schedule.warp_sums)
             else:
                 vectors.store(b, pointer, updated(functools.partial(vectors.load, b, pointer, element), raw))
 

@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from llvmlite import binding
@@ -13,22 +14,23 @@ from loopax._src import ir
 from loopax._src.base import limits, llvm
 from loopax._src.base.errors import KernelError
 from loopax._src.base.llvm import I8, I32, I64, PTR
-from loopax._src.codegen import group
+from loopax._src.codegen import group, scalar, warps
 from loopax._src.codegen.frame import Frame
-from loopax._src.codegen.memory import thread_index
+from loopax._src.codegen.memory import Local, Memory
 from loopax._src.codegen.scratch import Machine, Scratch
 
-WARP = 32
 _BLOCK = 128
 _MOST_BLOCKS = 2**15
-_MOST_BLOCKS_WITH_SUMS = 2**11  # each warp ends with atomics on the same few addresses
-_SCRATCH_BUDGET = 2**30
+_RESIDENT_BLOCKS = 2**11  # about what the largest GPUs run at once. More would only need more memory.
+_FEWEST_BLOCKS = 2**8  # with which each of their processors has some
+_SCRATCH_BUDGET = 240 * 2**20
+_MOST_SCRATCH, _FEWEST_THREADS = 2**30, 2**13  # the budget grows, if it would leave fewer
 _ENTRY = "loopax_entry"
 
 
 class GpuCode(NamedTuple):
-    """The entry takes the inputs, the sizes of the axes, the outputs that start as zeros, all the
-    outputs, and the scratch memory."""
+    """The entry takes the inputs, the sizes of the axes followed by `parts`, the outputs that it updates, all
+    the outputs, and the scratch memory. In place of each partial it fills rows: see Note [Sums on a GPU]."""
 
     llvm_ir: str
     ptx: str
@@ -36,10 +38,11 @@ class GpuCode(NamedTuple):
     blocks: int
     threads: int  # in a block
     scratch_bytes: int
+    parts: int  # the rows at each place along the kept axes
 
 
-def emit(schedule: ir.Schedule, items: int | None) -> GpuCode:
-    """`items` only sizes the launch: the code is right for any number."""
+def emit(schedule: ir.Schedule, sizes: tuple[int | None, ...]) -> GpuCode:
+    """`sizes`, where they are known, only size the launch: the code is right for any."""
     if (count := len(schedule.layouts) + len(schedule.modes)) > limits.MOST_GPU_ARRAYS:
         raise KernelError(
             f"A launch on a GPU has room for {limits.MOST_GPU_ARRAYS} arrays, where a result counts twice. "
@@ -47,28 +50,32 @@ def emit(schedule: ir.Schedule, items: int | None) -> GpuCode:
             "Stack the leaves of its pytrees into fewer arrays.",
             schedule.program.location,
         )
-    threads = _BLOCK
+    known = [2**20 if size is None else size for size in sizes]
+    places = max(math.prod(known[axis] for axis in schedule.kept_axes), 1)
+    items, threads = math.prod(known) // places, _BLOCK  # at each place
     while threads > 1 and (
-        (size := Scratch(schedule, Machine(True, threads)).size) > _SCRATCH_BUDGET // 16
-        or (size and items is not None and threads >= 2 * items)
+        (size := Scratch(schedule, Machine(True, threads)).size) > _MOST_SCRATCH // 16
+        or (threads >= 2 * items and (size or (schedule.partials and threads > warps.WARP)))
     ):
         threads //= 2
     scratch = Scratch(schedule, Machine(True, threads))
-    blocks = min(
-        _MOST_BLOCKS_WITH_SUMS if schedule.partials else _MOST_BLOCKS,
-        _MOST_BLOCKS if items is None else -(-items // threads),
-        _SCRATCH_BUDGET // max(scratch.size, 1),
-    )
-    blocks, llvm_ir = max(blocks, 1), _module(scratch)
+    most = _most_blocks(scratch)
+    parts = max(min(-(-items // threads), most // places), 1)
+    blocks, llvm_ir = min(places * parts, most), _module(scratch)
     digest = hashlib.sha256(llvm_ir.encode()).hexdigest()[:8]
     name = f"loopax_{re.sub('[^A-Za-z0-9_]', '_', schedule.program.name)[:64]}_{digest}"
-    return GpuCode(
-        llvm_ir, _compile(llvm_ir).replace(_ENTRY, name), name, blocks, threads, blocks * scratch.size
-    )
+    ptx = _compile(llvm_ir).replace(_ENTRY, name)
+    return GpuCode(llvm_ir, ptx, name, blocks, threads, blocks * scratch.size, parts)
 
 
-def _register(b: ll.IRBuilder, name: str) -> ll.Value:
-    return llvm.call(b, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32)
+def _most_blocks(scratch: Scratch) -> int:
+    most = _MOST_BLOCKS
+    if elements := sum(x.buffer.size for x in scratch.schedule.partials):  # each block ends by summing them
+        most = min(max(_RESIDENT_BLOCKS * warps.WARP // elements, _FEWEST_BLOCKS), _RESIDENT_BLOCKS)
+    if scratch.size:
+        wanted = max(_SCRATCH_BUDGET // scratch.size, _FEWEST_THREADS // scratch.machine.sharers)
+        most = min(most, _RESIDENT_BLOCKS, wanted, _MOST_SCRATCH // scratch.size)
+    return max(most, 1)
 
 
 def _module(scratch: Scratch) -> str:
@@ -86,49 +93,51 @@ def _module(scratch: Scratch) -> str:
     )
     for param in inputs:  # which lets loads take the read-only cache
         pointers[param].add_attribute("noalias")
-    sizes = [
+    *sizes, parts = (
         b.load(llvm.offset(b, args[len(inputs)], I64, I32(axis)), typ=I64) if size is None else I64(size)
-        for axis, size in enumerate(schedule.sizes)
-    ]
-    mine = llvm.offset(b, args[-1], I8, b.mul(b.zext(_register(b, "ctaid"), I64), I64(scratch.size)))
-    work.call(b, work.arguments(pointers), mine, sizes)
+        for axis, size in enumerate((*schedule.sizes, None))
+    )
+    mine = llvm.offset(b, args[-1], I8, b.mul(b.zext(warps.register(b, "ctaid.x"), I64), I64(scratch.size)))
+    work.call(b, work.arguments(pointers), mine, sizes, parts)
     b.ret_void()
     return str(module)
 
 
 def _work(module: ll.Module, scratch: Scratch) -> Frame:
-    frame = Frame(module, "work", scratch, scratch.locals, [])
+    frame = Frame(module, "work", scratch, scratch.locals, [I64])
     frame.function.attributes.add("alwaysinline")
-    b, schedule, threads = frame.b, frame.schedule, frame.machine.sharers
+    b, schedule, threads, kept = frame.b, frame.schedule, frame.machine.sharers, frame.schedule.kept_axes
     counter = I64 if schedule.wide else I32
-    first = b.add(b.mul(_register(b, "ctaid"), I32(threads)), thread_index(b))
-    stride = b.mul(_register(b, "nctaid"), I32(threads))
-    items = functools.reduce(b.mul, frame.sizes, I64(1))
-    order = sorted(range(schedule.rank), key=lambda axis: axis == schedule.axis)
-    partials = group.start_partials(frame)
-    with llvm.counting(b, *(llvm.resize(b, x, counter) for x in (first, items, stride))) as item:
-        group.run_group(frame, group.coordinates(frame, item, order), partials)
+    thread, block, blocks, parts = (
+        llvm.resize(b, x, counter)
+        for x in (*(warps.register(b, f"{name}.x") for name in ("tid", "ctaid", "nctaid")), *frame.extras)
+    )
+    moving = sorted(set(range(schedule.rank)) - set(kept), key=lambda axis: (axis == schedule.axis, axis))
 
-    def across_warp(x: ll.Value, add: Callable[[ll.Value], None]) -> None:
-        if threads < WARP:
-            return add(x)
-        for distance in (16, 8, 4, 2, 1):
-            x = (b.add if isinstance(x.type, ll.IntType) else b.fadd)(x, _shuffle_down(b, x, distance))
-        with b.if_then(b.icmp_unsigned("==", b.urem(thread_index(b), I32(WARP)), I32(0))):
-            add(x)
+    def count(axes: Iterable[int]) -> ll.Value:
+        return llvm.resize(b, functools.reduce(b.mul, (frame.sizes[axis] for axis in axes), I64(1)), counter)
 
-    group.finish_partials(frame, [I64(0)] * schedule.rank, partials, across_warp)
+    def run_part(place: ll.Value, part: ll.Value, parts: ll.Value, partials: dict[ir.Value, Local]) -> None:
+        fixed, first = group.coordinates(frame, place, kept), b.add(b.mul(part, counter(threads)), thread)
+        with llvm.counting(b, first, count(moving), b.mul(parts, counter(threads))) as item:
+            group.run_group(frame, list(map(b.add, fixed, group.coordinates(frame, item, moving))), partials)
+
+    if not schedule.partials:
+        run_part(counter(0), block, blocks, {})
+    else:
+        with llvm.counting(b, block, b.mul(count(kept), parts), blocks) as row:
+            partials = group.start_partials(frame)
+            run_part(b.udiv(row, parts), b.urem(row, parts), parts, partials)
+            memory = Memory.of_item(frame, [I64(0)] * schedule.rank, {})
+            for output, local in partials.items():
+                element, size = scalar.memory_type(output.dtype), output.buffer.size
+                start = llvm.offset(
+                    b, frame.pointers[output], element, b.mul(llvm.resize(b, row, I64), I64(size))
+                )
+                own = functools.partial(memory.load_local, local, mask=None)
+                warps.sum_block(b, threads, element, size, own, start)
     b.ret(I32(0))
     return frame
-
-
-def _shuffle_down(b: ll.IRBuilder, x: ll.Value, distance: int) -> ll.Value:
-    words = b.bitcast(x, ll.VectorType(I32, 2 if x.type in (I64, llvm.F64) else 1))
-    for k in map(I32, range(words.type.count)):
-        word = b.extract_element(words, k)
-        moved = llvm.call(b, "llvm.nvvm.shfl.sync.down.i32", I32, I32(-1), word, I32(distance), I32(WARP - 1))
-        words = b.insert_element(words, moved, k)
-    return b.bitcast(words, x.type)
 
 
 @functools.lru_cache(maxsize=256)
@@ -146,6 +155,6 @@ def _compile(llvm_ir: str) -> str:
         module.verify()
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
-        options.loop_unrolling = False  # ptxas unrolls
+        options.loop_unrolling = False  # but for the loops that ask for it
         llvm.run_pipeline(module, machine, options)
         return machine.emit_assembly(module)

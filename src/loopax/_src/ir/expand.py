@@ -127,7 +127,9 @@ def as_loop(b: Builder, op: ops.Map, count: Value, inits: Sequence[Value], terms
     state = b.loop(count, TRUE, first_state(rest, rest.inits), step, bound=op.bound, origin=op.origin)
     results = dict(zip(carried, results_of(b, rest, count, rest.inits, state), strict=True))
     for k, partial in partials.items():
-        results[k] = b.op(op.kinds[k], inits[k], _tree(b, op.kinds[k], partial))
+        results[k] = b.op(
+            op.kinds[k], inits[k], tree(b, op.kinds[k], [b.load(partial, i) for i in range(width)])
+        )
     return [results[k] for k in range(len(inits))]
 
 
@@ -151,8 +153,7 @@ def _filled(b: Builder, x: Const, size: int) -> Value:
     return buffer
 
 
-def _tree(b: Builder, kind: str, partials: Value) -> Value:
-    values = [b.load(partials, k) for k in range(partials.buffer.size)]
+def tree(b: Builder, kind: str, values: Sequence[Value]) -> Value:
     while half := len(values) // 2:
         values = [b.op(kind, x, y) for x, y in zip(values[:half], values[half:], strict=True)]
     return values[0]
@@ -242,6 +243,13 @@ def _in_runs(
     runs = blocks if is_flat else ceiling(b, blocks, b.op("max", per_run, 1))
     b.map(runs, run, bound=most_runs, origin=op.origin)
     state = reduce_states(runs, lambda r: [b.load(x, r) for x in stored], width, bound=most_runs)
+    return results_with_inits(b, op, count, inits, state)
+
+
+def results_with_inits(
+    b: Builder, op: ops.Map, count: Value, inits: Sequence[Value], state: Sequence[Value]
+) -> list[Value]:
+    """The results, from a state that began empty."""
     totals = results_of(b, op, count, inits, state)
     return [
         b.op(kind, init, total) if kind in FOLDS else total

@@ -94,6 +94,8 @@ class Schedule:
     spreads: dict[Value, Spread] = field(default_factory=dict)  # of the values that are not uniform
     modes: dict[Value, int]  # of each output: abi.WRITTEN, ZEROED or SUMMED
     partials: tuple[Value, ...]  # small summed outputs, which each lane first sums for itself
+    warp_sums: tuple[Value, ...] = ()  # outputs where a warp's threads may add to one address
+    moved: dict[Value, int] = field(default_factory=dict)  # arrays in which XLA makes this dimension the last
     aliases: dict[Value, Value] = field(default_factory=dict)  # outputs that start as an input, in its memory
     flags: tuple[Value, ...] = ()  # outputs that count failed items; without any, a failure ends the launch
     tape: Tape | None = None
@@ -143,6 +145,12 @@ class Schedule:
         """`aliases` as XLA takes them: from the position of an operand to that of a result."""
         order, outputs = self.buffer_order, list(self.modes)
         return {order.index(source): outputs.index(output) for output, source in self.aliases.items()}
+
+    @property
+    def kept_axes(self) -> list[int]:
+        """Those that some of the `partials` have."""
+        layouts = [self.layouts[x] for x in self.partials]
+        return [axis for axis in range(self.rank) if any(x.dims[axis] is not None for x in layouts)]
 
     @property
     def zeroed(self) -> list[Value]:

@@ -35,6 +35,17 @@ def flag_layout(layout: ir.Layout) -> ir.Layout:
 def with_flags(plan: ir.Schedule, spoilt: Sequence[ir.Layout]) -> ir.Schedule:
     """`spoilt` are the layouts of the outputs that a failure spoils in part."""
     flags = {ir.Value(ir.Buffer(dtypes.INT32, 1, "out")): x for x in dict.fromkeys(map(flag_layout, spoilt))}
+    return _with_outputs(plan, flags)
+
+
+def with_status(plan: ir.Schedule) -> ir.Schedule:
+    """One flag that starts true, and that any failure clears. XLA's assertion takes it as it is."""
+    return _with_outputs(
+        plan, {ir.Value(ir.Buffer(dtypes.BOOL, 1, "out")): ir.Layout((), (None,) * plan.rank)}
+    )
+
+
+def _with_outputs(plan: ir.Schedule, flags: dict[ir.Value, ir.Layout]) -> ir.Schedule:
     return dataclasses.replace(
         plan,
         program=dataclasses.replace(plan.program, params=(*plan.program.params, *flags)),

@@ -10,7 +10,7 @@ from loopax._src import ir
 from loopax._src.base import abi, limits, settings
 from loopax._src.base.errors import KernelError
 from loopax._src.ir import Stage
-from loopax._src.lower import costs, failures, serial, tape
+from loopax._src.lower import costs, failures, gpu, serial, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.bands import reduce_in_bands
 from loopax._src.lower.flatten import flatten
@@ -30,6 +30,7 @@ from loopax._src.lower.rounding import fix_widths, fuse
 from loopax._src.lower.spread import spreads
 from loopax._src.lower.stores import forward_stores, skip_zeroing
 from loopax._src.lower.sums import forward_sums
+from loopax._src.lower.unrolled import Unrolled
 
 _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32
@@ -106,11 +107,13 @@ def schedule(
         axis for axis in axes if on_error != "nan" or not failures.sums_early(program, given, axis)
     ]
     plan = (None if target.gpu else site.on_lanes(can_restart)) or site.place(axes[0] if axes else None, 1)
-    if (target.gpu or on_error == "nan") and program.body.has(ir.Check):
+    if on_error == "nan" and program.body.has(ir.Check):
         outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
-        plan = failures.with_flags(
-            plan, outputs if on_error == "nan" else [ir.Layout((), (None,) * plan.rank)]
-        )
+        plan = failures.with_flags(plan, outputs)
+    elif target.gpu and program.body.has(ir.Check):
+        plan = failures.with_status(plan)
+    if target.gpu:
+        return gpu.transpose_rows(gpu.place_sums(plan, known), known)
     plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
 
@@ -138,10 +141,10 @@ def schedule_stage(
     flags: tuple[ir.Value, ...],
 ) -> ir.Schedule:
     """A stage is one GPU thread's work. It may read its outputs, so they stay where they are."""
-    program = _run(program, Stage.SCHEDULED, serial.Serial().run, promote, ir.prune)
+    program = _run(program, Stage.SCHEDULED, Unrolled().run, promote, ir.prune, version_loops)
     counts = [math.prod(sizes), *(math.prod(layout.full_shape(sizes)) for layout in layouts.values())]
     wide = max(counts) >= 2**31 - _MANY
-    return ir.Schedule(
+    plan = ir.Schedule(
         program,
         layouts=layouts,
         sizes=sizes,
@@ -153,6 +156,7 @@ def schedule_stage(
         partials=(),
         flags=flags,
     )
+    return gpu.place_sums(plan, sizes)
 
 
 def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
@@ -204,26 +208,25 @@ class _Site:
         return lane_choice.best(self.program, self.place, axes, self.known, bits, alone)
 
     def place(self, axis: int | None, lanes: int) -> ir.Schedule:
-        gpu, bits = self.target.gpu, self.target.vector_bits
+        on_gpu, bits = self.target.gpu, self.target.vector_bits
         by_param = dict(zip(self.program.params, self.layouts, strict=True))
-        placement = Placement(self.program, by_param, axis, lanes, gpu)
+        placement = Placement(self.program, by_param, axis, lanes, on_gpu)
         program = promote(placement.run(self.program))
         if lanes == 1 and self.spreads_maps:
             program = spread_maps(program, bits, math.prod(self.known) <= _FEW_ITEMS, self._strided(program))
+        elif on_gpu:
+            program = Unrolled().run(serial.in_blocks(program, False))
         else:
             program = serial.serialize(program)
-        # With lanes a bounds check is cheap, and a GPU waits for memory.
-        program = _run(
-            program, Stage.SCHEDULED, version_loops if lanes == 1 and not gpu else lambda same: same
-        )
+        # With lanes a bounds check is cheap.
+        program = _run(program, Stage.SCHEDULED, version_loops if lanes == 1 else lambda same: same)
         by_param = dict(zip(program.params, self.layouts, strict=True))
-        # A lane keeps its partial sum for a run of items, in which these axes change.
-        moving = range(len(self.sizes)) if gpu else [axis] if axis is not None else []
+        # A lane keeps its partial sum for a run of items, in which only `axis` changes.
         partials = tuple(
             output
             for output, mode in placement.modes.items()
             if mode == abi.SUMMED and 0 < output.buffer.size <= _LARGEST_PARTIAL
-            if all(by_param[output].dims[moved] is None for moved in moving)
+            if axis is None or by_param[output].dims[axis] is None
         )
         plan = ir.Schedule(
             program,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable
 
 from loopax._src import ir, lower, stages
@@ -57,17 +56,20 @@ def cpu_payload(plan: ir.Schedule, code: cpu_codegen.CpuCode) -> bytes:
 
 
 def gpu_code(launch: Launch, plan: ir.Schedule) -> ptx.GpuCode:
-    items = math.prod(launch.sizes)
-    return _generate_ptx(_planned(launch, plan), items if isinstance(items, int) else None)
+    sizes = tuple(size if isinstance(size, int) else None for size in launch.sizes)
+    arrays = tuple(
+        (layout, x.dtype, x in plan.partials, x in plan.warp_sums) for x, layout in plan.layouts.items()
+    )
+    return _generate_ptx(_Planned((_planned(launch, plan).key, arrays), plan), sizes)
 
 
 def stage_code(plan: ir.Schedule) -> ptx.GpuCode:
-    return _generate_ptx(_Planned(plan.program, plan), math.prod(size or 0 for size in plan.sizes))
+    return _generate_ptx(_Planned(plan.program, plan), plan.sizes)
 
 
 @functools.lru_cache(maxsize=512)
-def _generate_ptx(planned: _Planned, items: int | None) -> ptx.GpuCode:
-    return ptx.emit(planned.plan, items)
+def _generate_ptx(planned: _Planned, sizes: tuple[int | None, ...]) -> ptx.GpuCode:
+    return ptx.emit(planned.plan, sizes)
 
 
 def shared_payload(launch: Launch, plan: ir.Schedule, catching: bool) -> bytes:

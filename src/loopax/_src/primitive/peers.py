@@ -29,6 +29,6 @@ class Peers:
             return jax.lax.psum(x, self.names, axis_index_groups=self.shards.groups(across))
         return x
 
-    def failures(self, count: jax.Array) -> jax.Array:
-        """The failed items of all devices."""
-        return count if self.run_alike else jax.lax.psum(count, self.names)
+    def all(self, ok: jax.Array) -> jax.Array:
+        """Whether it is true on every device."""
+        return ok if self.run_alike else jax.lax.psum((~ok).astype("int32"), self.names) == 0

@@ -1,7 +1,7 @@
 """The JAX code that a launch lowers to on one device: the call through XLA, and what follows a failure."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +9,12 @@ import jax.numpy as jnp
 
 from loopax._src import ir, lower, stages
 from loopax._src.base import dtypes, settings
-from loopax._src.codegen.ptx import GpuCode
-from loopax._src.primitive import compile, relay
+from loopax._src.primitive import compile, gpu_launch, relay
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
 from loopax._src.runtime import cpu, gpu
 
 _MOST_SITES_LISTED = 8
-
-Runner = Callable[..., list[jax.Array]]
-"""As `runtime.gpu.launch`."""
 
 
 def _gpu_runtime(platform: str) -> Any:
@@ -52,7 +48,7 @@ def fingerprint(launch: Launch, platform: str) -> bytes:
 
 class _Outcome(NamedTuple):
     program: ir.Program
-    outputs: list[tuple[ir.Layout, jax.Array]]  # one for each result, and then the counts of failed items
+    outputs: list[tuple[ir.Layout, jax.Array]]  # one for each result, and then the flags
 
 
 def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> list[jax.Array]:
@@ -67,23 +63,21 @@ def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> l
         program, outputs = _run_stages(launch, staged, operands, device.launch)
     else:
         program, outputs = _run_on_gpu(launch, operands, device.launch)
+    ok = outputs.pop()[1] if launch.on_error != "nan" and len(outputs) > len(wanted) else None
     totals = [(layout, peers.total(x, layout) if peers else x) for layout, x in outputs]
     results = [x.astype(type_.dtype) for (_, x), type_ in zip(totals, wanted, strict=False)]
-    if not (flags := dict(totals[len(wanted) :])):
-        return results
-    if launch.on_error == "nan":
+    if flags := dict(totals[len(wanted) :]):
         return [_spoil(x, port.layout, flags) for x, port in zip(results, launch.results, strict=True)]
-    failures = peers.failures(outputs[-1][1]) if peers else outputs[-1][1]
-    return device.require(failures == 0, _gpu_failure(program), results)
-
-
-def _types(plan: ir.Schedule, sizes: tuple[Any, ...]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(plan.layouts[out].full_shape(sizes), out.dtype) for out in plan.modes]
+    if ok is None:
+        return results
+    return device.require(peers.all(ok) if peers else ok, _gpu_failure(program), results)
 
 
 def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None) -> _Outcome:
     plan = compile.schedule(launch, "cpu")
-    types = _types(plan, launch.sizes)
+    types = [
+        jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
+    ]
     call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
     if peers and _relays(plan):
         *outputs, message = call(
@@ -97,45 +91,27 @@ def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None) ->
     )
 
 
-def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: Runner) -> _Outcome:
+def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: gpu_launch.Runner) -> _Outcome:
     plan = compile.schedule(launch, "cuda")
-    given = dict(zip(plan.buffer_order, operands, strict=False))
-    with jax.enable_x64():
-        given |= {x: jnp.zeros(plan.layouts[x].full_shape(launch.sizes), x.dtype) for x in plan.zeroed}
-    outputs = _launch(run, compile.gpu_code(launch, plan), plan, launch.sizes, given)
+    outputs = gpu_launch.whole(run, compile.gpu_code(launch, plan), plan, launch.sizes, operands)
     return _Outcome(plan.program, [(plan.layouts[out], x) for out, x in outputs.items()])
 
 
-def _run_stages(launch: Launch, staged: stages.Staged, operands: Sequence[Any], run: Runner) -> _Outcome:
+def _run_stages(
+    launch: Launch, staged: stages.Staged, operands: Sequence[Any], run: gpu_launch.Runner
+) -> _Outcome:
     found, failed = stages.execute(
-        staged, operands, lambda plan, given: _launch(run, compile.stage_code(plan), plan, plan.sizes, given)
+        staged,
+        operands,
+        lambda plan, given: gpu_launch.update(run, compile.stage_code(plan), plan, plan.sizes, given),
     )
     outputs = [(port.layout, x) for port, x in zip(launch.results, found, strict=True)]
-    if failed is None:
-        return _Outcome(staged.program, outputs)
-    whole = [ir.Layout((), (None,) * len(launch.sizes))]
-    spoilt = [port.layout for port in launch.results] if launch.on_error == "nan" else whole
-    for layout in dict.fromkeys(map(lower.flag_layout, spoilt)):
-        kept = [layout.dims.index(dim) for dim in range(layout.rank)]
-        summed = [axis for axis in range(failed.ndim) if axis not in kept]
-        outputs.append((layout, failed.transpose(*summed, *kept).max(range(len(summed)))))
+    if failed is not None and launch.on_error == "nan":
+        for layout in dict.fromkeys(lower.flag_layout(port.layout) for port in launch.results):
+            outputs.append((layout, gpu_launch.sum_onto(layout, range(failed.ndim), failed)))
+    elif failed is not None:
+        outputs.append((ir.Layout((), (None,) * failed.ndim), jnp.all(failed == 0)))
     return _Outcome(staged.program, outputs)
-
-
-def _launch(
-    run: Runner, code: GpuCode, plan: ir.Schedule, sizes: tuple[Any, ...], given: dict[ir.Value, Any]
-) -> dict[ir.Value, jax.Array]:
-    """Gives the outputs. Those among `given` are updated in place."""
-    inputs, outputs = [given[x] for x in plan.buffer_order if x not in plan.modes], list(plan.modes)
-    with jax.enable_x64():
-        lengths = jnp.array([*sizes, 0], dtypes.INT64)  # never empty
-    # The kernel ignores these parameters, so any array can stand for one that has no contents yet.
-    starts = [given.get(x, lengths) for x in plan.zeroed]
-    aliases = {len(inputs) + 1 + k: outputs.index(x) for k, x in enumerate(plan.zeroed) if x in given}
-    types = [*_types(plan, sizes), jax.ShapeDtypeStruct((max(code.scratch_bytes, 1),), dtypes.UINT8)]
-    dims = {"grid": (code.blocks, 1, 1), "block": (code.threads, 1, 1)}
-    found = run(code.ptx, code.name, types, *inputs, lengths, *starts, aliases=plan.aliased | aliases, **dims)
-    return dict(zip(outputs, found, strict=False))
 
 
 def _spoil(x: jax.Array, layout: ir.Layout, flags: dict[ir.Layout, jax.Array]) -> jax.Array:

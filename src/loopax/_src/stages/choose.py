@@ -209,8 +209,4 @@ def _by_lanes(
     states = [[b.load(array, k) for array in arrays] for k in range(width)]
     while half := len(states) // 2:
         states = [reductions.combine(b.op, op.kinds, states[k], states[k + half]) for k in range(half)]
-    totals = expand.results_of(b, op, count, inits, states[0])
-    return [
-        b.op(kind, init, total) if kind in reductions.FOLDS else total
-        for kind, init, total in zip(op.kinds, inits, totals, strict=True)
-    ]
+    return expand.results_with_inits(b, op, count, inits, states[0])

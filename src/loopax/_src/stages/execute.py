@@ -57,7 +57,9 @@ class _Run:
                     given = {
                         p: self.get(arrays, x) for p, x in names.items() if x in arrays or p not in plan.modes
                     }
-                    arrays |= {names[p]: x for p, x in self.launch(plan, given).items()}
+                    arrays |= {
+                        names[p]: x.astype(names[p].dtype) for p, x in self.launch(plan, given).items()
+                    }
                 case Dot(op):
                     left, right = self._matrix(arrays, op.left), self._matrix(arrays, op.right)
                     product = jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)

@@ -81,7 +81,7 @@ class Kernels:
         flags = (params[self.failed],) if self.failed in writer.written else ()
         axis = _thread_axis(program, layouts, sizes)
         plan = lower.schedule_stage(program, layouts, sizes, axis, modes, flags)
-        return Kernel(plan, {param: x for x, param in params.items()})
+        return Kernel(plan, dict(zip(plan.program.params, params, strict=True)))
 
 
 def _thread_axis(
