@@ -225,9 +225,9 @@ class _Jvp(ir.Rewriter):
             return [b.op("select", b.op("eq", x, extreme), tangent, 0)]
 
         def mean() -> list[ir.Value]:
-            inits = [("add", *share(self[r.init], self.tangent(r.init)))] if has_init else [("add", zero)]
+            start = share(self[r.init], self.tangent(r.init))[0] if has_init else zero
             width = op.width or ir.reductions.width_for(op.most)
-            (total,) = b.map(count, lambda i: share(*term(i)), inits, bound=op.bound, width=width)
+            (total,) = b.map(count, lambda i: share(*term(i)), [("add", start)], bound=op.bound, width=width)
             return [b.op("div", total, b.convert(b.op("max", ties, 1), total.dtype))]
 
         has_init = r.init != ir.reductions.identity(r.kind, zero.dtype)
