@@ -50,16 +50,24 @@ def test_a_reduction_takes_its_lanes_along_memory():
     assert shape(scheduled(lambda x: (x.argmax(), x.max()), np.tile(X, 9))).startswith("T L")
 
 
-def test_the_columns_of_a_large_matrix_are_reduced_in_bands():
-    def columns(m, x):
-        return x @ m, (m - m.mean(axis=0)).max(axis=0)
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_the_columns_of_a_large_matrix_are_reduced_in_bands(is_cut):
+    def columns(whole, x, k):
+        m = whole[k:, k:] if is_cut else whole
+        return np.abs(x[: len(m)] @ m).sum(), (m - m.mean(axis=0)).max(axis=0).sum()
 
     m = RNG.normal(size=(1000, 700)).astype(np.float32)
-    body = scheduled(columns, m, X[:1000], rtol=1e-3)
+    body = scheduled(columns, m, X[:1000], np.int32(101), rtol=1e-3)
     assert (
         max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop))
         < 200
     )
+
+
+def test_many_right_hand_sides_are_solved_side_by_side():
+    lower, right = np.tril(M[:60, :60]) + 20 * np.eye(60, dtype=np.float32), M[:60].copy()
+    body = scheduled(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True), lower, right)
+    assert any(op.spreading.lanes > 1 and len(list(op.body.find(ir.Loop))) > 1 for op in body.find(ir.Map))
 
 
 def test_stages_of_a_row_are_joined_and_keep_only_that_row():

@@ -28,22 +28,25 @@ def reduce_in_bands(program: ir.Program, floats: bool) -> ir.Program:
 
 
 def _walks_columns(outer: ir.Map, inner: ir.Op, floats: bool) -> bool:
-    if not (isinstance(inner, ir.Map) and inner.kinds and outer.static_count and inner.static_count):
+    if not (isinstance(inner, ir.Map) and inner.kinds and outer.most and inner.most):
         return False
     kinds = {"add"} if floats else set(reductions.FOLDS)
     if inner.width or reductions.has_order(inner) != floats or not kinds.issuperset(inner.kinds):
         return False
     loads = [(op, ir.linear_form(op.index)) for op in inner.body.find(ir.Load)]
     row_bytes = sum(
-        op.buffer.dtype.itemsize * outer.static_count
+        op.buffer.dtype.itemsize * outer.most
         for op, terms in loads
-        if terms[outer.counter] == 1 and abs(terms[inner.counter]) >= outer.static_count
+        if terms[outer.counter] == 1
+        and abs(terms[inner.counter]) >= outer.most
+        and outer.most * inner.most <= op.buffer.buffer.size  # a loose bound would waste memory
     )
     return (
-        inner.static_count >= _LEAST_ROWS
+        inner.most >= _LEAST_ROWS
         and row_bytes >= _LEAST_ROW_BYTES
-        and row_bytes * inner.static_count >= _LEAST_BYTES
+        and row_bytes * inner.most >= _LEAST_BYTES
         and all(abs(terms[outer.counter]) <= 1 for _, terms in loads)
+        and inner.count not in ir.homes(outer.body)
         and _inputs(outer, inner) is not None
     )
 
@@ -66,6 +69,11 @@ def _inputs(outer: ir.Map, inner: ir.Map) -> list[ir.Op] | None:
     return found[::-1] if are_simple and all(map(can_move, inner.inner())) else None
 
 
+def _bands(inner: ir.Map) -> int:
+    assert inner.most
+    return -(-inner.most // _ROWS)
+
+
 class _Bands(ir.Rewriter):
     def __init__(self, chosen: dict[ir.Map, list[ir.Op]]) -> None:
         super().__init__()
@@ -84,18 +92,16 @@ class _Bands(ir.Rewriter):
             return [b.load(x, self._place(x, outer, band, self[outer.counter])) for x in totals]
 
         pairs = list(zip(op.kinds, self.values(op.inits), strict=True))
-        return b.map(ceiling(b, op.count, _ROWS), terms, pairs, origin=op.origin)
+        return b.map(ceiling(b, self[op.count], _ROWS), terms, pairs, bound=_bands(op), origin=op.origin)
 
     def _place(self, totals: ir.Value, outer: ir.Map, band: ir.Value, column: ir.Value) -> ir.Value:
         b = self.b
-        return b.op(
-            "add", b.op("mul", b.index(totals, band), b.index(totals, outer.count)), b.index(totals, column)
-        )
+        return b.op("add", b.op("mul", b.index(totals, band), outer.most), b.index(totals, column))
 
     def _reduce_bands(self, outer: ir.Map, inner: ir.Map) -> list[ir.Value]:
-        assert outer.static_count and inner.static_count
-        b, bands = self.b, -(-inner.static_count // _ROWS)
-        totals = [b.alloc(x.dtype, bands * outer.static_count) for x in inner.results]
+        assert outer.most
+        b, bands, count = self.b, _bands(inner), self[inner.count]
+        totals = [b.alloc(x.dtype, bands * outer.most) for x in inner.results]
         before = ir.Block(outer.body.params, tuple(_inputs(outer, inner) or ()), ())
         empty = list(zip(inner.kinds, reductions.empty_state(inner), strict=True))
 
@@ -106,9 +112,12 @@ class _Bands(ir.Rewriter):
             def terms(k: ir.Value) -> Sequence[ir.Value]:
                 return self.block(inner.body, b.op("add", k, start))
 
-            rows = b.op("min", b.op("sub", inner.count, start), _ROWS)
+            rows = b.op("min", b.op("sub", count, start), _ROWS)
             for x, total in zip(totals, b.map(rows, terms, empty, bound=_ROWS), strict=True):
                 b.store(x, self._place(x, outer, band, j), total)
 
-        b.map(ir.Const(inner.count.dtype, bands), lambda band: b.map(outer.count, lambda j: column(band, j)))
+        def columns(band: ir.Value) -> None:
+            b.map(self[outer.count], lambda j: column(band, j), bound=outer.most)
+
+        b.map(ceiling(b, count, _ROWS), columns, bound=bands)
         return totals

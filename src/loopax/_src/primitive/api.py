@@ -183,8 +183,9 @@ def kernel(
 ) -> Any:
     """Compiles a Python function with loops, branches and local arrays into a JAX function.
 
-    Write it for one item. Under `jax.vmap` or `grid`, all the items run in one launch: on SIMD lanes
-    and threads on the CPU, or as GPU threads. It has derivatives of any order, in both modes.
+    Its array expressions, and the loops that are proved independent, run on SIMD lanes and threads on
+    the CPU, or as GPU threads. So do the items of `jax.vmap` or `grid`, all in one launch. It has
+    derivatives of any order, in both modes.
 
     Args:
         f: The function. It takes and returns pytrees of arrays and numbers, and may write to an argument
@@ -195,7 +196,7 @@ def kernel(
             raises. With `"nan"` the item's floating results are NaN, and its other results are zero.
         tape_bytes: The memory that reverse mode may keep for each item that is under way, on either device.
             Past it, loops are checkpointed, which costs time and never accuracy. By default a CPU thread's
-            items share 64 MiB, and a GPU's share 128 MiB, with at least 16 KiB each.
+            items share 64 MiB, and a GPU's share 128 MiB, with at least 1 KiB each.
 
     Returns:
         A function with the signature of `f`, whose `py_func` is `f` itself. With no `f`, a decorator.

@@ -16,6 +16,7 @@ from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of
 from loopax._src.frontend.values import Array, At, Element, Index, Int
 
 _MOST_UNROLLED = 4  # steps
+_MANY_COLUMNS = 8  # of a right-hand side, which can then fill lanes
 
 
 def _steps(cx: Context, n: int, step: Callable[..., Any], *start: Element) -> Sequence[Element]:
@@ -146,6 +147,23 @@ def _lu(cx: Context, e: Equation, matrix: Array) -> list[Array]:
     return [a, pivots, order]
 
 
+def _solve_column(cx: Context, lower: Array, x: Array, is_unit: bool) -> None:
+    """Forward substitution in a copy of `x`, which lies in one piece."""
+    n, found = x.shape[0], lazy.evaluate(cx, x)
+
+    def step(i: Int) -> None:
+        def subtract(k: Int, rest: Element) -> list[Element]:
+            term = elements.combine(cx.b, "mul", lazy.read(cx, lower, [i, k]), lazy.read(cx, found, [k]))
+            return [elementwise.apply(cx, "sub", rest, term)]
+
+        (rest,) = loops.serial(cx, indices.extent(i, n - 1), subtract, [lazy.read(cx, found, [i])])
+        rest = rest if is_unit else elementwise.apply(cx, "div", rest, lazy.read(cx, lower, [i, i]))
+        lazy.write(cx, found, [i], rest)
+
+    loops.serial(cx, n, step)
+    lazy.fill(cx, x, found)
+
+
 def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[Array]:
     """Every case is forward substitution on some view of the arrays."""
     flipped = e["transpose_a"] == e["left_side"]
@@ -157,6 +175,11 @@ def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[
     if e["lower"] == flipped:
         a, x = views.flip(cx, a, (0, 1)), views.flip(cx, x, (0,))
     n = x.shape[0]
+    if n > _MOST_UNROLLED and x.shape[1] >= _MANY_COLUMNS:
+        loops.map_(
+            cx, x.shape[1], lambda j: _solve_column(cx, a, views.fixed(cx, x, {1: j}), e["unit_diagonal"])
+        )
+        return [result]
     by_rows = x.shape[1] == 1 and layouts.order_of(a)[0] == 0  # either way, the inner loop is contiguous
 
     def step(i: Int) -> None:
