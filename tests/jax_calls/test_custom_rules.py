@@ -78,6 +78,16 @@ def test_a_rule_that_adds_a_constant():
     agree(jax.grad, with_backward(lambda x, g: g + 0.5 * x))
 
 
+def test_complex_cotangents_follow_the_convention_of_jax():
+    turned = with_backward(lambda z, g: g / abs(g) * z)
+
+    def f(x):
+        solved = jnp.linalg.solve(jnp.outer(x, x) + 2j * jnp.eye(3), x + 0j)
+        return ((turned(x * (1 + 2j)) + solved) * (3 - 1j)).real.sum()
+
+    np.testing.assert_allclose(jax.grad(loopax.kernel(jax.jit(f)))(X[0]), jax.grad(f)(X[0]), rtol=1e-4)
+
+
 def test_a_linear_custom_vjp_has_every_derivative():
     f = with_backward(lambda x, g: jnp.where(x > 0, 2 * g * jnp.cos(x), 0))
     agree(jax.grad, f)

@@ -59,6 +59,15 @@ def _compiler(cx: Context) -> Callable[..., ir.Program]:
     return compile_
 
 
+def _on_pairs(transpose: Callable[..., list[Any]], fixed: int) -> Callable[..., list[Any]]:
+    """JAX's complex cotangents are the conjugates of the IR's. They come after `fixed` other arguments."""
+
+    def conjugates(xs: Sequence[Any]) -> list[Any]:
+        return [jnp.conj(x) if jnp.iscomplexobj(x) else x for x in xs]
+
+    return lambda *args: conjugates(transpose(*args[:fixed], *conjugates(args[fixed:])))
+
+
 def _parameter(cx: Context, x: Any, kind: str) -> Array:
     dtype = dtype_of(x)
     return layouts.whole(ir.Value(pairs.buffer(dtype, x.size, kind)), cx.root, x.shape, dtype, Access.INPUT)
@@ -132,7 +141,8 @@ def _with_jvp(cx: Context, e: Equation, xs: Sequence[Array], body: Callable[[], 
             transposed = jax.linear_transpose(of_moving, *(types[k] for k in moving))
             return list(transposed(list(args[len(fixed) :])))
 
-        return compile_(cotangents, [*(types[k] for k in fixed), *map(_type, filter(_is_inexact, e.avals))])
+        given = [*(types[k] for k in fixed), *map(_type, filter(_is_inexact, e.avals))]
+        return compile_(_on_pairs(cotangents, len(fixed)), given)
 
     rule = ir.CustomRule(cx.callee.name, jvp=jvp, flip=flip if _has_transpose(e) else None)
     return _emit(cx, e, rule, [buffer_of(cx, x) for x in xs], body)
@@ -169,7 +179,7 @@ def _custom_linear(cx: Context, e: Equation, *xs: Array) -> list[Array]:
         return interpreter.inline(cx, forward, *xs[:count], *(xs[k] for k in moving))
     residuals = [lazy.new(cx, x.dtype, x.shape) for x in xs[:count]]
     inputs = [*(lazy.buffer_of(cx, array) for array in residuals), *(buffer_of(cx, xs[k]) for k in moving)]
-    transpose = functools.cache(functools.partial(_compiler(cx), backward, backward_types))
+    transpose = functools.cache(functools.partial(_compiler(cx), _on_pairs(backward, count), backward_types))
     blanks = [(aval.shape, dtype_of(aval)) for aval in e.avals]
     results = _emit(
         cx,
