@@ -74,6 +74,12 @@ def test_symbolic_batches_around_a_grid_with_nan_for_failures():
     assert_array_equal(f(X, np.int32([0, 2])), [[[1, 2], [3, np.nan]], [[4, 5], [6, np.nan]]])
 
 
+def test_a_transformed_grid_does_not_take_the_methods_of_the_grid():
+    table = loopax.grid(loopax.kernel(lambda i, x: x[i]), 2)
+    assert table.eval_shape(X[0]).shape == (2,)
+    assert jax.jit(jax.vmap(table)).eval_shape(X).shape == (2, 2)
+
+
 def test_a_symbolic_size_in_an_item_or_a_grid_is_refused():
     with pytest.raises(loopax.KernelError, match="symbolic"):
         export(power_sum, shape("n"), 2.0)

@@ -63,9 +63,13 @@ def _hashable(x: Any) -> Any:
 class Dispatcher:
     """Calls a jitted function, which must `restore` its arguments. It leaves the `declared` ones alone."""
 
+    # Not attributes of the instance: JAX copies those onto a function that wraps this one, over its own.
+    lower = property(lambda self: self._jitted.lower)
+    trace = property(lambda self: self._jitted.trace)
+    eval_shape = property(lambda self: self._jitted.eval_shape)
+
     def __init__(self, jitted: Any, declared: Collection[_Slot]) -> None:
         functools.update_wrapper(self, jitted, updated=())
-        self.lower, self.trace, self.eval_shape = jitted.lower, jitted.trace, jitted.eval_shape
         self._jitted, self._declared = jitted, declared
         self._needed: frozenset[_Leaf] = frozenset()
         self.attempt: Callable[..., Any] = jitted  # with what is known to be static so far
