@@ -131,7 +131,7 @@ def test_a_count_is_returned_beside_the_array(tmp_path, name, x64):
 
 
 def test_nonzero_takes_a_size(tmp_path, x64):
-    with pytest.raises(loopax.KernelError, match=r"Fix: Use jnp\.nonzero\(\.\.\., size=n\)"):
+    with pytest.raises(loopax.KernelError, match=r"Fix: .*jnp\.nonzero and its kin pad to `size=n`"):
         loopax.kernel(thirty.primes_up_to, static_argnames="n")(30)
     edit = "np.nonzero(sieve)[0]", "jnp.nonzero(sieve, size=n)[0], sieve.sum()"
     found, count = loopax.kernel(mended(tmp_path, "primes_up_to", edit), static_argnames="n")(30)

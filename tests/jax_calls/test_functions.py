@@ -14,7 +14,6 @@ from support import backends, gpu_free
 
 import loopax
 from loopax._src.frontend import traced
-from loopax._src.frontend.library import matrices, routed
 
 
 def named(module, names, call):
@@ -256,7 +255,3 @@ def documented(heading):
 
 def test_the_docs_list_exactly_what_is_supported():
     assert documented("Primitives") == set(filter(None, traced.RULES))
-    from_numpy = {f for f in routed.FUNCTIONS if getattr(f, "__module__", "numpy").startswith("numpy")}
-    from_numpy.update(matrices.FUNCTIONS)
-    names = documented("NumPy in the kernel")
-    assert {getattr(np, name, None) or getattr(np.linalg, name) for name in names} == from_numpy

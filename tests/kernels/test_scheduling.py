@@ -257,7 +257,7 @@ def test_threads_write_back_no_row_that_holds_elements_of_another():
         for c in range(16):
             plane = a[c] if owns_rows else a[:, :, c]
             for i in range(32):
-                for _ in range(12):
+                for _ in range(60):
                     for k in range(1, 8):
                         plane[i, k] = 0.5 * (plane[i, k] + plane[i, k - 1])
         return a

@@ -114,8 +114,9 @@ def _lifetimes(body: ir.Block) -> dict[ir.Value, tuple[int, int]]:
             buffers = {*op.reads, *op.writes}.union(*map(visit, op.regions))
             if isinstance(op, ir.Alloc):
                 own[op.buffer] = [start] if op.zeroed else []
+            end = next(clock)
             for buffer in buffers.intersection(own):
-                own[buffer] += [start, next(clock)]
+                own[buffer] += [start, end]
             used |= buffers
         lives.update(
             {buffer: (min(times, default=0), max(times, default=0)) for buffer, times in own.items()}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, MappingView, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -256,7 +256,14 @@ def has_pairs(x: Any) -> bool:
 
 
 def is_static(x: Any) -> bool:
-    return not any(isinstance(leaf, Dynamic | jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    # JAX does not look inside the views of a dict, and warns about those and iterators.
+    leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, MappingView | Iterator))
+    return all(
+        is_static([*leaf])
+        if isinstance(leaf, MappingView)
+        else not isinstance(leaf, Dynamic | jax.core.Tracer)
+        for leaf in leaves
+    )
 
 
 def static_int(x: Any) -> int | None:

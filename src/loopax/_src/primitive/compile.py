@@ -43,11 +43,10 @@ class _Planned:
     plan: ir.Schedule = dataclasses.field(compare=False)
 
 
-def _planned(launch: Launch, plan: ir.Schedule) -> _Planned:
+def _planned(launch: Launch, plan: ir.Schedule, platform: str) -> _Planned:
     # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
     decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks)
-    budgets = launch.budget("cpu"), launch.budget("cuda")
-    key = (dataclasses.replace(launch, sizes=()), budgets, settings.current(), decisions)
+    key = (dataclasses.replace(launch, sizes=()), launch.budget(platform), settings.current(), decisions)
     return _Planned(key, plan)
 
 
@@ -60,7 +59,7 @@ def gpu_code(launch: Launch, plan: ir.Schedule) -> ptx.GpuCode:
     arrays = tuple(
         (layout, x.dtype, x in plan.partials, x in plan.warp_sums) for x, layout in plan.layouts.items()
     )
-    return _generate_ptx(_Planned((_planned(launch, plan).key, arrays), plan), sizes)
+    return _generate_ptx(_Planned((_planned(launch, plan, "cuda").key, arrays), plan), sizes)
 
 
 def stage_code(plan: ir.Schedule) -> ptx.GpuCode:
@@ -74,7 +73,7 @@ def _generate_ptx(planned: _Planned, sizes: tuple[int | None, ...]) -> ptx.GpuCo
 
 def shared_payload(launch: Launch, plan: ir.Schedule, catching: bool) -> bytes:
     """The payload, which is generated once for all batch sizes that lead to the same decisions."""
-    return _generate_payload(_planned(launch, plan), catching)
+    return _generate_payload(_planned(launch, plan, "cpu"), catching)
 
 
 @functools.lru_cache(maxsize=128)
