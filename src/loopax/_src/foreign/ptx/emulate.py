@@ -20,6 +20,7 @@ from loopax._src.foreign.ptx.values import POINTER, PRED, S32, S64, U8, U32, U64
 from loopax._src.runtime import cpu, payload
 
 MAX_LOCAL_BYTES = 2**26
+_ROUNDS_BEFORE_YIELD = 1024
 _ENVIRONMENT_BYTES = 128  # more than any system's fenv_t
 _DEFAULT_ENVIRONMENT = "inttoptr (i64 -1 to ptr)"  # FE_DFL_ENV
 
@@ -163,11 +164,17 @@ class _Entry:
                 code.leave("ret i32 1")
             return status
 
-        def give_up_after_failure() -> None:
-            """This block may be waiting for one that will never finish. The call raises that one's error."""
+        rounds = code.allocate(8)
+
+        def each_round() -> None:
+            # This block may be waiting for one that will never finish. The call raises that one's error.
             failure = code.emit(U64, f"load atomic i64, {self._earliest_failure(buffers)} monotonic, align 8")
             with code.when(failure > ~begin.to(U64)):
                 code.leave("ret i32 0")
+            if any(map(self.program.may_spin, self.program.uses)):  # or for one that needs this core
+                rounds.store(count := rounds.load(U64) + 1)
+                with code.when((count % _ROUNDS_BEFORE_YIELD).eq(0)):
+                    code.call("sched_yield", S32)
 
         with code.count(begin, end) as block:
             for axis, index in enumerate(
@@ -180,7 +187,8 @@ class _Entry:
             if self.takes_turns:
                 with code.count(0, self.launch.threads) as thread:
                     saved(thread).store(0)
-                scheduler.Turns(machine, step).run(give_up_after_failure)
+                rounds.store(0)
+                scheduler.Turns(machine, step).run(each_round)
             else:
                 scheduler.run_in_order(machine, step)
         code.leave("ret i32 0")

@@ -130,13 +130,18 @@ class Program:
     def recursive(self) -> set[Function]:
         return {function for function in self.uses if function in self._reachable(function)}
 
+    def may_spin(self, function: Function) -> bool:
+        uses = self.uses[function]
+        return any(
+            is_polling(i) or (i.opcode == "atom" and uses.reads_result(i)) for i in function.instructions
+        )
+
     @functools.cached_property
     def resumable(self) -> set[Function]:
         """The functions in which a thread may have to let others run."""
         direct = {
             function
-            for function, uses in self.uses.items()
-            for i in function.instructions
-            if i.opcode in _COLLECTIVES or is_polling(i) or (i.opcode == "atom" and uses.reads_result(i))
+            for function in self.uses
+            if self.may_spin(function) or any(i.opcode in _COLLECTIVES for i in function.instructions)
         }
         return direct | {function for function in self.uses if self._reachable(function) & direct}
