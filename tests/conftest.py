@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -6,6 +7,9 @@ import jax
 import pytest
 
 pytest_plugins = ["support.time_limit"]
+
+# The heap grows large, and at the usual rate the collector takes a tenth of the run.
+gc.set_threshold(100_000)
 
 # Several workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

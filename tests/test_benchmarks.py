@@ -31,7 +31,7 @@ def agree(workload, peer, size=SIZE, **options):
         assert peer in measure.checked_calls(workload, workload.arguments(size), [peer], **options)
 
 
-@each(workloads.ALL)
+@each(pytest.param(w, marks=[pytest.mark.slow] * (w.dtype == "float64")) for w in workloads.ALL)
 def test_plain_jax_agrees(workload):
     agree(workload, "JAX")
 

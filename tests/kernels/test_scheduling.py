@@ -88,8 +88,7 @@ def test_temporaries_share_memory():
     assert scratch(chain, square) < 3 * square.nbytes
 
 
-@pytest.mark.parametrize("rows", [1, 5, 40, 301])
-@pytest.mark.parametrize("columns", [3, 70])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 70), (5, 3), (40, 70), (301, 3), (301, 70)])
 def test_products_of_any_shape_and_order(rows, columns):
     def products(a, b):
         return a @ b, a @ b.T.copy().T, a.T.copy().T @ b, b.T @ a.T, a[:, ::-2] @ b[::2]

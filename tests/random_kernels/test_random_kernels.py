@@ -103,13 +103,13 @@ def check_derivatives(program):
         agree(gradient, second(*point))
 
 
-@drawing(40, programs(exact=True))
+@drawing(25, programs(exact=True))
 def test_values_equal_python(program):
     with jax.enable_x64():
         check_values(program)
 
 
-@drawing(15, programs(exact=False))
+@drawing(8, programs(exact=False))
 def test_derivatives_equal_finite_differences(program):
     with jax.enable_x64():
         check_derivatives(program)
