@@ -1,23 +1,18 @@
 """The shape of the code for a GPU, held by counts, and the accuracy of its sums."""
 
+import itertools
 import math
 import re
 
 import jax
 import numpy as np
 import pytest
-from support import backends, gpu_free, warp_trace
+from support import gpu_free, warp_trace
 
 import loopax
 from loopax._src import stages
 
 f32 = np.float32
-
-
-@pytest.fixture(params=[name for name in backends.NAMES if name in ("ptx", "gpu")])
-def cuda_plan(request):
-    with backends.use(request.param):
-        yield
 
 
 def floats(*shape):
@@ -69,6 +64,61 @@ def test_small_sums_take_no_atomics_whatever_axes_they_keep(cuda_plan):
         np.testing.assert_array_equal(found, again)
 
 
+def scatter(k, x, n, bins):
+    """Neighbouring threads leave the loop apart, take different branches, and add to a few addresses."""
+    h = np.zeros(bins, x.dtype)
+    for j in range(n):
+        if (k + j) % 3:
+            h[(k * j) % 5] += x
+        else:
+            h[bins - 1 - j] -= x
+    return h
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bins", "items"),
+    [
+        (np.int32, 300, 1061),
+        (np.float64, 20, 33),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in itertools.product((f32, np.float64, np.int64, np.int8), (20, 300), (1, 31, 129, 9001))
+        ),
+    ],
+)
+def test_sums_are_right_where_threads_diverge_and_warps_are_not_full(cuda_plan, x64, dtype, bins, items):
+    rng = np.random.default_rng(0)
+    x, n = rng.integers(-3, 4, items).astype(dtype), rng.integers(0, 9, items)
+    total = loopax.grid(loopax.kernel(lambda i, x, n: scatter(i, x[i], n[i], bins)), items, sum=True)
+    wanted = np.sum([scatter(i, x[i], n[i], bins) for i in range(items)], 0)
+    np.testing.assert_array_equal(total(x, n), wanted)
+
+
+def test_a_large_sum_of_few_items_counts_past_the_precision_of_float32(cuda_plan):
+    @loopax.kernel
+    def visits(i, successors):
+        h, place = np.zeros(300, f32), i % 2
+        for _ in range(2000):
+            h[place] += 0.1
+            place = successors[place]
+        return h
+
+    found = loopax.grid(visits, 1000, sum=True)(np.zeros(300, np.int32))
+    np.testing.assert_allclose(found[:2], [199_950, 50], rtol=1e-6)
+
+
+def test_llvm_prints_no_warning_for_a_loop_that_sums_by_warp(capfd):
+    @loopax.kernel
+    def ramp(i, n):
+        h = np.zeros(300, f32)
+        for j in range(min(n[0], 300)):
+            h[j] += n[j]
+        return h
+
+    assert "match.any" in report(loopax.grid(ramp, 10_000, sum=True), np.zeros(300, np.int32)).assembly
+    assert not capfd.readouterr().err
+
+
 @loopax.kernel
 def potential(p, points):
     total = f32(0)
@@ -104,6 +154,20 @@ def test_a_warp_reads_and_writes_rows_in_four_sectors():
     found, trace = warp_trace.run(jax.vmap(running_total), x)
     np.testing.assert_allclose(found, x.cumsum(1), rtol=1e-5)
     assert len(trace.sectors) >= 80 and max(trace.sectors) == 4
+
+
+def test_a_large_local_is_not_loaded_just_after_it_is_stored():
+    def decay(row):
+        u = np.empty_like(row)
+        u[0] = row[0]
+        for k in range(1, len(row)):
+            u[k] = u[k - 1] * 0.5 + row[k]
+        return u[len(u) - 1 - int(row[0] > 0.5)]
+
+    x = np.random.default_rng(0).random((32, 200), f32)
+    found, trace = warp_trace.run(jax.vmap(loopax.kernel(decay)), x)
+    np.testing.assert_allclose(found, list(map(decay, x)), rtol=1e-5)
+    assert 200 <= trace.loads < 210  # those of the row
 
 
 def in_order(row, n):

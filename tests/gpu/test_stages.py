@@ -13,12 +13,7 @@ from loopax._src import ir
 from loopax._src.base import settings
 
 f32, i32 = np.dtype(np.float32), np.dtype(np.int32)
-
-
-@pytest.fixture(params=[name for name in backends.NAMES if name in ("ptx", "gpu")], autouse=True)
-def by_cost(request):
-    with backends.use(request.param), settings.override(stages=0):
-        yield
+pytestmark = pytest.mark.usefixtures("cuda_plan")
 
 
 def summary(f, *args):

@@ -51,16 +51,21 @@ def use(name):
         yield
 
 
+def _marks(name, quick):
+    """A GPU is rarely at hand, so it runs every case."""
+    return () if name in (quick, "gpu") else pytest.mark.slow
+
+
 def mostly(name):
-    """Parameters for the `backend` fixture, of a costly test: on the other back ends it is marked slow."""
-    cases = [pytest.param(other, marks=() if other == name else pytest.mark.slow) for other in NAMES]
+    """Parameters for the `backend` fixture, of a costly test: on the CPU's other back ends it is slow."""
+    cases = [pytest.param(other, marks=_marks(other, name)) for other in NAMES]
     return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
 def in_turn(*cases):
     """Parameters `(name, *case)` for tests that compile much. Each case is quick on one back end."""
     return [
-        pytest.param(name, *case, marks=() if (k + 1) % len(NAMES) == n else pytest.mark.slow)
+        pytest.param(name, *case, marks=_marks(name, NAMES[(k + 1) % len(NAMES)]))
         for k, case in enumerate(cases)
-        for n, name in enumerate(NAMES)
+        for name in NAMES
     ]

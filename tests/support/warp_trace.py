@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,11 @@ add.s64 %at, {address}, {offset};
 """
 
 
-class Trace(NamedTuple):
-    sectors: list  # for each load or store of the warp, how many runs of 32 bytes it touches
-    atomics: list  # the address of each
+@dataclass
+class Trace:
+    sectors: list = field(default_factory=list)  # the runs of 32 bytes that each load or store touches
+    atomics: list = field(default_factory=list)  # the address of each
+    loads: int = 0
 
 
 def _instrumented(ptx, sites):
@@ -43,7 +45,7 @@ def _instrumented(ptx, sites):
 
 def run(f, *args):
     """Gives `f(*args)` and its `Trace`. The kernels must have no checks."""
-    trace = Trace([], [])
+    trace = Trace()
 
     def read(sites, log):
         together = defaultdict(set)  # by the instruction, and how often the thread has run it
@@ -57,6 +59,7 @@ def run(f, *args):
                 else:
                     together[site, turns[site]].add(address // 32)
         trace.sectors.extend(map(len, together.values()))
+        trace.loads += sum(sites[site - 1].startswith("ld") for site, _ in together)
 
     class Tracing:
         @staticmethod

@@ -43,10 +43,12 @@ def _unrolled_size(op: ir.Op) -> float:
     return count * (1 + sum(map(_unrolled_size, op.regions[0].ops)))
 
 
-def _unrolling(op: ir.Loop) -> int:
+def _unrolling(op: ir.Loop, schedule: ir.Schedule) -> int:
     """A GPU thread waits for each load, unless several trips' loads can start together."""
     if not op.is_counted or op.body.has(ir.Repeat, ir.Check) or not op.body.has(ir.Load):
         return 1
+    if any(store.buffer in schedule.warp_sums for store in op.body.find(ir.Store)):
+        return 1  # LLVM cannot unroll a loop in which a warp's threads meet, and would print a warning
     cost = sum(ir.ELEMENTWISE[x.kind].cost if isinstance(x, ir.Apply) else 1 for x in op.inner())
     return min(1 << max(int(_GPU_UNROLLED_CYCLES // cost).bit_length() - 1, 0), _MOST_COPIES)
 
@@ -313,7 +315,7 @@ class Body:
             llvm.hint_loop(latch, "align", llvm.I32(_LOOP_ALIGNMENT))
         elif self.addresses.map and not diverges and _unrolled_size(op) <= _MOST_UNROLLED_OPS:
             llvm.hint_loop(latch, "unroll.full")
-        elif self.memory.frame.machine.gpu and (copies := _unrolling(op)) > 1:
+        elif self.memory.frame.machine.gpu and (copies := _unrolling(op, self.schedule)) > 1:
             llvm.hint_loop(latch, "unroll.count", llvm.I32(copies))
         b.position_at_end(after)
         return [llvm.phi(b, (x, before), (final, last)) for x, final in zip(early, finals, strict=True)]

@@ -6,7 +6,7 @@ block, in a fixed tree, and each block stores its total as a row. XLA adds the r
 If the output has some of the launch's axes, a block stays at one place along them while it sums.
 
 A larger output takes atomics. The threads of a warp that add to one address first sum among themselves, and
-float32 totals of many items are kept in float64.
+float32 totals of many terms are kept in float64.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ WARP = 32
 
 _MOST_PARTIAL_BYTES = 1024  # in each thread, of all outputs together
 _MOST_IDLE_WARPS = 2**12  # so many cost nothing, even if each has only one item to sum
-_MANY_TERMS = 2**10  # items, past which a float32 total may lose its fifth digit
+_MANY_TERMS = 2**10  # past which a float32 total may lose its fifth digit
 _SECTOR_BYTES = 32
 _MOST_MOVED_BYTES = 2**30
 _LEAST_MOVED_ITEMS = 2**10
@@ -32,9 +32,13 @@ _LEAST_MOVED_ITEMS = 2**10
 def place_sums(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     summed = {x: True for x, mode in plan.modes.items() if mode == abi.SUMMED and x not in plan.flags}
     indices: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
-    for op in plan.program.body.walk():
+    counters = {None, *plan.program.indices, *(op.counter for op in plan.program.body.find(ir.Loop))}
+    repeats: defaultdict[ir.Value, float] = defaultdict(float)  # how often an item may add to one element
+    for op, weight in costs.weighted(plan.program.body):
         if isinstance(op, ir.Store) and op.combine == "add":
             indices[op.buffer].append(op.index)
+            sweeps = counters.issuperset(ir.linear_form(op.index))  # otherwise the data may pick one element
+            repeats[op.buffer] += weight / max(op.buffer.buffer.size, 1) if sweeps else weight
         else:
             summed |= {x: False for x in (*op.reads, *op.writes) if x in summed}
 
@@ -63,8 +67,8 @@ def place_sums(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     plan = dataclasses.replace(
         plan, partials=tuple(partials), warp_sums=tuple(filter(may_share_address, large))
     )
-    terms = {x: math.prod(sizes) // max(count(axes(x)), 1) for x in large if x.dtype == dtypes.FLOAT32}
-    return _widened(plan, [x for x in terms if terms[x] > _MANY_TERMS])
+    terms = {x: math.prod(sizes) // max(count(axes(x)), 1) * max(repeats[x], 1) for x in large}
+    return _widened(plan, [x for x in large if x.dtype == dtypes.FLOAT32 and terms[x] > _MANY_TERMS])
 
 
 def _widened(plan: ir.Schedule, outputs: Sequence[ir.Value]) -> ir.Schedule:
