@@ -5,6 +5,7 @@ python benchmarks/gpu_check.py self-test scan   # a part that is run again repla
 """
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import re
@@ -18,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PART_SECONDS = 450
+_SECONDS_TO_END = 20
 _LINES_KEPT = 150  # from each end of a part's output
 
 PYTHON = [sys.executable, "-u"]
@@ -25,17 +27,29 @@ PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection
 WORKERS = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") else []
 BENCHMARK = [*PYTHON, "benchmarks/run.py", "--fill-gpu", "--peers", "CUDA", "JAX", "--"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
+# Only sums have barriers and shuffles.
+SUMS = ["tests/gpu/test_kernels.py", "-m", "", "-k", "sum and not ptx"]
 
 PARTS = {
     "self-test": [*PYTHON, "-m", "loopax"],
     "suite": [*PYTEST, *WORKERS, "-k", "gpu"],
-    "benchmark": [*BENCHMARK, "speed", "styles"],
+    "benchmark": [*BENCHMARK, "speed"],
     "scan": [*PYTHON, "benchmarks/checked_scan.py"],
     "memcheck": [*SANITIZER, "memcheck", *PYTEST, "tests/gpu", "-k", "not ptx"],
-    "racecheck": [*SANITIZER, "racecheck", *PYTEST, "tests/gpu/test_kernels.py", "-k", "sum and not ptx"],
+    "racecheck": [*SANITIZER, "racecheck", *PYTEST, *SUMS],
+    "synccheck": [*SANITIZER, "synccheck", *PYTEST, *SUMS],
+    "styles": [*BENCHMARK, "styles"],
     "gradients": [*BENCHMARK, "gradients"],
     "rest-of-suite": [*PYTEST, *WORKERS, "-k", "not (gpu or ptx or scalar or simd)"],
 }
+
+
+def _stop(process):
+    """Ends it and its workers. It is interrupted first, so that pytest still prints the failures so far."""
+    for request in (signal.SIGINT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(_SECONDS_TO_END)
 
 
 def run(command, seconds=PART_SECONDS):
@@ -47,6 +61,7 @@ def run(command, seconds=PART_SECONDS):
     environment = os.environ | {"PYTHONPATH": paths, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if command[0] == SANITIZER[0]:  # inside XLA's pool, it would not see where one array ends
         environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or the parts of a background job ignore it
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             [program, *command[1:]], cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
@@ -56,9 +71,7 @@ def run(command, seconds=PART_SECONDS):
         except subprocess.TimeoutExpired:
             outcome = f"stopped after {seconds} s"
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # with the workers that it started
-                process.wait()
+            _stop(process)
         log.seek(0)
         lines = log.read().splitlines()
     if len(lines) > 2 * _LINES_KEPT:

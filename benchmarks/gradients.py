@@ -52,9 +52,9 @@ def _watch_memory(names):
 
 def _memory(workloads):
     """The peak bytes of each of loopax's gradients, beyond its inputs and results."""
-    names = [w.name for w in workloads]
     if not measure.on_cpu():  # a GPU's scratch and tape are XLA's buffers
-        return _watch_memory(names)
+        return {w.name: xla_bytes(_gradient(w)) for w in workloads}
+    names = [w.name for w in workloads]
     return measure.in_fresh_process(_watch_memory, names) if can_watch_memory() else {}
 
 

@@ -1,6 +1,7 @@
 """Checks that contenders agree, and measures their time and memory."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import math
@@ -69,11 +70,13 @@ def check(label, results, expected, outliers=0):
 
 
 @contextlib.contextmanager
-def reported(label):
+def reported(label, must_fit=True):
     """A failure inside is printed and counted, and the run goes on."""
     try:
         yield
     except Exception as error:
+        if not must_fit and "RESOURCE_EXHAUSTED" in str(error):
+            return print(f"\nLeft out: {label}, in a formulation that does not fit in memory.", flush=True)
         failures.append(label)
         print(f"\nFailed: {label}: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
 
@@ -98,7 +101,7 @@ def fastest(calls):
 
 def contenders(workload, args, peers, **options):
     """The fastest call of each. A peer that fails is reported and left out."""
-    checked = checked_calls(workload, args, peers, reported, **options)
+    checked = checked_calls(workload, args, peers, functools.partial(reported, must_fit=False), **options)
     return {name: fastest(calls) for name, calls in checked.items()}
 
 

@@ -33,7 +33,11 @@ def times(workload, peers):
 
 
 def comparison(title, group, choose, peers):
-    if not (timed := {w: times(w, peers) for w in choose(group)}):
+    timed = {}
+    for w in choose(group):
+        with measure.reported(f"{w.name} in loopax"):
+            timed[w] = times(w, peers)
+    if not timed:
         return
     present = [name for name in ("loopax", *peers) if any(name in t for t in timed.values())]
     rivals = {"Best peer / loopax": set(peers)}

@@ -16,6 +16,7 @@ import derivatives  # noqa: E402
 import gpu_check  # noqa: E402
 import measure  # noqa: E402
 import programs  # noqa: E402
+import run  # noqa: E402
 import whole  # noqa: E402
 import workloads  # noqa: E402
 
@@ -67,10 +68,12 @@ def test_a_checked_launch_inside_scan_raises_and_recovers(capsys):
     assert capsys.readouterr().out.count("a step") == 2
 
 
-def test_the_report_keeps_other_parts_and_a_part_that_hangs_is_stopped(monkeypatch, tmp_path):
-    assert (
-        gpu_check.run([sys.executable, "-c", "import time; time.sleep(60)"], 0.1)[0] == "stopped after 0.1 s"
-    )
+def test_a_part_that_hangs_is_stopped_and_has_a_last_word():
+    outcome, output = gpu_check.run(["sh", "-c", "trap 'echo so far; exit' INT; sleep 60"], 1)
+    assert (outcome, output) == ("stopped after 1 s", "so far")
+
+
+def test_the_report_keeps_other_parts(monkeypatch, tmp_path):
     assert gpu_check.run([str(tmp_path / "missing")])[0] == "not run"
     monkeypatch.setattr(
         gpu_check, "run", lambda command: ("failed" if "pytest" in command else "passed", "text")
@@ -143,6 +146,14 @@ def test_a_failing_peer_is_reported_and_left_out(monkeypatch, capsys):
     assert list(measure.contenders(workload, workload.arguments(6), ["NumPy", "JAX"])) == ["loopax", "JAX"]
     assert measure.failures == ["sort in NumPy"]
     assert "differs from loopax" in capsys.readouterr().err
+
+
+def test_a_workload_that_fails_leaves_the_rest_of_its_table(monkeypatch, capsys):
+    monkeypatch.setattr(measure, "failures", [])
+    monkeypatch.setattr(run, "times", lambda w, peers: {"ode": {"loopax": 1, "JAX": 3}}[w.name])
+    with pytest.raises(SystemExit, match="kepler in loopax"):
+        run.main(["speed", "-w", "kepler", "ode", "--peers", "JAX"])
+    assert "3.00x" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("wrong", [np.float32([1, 2.1]), np.float32([1, np.nan]), np.float64([1, 2])])
