@@ -25,6 +25,7 @@ from loopax._src.frontend import (
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import NEXT, VALUE
 from loopax._src.frontend.frame import Closure, Frame
+from loopax._src.frontend.library.prelude import sequences
 from loopax._src.frontend.source import Definition, assigned_names
 from loopax._src.frontend.values import (
     DEAD,
@@ -205,7 +206,8 @@ def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
         is_int_enum = any(members) and all(
             isinstance(z, Num | int) for z in (x, y)
         )  # which merges as a number
-        if not is_static((x, y)) and (all(members) or is_int_enum):
+        are_bools = all(isinstance(z, bool) or (isinstance(z, Num) and z.dtype == BOOL) for z in (x, y))
+        if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and f.cx.numba)):
             return operators.binary(f.cx, "eq" if isinstance(op, ast.Is) else "ne", x, y)
         if x is not None and y is not None and (isinstance(x, Dynamic) or isinstance(y, Dynamic)):
             raise KernelError("`is` can compare a run-time value only with None.", "Use `==`.")
@@ -213,7 +215,11 @@ def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
     if isinstance(op, ast.In | ast.NotIn):
         found = operators.contains(f.cx, y, x)
         return _bool(found if isinstance(op, ast.In) else f.cx.b.op("not", found))
-    return operators.binary(f.cx, _ORDER[type(op)], x, y)
+    name = _ORDER[type(op)]
+    if name not in ("eq", "ne") and isinstance(x, tuple) and isinstance(y, tuple) and not is_static((x, y)):
+        pair = (x, y) if name in ("lt", "le") else (y, x)
+        return calls.call(f.cx, sequences.less, [*pair, name in ("le", "ge")], {})
+    return operators.binary(f.cx, name, x, y)
 
 
 def _arithmetic_operands(node: ast.expr) -> list[ast.expr]:
@@ -256,6 +262,8 @@ def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
         return numba_types.operate(cx, name, *xs)
     if isinstance(node, ast.UnaryOp):
         return operators.unary(cx, name, *xs)
+    if name == "add" and Stack in map(type, xs) and all(isinstance(x, Stack | list) for x in xs):
+        return calls.call(cx, sequences.joined, xs, {})
     if _is_running_total(f, node):
         updates.check_accumulator(cx, name, *xs)
     return operators.binary(cx, name, *xs)
@@ -409,6 +417,13 @@ def _slice(f: Frame, node: ast.Slice) -> slice:
     return slice(*(numba_types.index(f.cx, x) if f.cx.numba else x for x in parts))
 
 
+def _subscript(f: Frame, node: ast.Subscript) -> Any:
+    container, key = evaluate(f, node.value), evaluate(f, node.slice)
+    if isinstance(container, Stack) and isinstance(key, slice):
+        return calls.call(f.cx, sequences.sliced, [container, key], {})
+    return indexing.read(f.cx, container, key)
+
+
 def _if_exp(f: Frame, node: ast.IfExp) -> Any:
     while (c := condition(f, node.test)) == ir.FALSE and isinstance(node.orelse, ast.IfExp):
         node = node.orelse
@@ -420,7 +435,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Name: lambda f, node: f.lookup(node.id),
     ast.Attribute: _attribute,
     ast.NamedExpr: _named,
-    ast.Subscript: lambda f, node: indexing.read(f.cx, evaluate(f, node.value), evaluate(f, node.slice)),
+    ast.Subscript: _subscript,
     ast.Slice: _slice,
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),
     ast.List: lambda f, node: list(_items(f, node.elts)),

@@ -42,7 +42,7 @@ def read(cx: Context, container: Any, key: Any) -> Any:
             return views.transpose(cx, gathers.take(cx, source, *positions), axes)
         return ndarrays.settle(cx, view(cx, container, key))
     if isinstance(container, Stack):
-        return lists.read(cx, container, _list_position(cx, container, key))
+        return lists.read(cx, container, list_position(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
         return Deferred(operator.getitem, (container, key), {})
     if isinstance(container, Dynamic):
@@ -70,7 +70,7 @@ def target(cx: Context, container: Any, key: Any) -> Array:
 
 def write(cx: Context, container: Any, key: Any, value: Any) -> None:
     if isinstance(container, Stack):
-        lists.write(cx, container, _list_position(cx, container, key), value)
+        lists.write(cx, container, list_position(cx, container, key), value)
     elif _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
         whole = target(cx, container, ...)
         new, mask = ndarrays.element_of(cx, value, whole.dtype), _fitted(cx, key, whole)
@@ -124,9 +124,11 @@ def _checked(cx: Context, i: Any, extent: Extent, where: str) -> ir.Value:
     return position
 
 
-def _list_position(cx: Context, stack: Stack, key: Any) -> ir.Value:
+def list_position(cx: Context, stack: Stack, key: Any) -> ir.Value:
     if not is_number(key):
-        raise KernelError("A list that changes takes only an integer index.", "Index np.array(...) of it.")
+        raise KernelError(
+            "This takes one integer index into a list.", "Write a loop, or index np.array(...) of the list."
+        )
     return _checked(cx, key, ndarrays.stack_length(cx, stack), "a list of ")
 
 

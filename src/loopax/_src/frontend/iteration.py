@@ -133,14 +133,16 @@ def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
     )
 
 
-def _wide_count(cx: Context, iteration: Iteration) -> Any:
+def length(cx: Context, iteration: Iteration) -> Any:
+    """The number of items. A loop takes a negative count for 0, but nothing else does."""
     count = iteration.count
-    return count if isinstance(count, int) else Num(cx.b.convert(count, INT64), weak=True)
+    wide = count if isinstance(count, int) else Num(cx.b.convert(count, INT64), weak=True)
+    return scalars.extreme(cx, "max", wide, 0)
 
 
 def zip_(cx: Context, *iterables: Any, strict: bool = False) -> Iteration:
     parts = [iterate(cx, iterable) for iterable in iterables]
-    count, *others = [scalars.extreme(cx, "max", _wide_count(cx, part), 0) for part in parts] or [0]
+    count, *others = [length(cx, part) for part in parts] or [0]
     for other in others:
         if strict:
             same = scalars.truth(cx, scalars.binary(cx, "eq", count, other))
@@ -177,7 +179,7 @@ def product(cx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
     if (times := static_int(repeat)) is None or not 0 <= times <= limits.MAX_DEPTH:
         raise KernelError("`repeat` must be a small static count.", "Write nested loops.")
     parts = [_consumed(cx, cx.lift(iterable)) for iterable in iterables] * times
-    counts = [scalars.extreme(cx, "max", _wide_count(cx, part), 0) for part in parts]
+    counts = [length(cx, part) for part in parts]
     total = functools.reduce(functools.partial(scalars.binary, cx, "mul"), counts, 1)
     unrolled = any(part.unrolled for part in parts)
     if unrolled and isinstance(total, Num):

@@ -26,7 +26,7 @@ from loopax._src.frontend.values import Items, Num, Stack, Unreachable, describe
 
 _CHANGES = ("append", "pop", "extend", "clear", "insert", "remove", "reverse", "sort")
 HEAP_FUNCTIONS = ("heapify", "heappush", "heappop", "heapreplace", "heappushpop")
-_MAKERS = ("list", "List", "empty_list")
+_MAKERS = ("list", "List", "empty_list", "sorted")
 
 
 def _called(node: ast.Call) -> str:
@@ -43,7 +43,8 @@ def _bindings(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, a
 
 def _is_new(node: ast.expr) -> bool:
     is_maker = isinstance(node, ast.Call) and _called(node) in _MAKERS
-    return is_maker or isinstance(node, ast.List | ast.ListComp | ast.BinOp)
+    is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
+    return is_maker or is_slice or isinstance(node, ast.List | ast.ListComp | ast.BinOp)
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,8 +63,10 @@ def sites(definition: Definition) -> dict[ast.AST, str]:
                 changed += node.args[:1]
             case ast.Call(func=ast.Attribute(value=owner)) if _called(node) in _CHANGES:
                 changed.append(owner)
-            case ast.Subscript(ctx=ast.Store()):
+            case ast.Subscript(ctx=ast.Store() | ast.Del()):
                 changed.append(node.value)
+            case ast.AugAssign(op=ast.Add()):
+                changed.append(node.target)
             case ast.Expr(value=ast.Call(args=args)):
                 lent += args
     groups = {name: {name} for name, _ in bound}

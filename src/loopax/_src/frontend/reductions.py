@@ -48,9 +48,13 @@ def _require_elements(cx: Context, name: str, a: Array, axes: Sequence[int]) -> 
         cx.b.check(indices.test(cx, "lt", 0, a.shape[axis]), failure)
 
 
-def reduce(cx: Context, name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def reduce(
+    cx: Context, name: str, a: Any, axis: Any = None, dtype: DType | None = None, keepdims: bool = False
+) -> Any:
+    """With a `dtype`, the elements are converted to it first."""
     a = ndarrays.as_array(cx, a)
-    axes, dtype = axes_of(a, axis), _dtype(cx, name, kind_of(cx, a).dtype)
+    axes, natural = axes_of(a, axis), _dtype(cx, name, kind_of(cx, a).dtype)
+    a, dtype = (a, natural) if dtype is None else (maps.convert(cx, a, dtype), dtype)
     if name in ("min", "max"):
         _require_elements(cx, name, a, axes)
     result = folds.reduce(cx, _OPS[name], a, axes, folds.accumulator(dtype))

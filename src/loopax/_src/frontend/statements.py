@@ -32,7 +32,7 @@ from loopax._src.frontend import (
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
-from loopax._src.frontend.frame import MISSING, Frame
+from loopax._src.frontend.frame import MISSING, Frame, Method
 from loopax._src.frontend.source import assigned_names
 from loopax._src.frontend.values import (
     KEEP_IN_NUMBA,
@@ -111,7 +111,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
             indexing.write(cx, container, key, value)
     elif isinstance(target, ast.Tuple | ast.List):
-        items, parts = list(iteration.unroll(cx, value)), target.elts
+        items, parts = _unpacked(f, value, target.elts), target.elts
         for position, part in enumerate(parts):
             if isinstance(part, ast.Starred) and len(items) >= len(parts) - 1:
                 rest = slice(position, len(items) - len(parts) + position + 1)
@@ -126,6 +126,17 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         assert isinstance(target, ast.Attribute)
         with f.at(target):
             fields.assign(f, target, keepable(value))
+
+
+def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
+    """If only the running kernel knows how many items there are, it checks that."""
+    cx = f.cx
+    count = iteration.iterate(cx, value).count if isinstance(value, Array | Stack) else 0
+    if isinstance(count, int) or ast.Starred in map(type, parts):
+        return list(iteration.unroll(cx, value))
+    failure = ir.Failure("ValueError", ("cannot unpack ", f" values into {len(parts)}"))
+    cx.b.check(cx.b.op("eq", count, len(parts)), failure, count)
+    return [indexing.read(cx, value, k) for k in range(len(parts))]
 
 
 def keepable(value: Any) -> Any:
@@ -159,7 +170,9 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         raise KernelError(
             "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."
         )
-    if isinstance(old, Array) and old.access.may_change:
+    if isinstance(old, Stack) and name == "add":
+        calls.call(cx, Method("extend", old), [value], {})
+    elif isinstance(old, Array) and old.access.may_change:
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
             _check_product(f, old, value)
@@ -337,11 +350,19 @@ def _nonlocal(f: Frame, node: ast.Nonlocal) -> None:
 
 def _delete(f: Frame, node: ast.Delete) -> None:
     for target in node.targets:
-        if not isinstance(target, ast.Name):
+        if isinstance(target, ast.Name):
+            f.bind(target.id, MISSING)
+        elif isinstance(target, ast.Subscript) and isinstance(
+            owner := expressions.evaluate(f, target.value), Stack
+        ):
+            key = expressions.evaluate(f, target.slice)
+            indexing.list_position(f.cx, owner, key)  # refuses a slice
+            calls.call(f.cx, Method("pop", owner), [key], {})
+        else:
             raise KernelError(
-                "`del` takes only names.", "Arrays keep their size: track a length beside them."
+                "`del` takes only names, and items of lists.",
+                "Arrays keep their size: track a length beside them.",
             )
-        f.bind(target.id, MISSING)
 
 
 def _import(f: Frame, node: ast.Import | ast.ImportFrom) -> None:

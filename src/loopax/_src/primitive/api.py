@@ -54,7 +54,7 @@ class Kernel(frontend.Inlined, Generic[P]):
         self._single = self._jit((), False)
         self._grids: Callable[..., Grid] = functools.lru_cache(maxsize=64)(self._jit_grid)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         __tracebackhide__ = True
         if _called_by_py_func() and not any(
             isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))
@@ -101,8 +101,8 @@ class Kernel(frontend.Inlined, Generic[P]):
         """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
         static_argnames, on_error, tape_bytes, _ = self._options
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            given = list(map(statics.restore, args)), {k: statics.restore(x) for k, x in kwargs.items()}
+        def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
+            given = list(map(statics.restore, _args)), {k: statics.restore(x) for k, x in _kwargs.items()}
             traced = frontend.trace(self, self._name, self._location, *given, extents, summed)
             return _launch(traced, on_error, tape_bytes)
 

@@ -87,6 +87,11 @@ class Dispatcher:
         """Makes more arguments static, if that may mend `error`."""
         __tracebackhide__ = True
         leaves = dict(self._leaves(args, kwargs))
+        if any(isinstance(x, np.random.Generator | np.random.RandomState) for x in leaves.values()):
+            raise KernelError(
+                "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
+                "Pass a key to the kernel and use jax.random.",
+            ) from None
         if self.attempt is not self._jitted or not any(map(_is_constant, leaves.values())):
             integers = [leaf for leaf, x in leaves.items() if _is_integer(x) and leaf not in self._needed]
             if not (integers and isinstance(error, KernelError)):

@@ -103,6 +103,7 @@ _FACTS: dict[str, Rule] = {
     "ndim": lambda cx, x: len(extents_of(x)),
     "size": lambda cx, x: ndarrays.size(cx, extents_of(x)),
     "dtype": ndarrays.dtype_of,
+    "itemsize": lambda cx, x: ndarrays.dtype_of(cx, x).itemsize,
 }
 
 
@@ -220,6 +221,8 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
     """The function of the prelude that stands for this call, if one does, and its arguments."""
     if prelude.owns(callee):
         return callee, args
+    if callee is sorted and not is_static(args):
+        return prelude.sequences.sorted_, args
     if _is_key(callee) and callee in prelude.HEAPS:
         return prelude.HEAPS[callee], args
     if isinstance(callee, Method) and isinstance(callee.owner, Stack):
@@ -250,7 +253,9 @@ def _has_lengths(args: Sequence[Any], keywords: dict[str, Any]) -> bool:
 
 
 def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments, with arrays in place of lists that change if they go to NumPy."""
+    """The arguments, with arrays in place of lists that change for NumPy, and the reverse for `sorted`."""
+    if callee is sorted and not is_static(args):
+        return [builtins.as_stack(cx, x) for x in args]
     is_numpys = isinstance(callee, np.ufunc) or str(getattr(callee, "__module__", "")).startswith("numpy")
     return [ndarrays.from_nested(cx, x) if is_numpys and isinstance(x, Stack) else x for x in args]
 

@@ -56,6 +56,8 @@ def _len(cx: Context, x: Any) -> Any:
         return ndarrays.size(cx, x.shape[:1])
     if isinstance(x, Stack):
         return lists.length(cx, x)
+    if isinstance(x, iteration.Range | iteration.Iteration) and x.bounds:
+        return Num(cast(cx, iteration.length(cx, iteration.iterate(cx, x)), cx.int), weak=True)
     if isinstance(x, Dynamic):
         raise KernelError(f"{describe(x).capitalize()} has no length.", "Was it mapped over once too often?")
     return run_static(len, x)
@@ -124,6 +126,19 @@ def reduce(cx: Context, function: Callable[[Any, Any], Any], iterable: Any, star
     return _fold(cx, iterable, start, lambda env, x: {NEXT: {VALUE: function(env[VALUE], x)}})
 
 
+def as_stack(cx: Context, iterable: Any) -> Stack:
+    """A new list that can change."""
+    stack = lists.new(cx, cx.b.location, [])
+    reduce(cx, lambda _, x: lists.append(cx, stack, x), iterable, None)
+    return stack
+
+
+def _list(cx: Context, iterable: Any = ()) -> Any:
+    items = iteration.iterate(cx, iterable)
+    is_fixed = isinstance(items.count, int) and not isinstance(iterable, Stack)
+    return list(iteration.unroll(cx, items)) if is_fixed else as_stack(cx, items)
+
+
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
     def add(total: Any, term: Any) -> Any:
         updates.check_accumulator(cx, "add", total, term)
@@ -173,8 +188,10 @@ def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
     x = [] if isinstance(x, Stack) else x
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
-        if not all(isinstance(c, type) and issubclass(c, tuple | list | dict | str | slice) for c in wanted):
+        known = tuple | list | dict | str | slice
+        if not all(c is np.ndarray or (isinstance(c, type) and issubclass(c, known)) for c in wanted):
             raise KernelError("A run-time value has no Python class.", "Test x.ndim or x.dtype.")
+        x = np.empty(0) if isinstance(x, Array) else x
     return run_static(isinstance, x, classes)
 
 
@@ -205,7 +222,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     any: functools.partial(_search, True),
     all: functools.partial(_search, False),
     tuple: lambda cx, x=(): tuple(iteration.unroll(cx, x)),
-    list: lambda cx, x=(): list(iteration.unroll(cx, x)),
+    list: _list,
     dict: lambda cx, *args, **keywords: run_static(dict, *args, **keywords),
     slice: lambda cx, *parts: run_static(slice, *parts),
     isinstance: _isinstance,

@@ -99,13 +99,15 @@ def _full(cx: Context, shape: Shape, fill_value: Any, dtype: Any, order: Order |
     return ndarrays.settle(cx, result)
 
 
-def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    if not isinstance(order, str) or order not in ("C", "F"):
+        raise KernelError(f"{describe(order).capitalize()} is not an order.", 'Give "C" or "F".')
     if not (shape := _shape(cx, shape)):
         raise KernelError(
             "A local array needs an axis: without one it would be a scalar, which `+=` does not share.",
             "Use a number, or an array of shape (1,).",
         )
-    return _full(cx, shape, fill_value, dtype)
+    return _full(cx, shape, fill_value, dtype, tuple(range(len(shape)))[::-1] if order == "F" else None)
 
 
 def _full_like(cx: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
@@ -116,7 +118,7 @@ def _full_like(cx: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape
 
 
 def _constant(value: float) -> Rule:
-    return lambda cx, shape, dtype=None: _new(cx, shape, value, dtype)
+    return lambda cx, shape, dtype=None, order="C": _new(cx, shape, value, dtype, order)
 
 
 def _constant_like(value: float) -> Rule:
@@ -129,6 +131,10 @@ def _array(cx: Context, x: Any, dtype: Any = None) -> Any:
 
 def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
     return a if isinstance(a, Array) and as_dtype(cx, dtype, a.dtype) == a.dtype else _array(cx, a, dtype)
+
+
+def _astype(cx: Context, a: Any, dtype: Any, *, copy: Any = True) -> Any:
+    return convert(cx, a, dtype) if copy or not isinstance(a, Array) else _asarray(cx, a, dtype)
 
 
 def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
@@ -299,7 +305,15 @@ def _view(cx: Context, x: Any, dtype: Any) -> Num:
 
 
 def _reduction(name: str) -> Rule:
-    return lambda cx, a, axis=None, *, keepdims=False: reductions.reduce(cx, name, a, axis, keepdims=keepdims)
+    def plain(cx: Context, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        return reductions.reduce(cx, name, a, axis, None, keepdims)
+
+    def typed(cx: Context, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        if (dtype := as_dtype(cx, dtype)) is not None and dtypes.KINDS.get(dtype, "b") == "b":
+            raise KernelError(f"In a kernel, `{name}` cannot work in {dtype}.", "Convert the array first.")
+        return reductions.reduce(cx, name, a, axis, dtype, keepdims)
+
+    return typed if name in ("sum", "prod", "mean") else plain
 
 
 def _arg_extreme(name: str) -> Rule:
@@ -317,7 +331,7 @@ _BOTH: dict[str, Rule] = {
 
 METHODS: dict[str, Rule] = {
     **_BOTH,
-    "astype": convert,
+    "astype": _astype,
     "copy": lambda cx, a: ndarrays.settle(cx, lazy.copy(cx, ndarrays.as_array(cx, a))),
     "flatten": _flatten,
     "fill": _fill,

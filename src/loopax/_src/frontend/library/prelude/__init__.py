@@ -34,7 +34,7 @@ HEAPS: dict[Any, Callable[..., Any]] = {
 
 LIST_METHODS: dict[str, Callable[..., Any]] = {
     name: getattr(sequences, name)
-    for name in ("count", "extend", "index", "insert", "pop", "remove", "reverse", "sort")
+    for name in ("copy", "count", "extend", "index", "insert", "pop", "remove", "reverse", "sort")
 }
 
 

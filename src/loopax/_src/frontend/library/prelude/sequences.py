@@ -1,15 +1,32 @@
-"""The methods of lists that change, and `heapq`."""
+"""The methods and operators of lists that change, the order of tuples, and `heapq`."""
 
 from typing import Any
 
+import numpy as np
 
-def _less(x: Any, y: Any) -> Any:
+
+def less(x: Any, y: Any, or_equal: bool = False) -> Any:
     if not isinstance(x, tuple):
-        return x < y
-    for first, second in zip(x, y, strict=True):
+        return x <= y if or_equal else x < y
+    for first, second in zip(x, y, strict=False):
         if first != second:
-            return _less(first, second)
-    return False
+            return less(first, second, or_equal)
+    return less(len(x), len(y), or_equal)
+
+
+def sliced(items: Any, key: slice) -> Any:
+    return [items[k] for k in np.arange(len(items))[key]]
+
+
+def copy(items: Any, /) -> Any:
+    return list(items)
+
+
+def joined(first: Any, second: Any) -> Any:
+    items: Any = []
+    items.extend(first)
+    items.extend(second)
+    return items
 
 
 def extend(items: Any, iterable: Any, /) -> None:
@@ -62,21 +79,28 @@ def _sink(heap: Any, k: Any, size: Any) -> None:
     x = heap[k]
     while 2 * k + 1 < size:
         child = 2 * k + 1
-        if child + 1 < size and not _less(heap[child], heap[child + 1]):
+        if child + 1 < size and not less(heap[child], heap[child + 1]):
             child += 1
-        if _less(x, heap[child]):
+        if less(x, heap[child]):
             break
         heap[k] = heap[child]
         k = child
     heap[k] = x
 
 
-def sort(items: Any, /) -> None:
+def sort(items: Any, /, *, reverse: Any = False) -> None:
     heapify(items)
     for size in range(len(items) - 1, 0, -1):
         items[0], items[size] = items[size], items[0]
         _sink(items, 0, size)
-    reverse(items)
+    if not reverse:
+        items.reverse()
+
+
+def sorted_(items: Any, /, *, reverse: Any = False) -> Any:
+    """`items` is a new list already."""
+    sort(items, reverse=reverse)
+    return items
 
 
 def heapify(heap: Any, /) -> None:
@@ -87,7 +111,7 @@ def heapify(heap: Any, /) -> None:
 def heappush(heap: Any, x: Any, /) -> None:
     k = len(heap)
     heap.append(x)
-    while k > 0 and _less(x, heap[(k - 1) // 2]):
+    while k > 0 and less(x, heap[(k - 1) // 2]):
         heap[k] = heap[(k - 1) // 2]
         k = (k - 1) // 2
     heap[k] = x
@@ -106,4 +130,4 @@ def heappop(heap: Any, /) -> Any:
 
 
 def heappushpop(heap: Any, x: Any, /) -> Any:
-    return heapreplace(heap, x) if heap and _less(heap[0], x) else x
+    return heapreplace(heap, x) if heap and less(heap[0], x) else x
