@@ -1,5 +1,7 @@
 """Derivatives of maps, products and copies: they are right, they are parallel, and they save little."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -287,3 +289,50 @@ def test_an_unchanged_local_is_read_again():
 
     assert not backward(filtered, np.ones(100), np.ones(100)).has(ir.Push)
     check_gradient(filtered, *rng.normal(size=(2, 100)))
+
+
+def test_the_adjoint_of_a_scatter_gathers_in_parallel():
+    @loopax.kernel
+    def binned(x):
+        bins = np.zeros(30)
+        for v in x:
+            k = int(30 * v)
+            bins[k] = v * v + bins[k] - math.sin(v)
+        return bins
+
+    x = rng.random(100)
+    assert not any(op.reverse for op in backward(binned, x).find(ir.Loop))
+    check_gradient(binned, x)
+
+
+def test_elimination_saves_a_row_and_a_column_for_each_step():
+    @loopax.kernel
+    def factored(matrix):
+        a = matrix.copy()
+        for k in range(len(a) - 1):
+            for i in loopax.prange(k + 1, len(a)):
+                a[i, k] /= a[k, k]
+                for j in range(k + 1, len(a)):
+                    a[i, j] -= a[i, k] * a[k, j]
+        return a
+
+    a = rng.random((40, 40)) + 40 * np.eye(40)
+    assert local_elements(backward(factored, a)) < 8 * a.size
+    check_gradient(factored, a)
+
+
+def test_stages_share_a_saved_array_and_zero_no_other():
+    @loopax.kernel
+    def stepped(y):
+        for _ in range(10):
+            slope = np.empty_like(y)
+            slope[0], slope[1:] = 1, y[:-1] ** 2
+            later = np.empty_like(y)
+            later[0], later[1:] = 1, y[:-1] * slope[:-1]
+            y = y + (slope + later[::-1]) / 20
+        return y
+
+    body = backward(stepped, np.ones(100))
+    assert local_elements(body) < 29 * 100
+    assert not any(op.zeroed for loop in body.find(ir.Loop) for op in loop.body.find(ir.Alloc))
+    check_gradient(stepped, rng.random(100))

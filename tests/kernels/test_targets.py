@@ -54,7 +54,7 @@ def programs(mesh=None):
         "value": (jax.vmap(orbit), floats(1000, 3), floats(1000, 3)),
         "raise": (jax.vmap(raising), rows, counts),
         "nan": (jax.vmap(nan), rows, counts),
-        "replay": (jax.vmap(jax.grad(nan)), rows, counts),
+        "checkpointed": (jax.vmap(jax.grad(nan)), rows, counts),
         "shared": (jax.grad(lambda x, n: jax.vmap(raising, (None, 0))(x, n).sum()), floats(8), counts),
         "histogram": (loopax.grid(histogram, 1000, sum=True), floats(1000)),
         "total": (loopax.grid(loopax.kernel(lambda i, x: x[i] * x[i]), 1000, sum=True), floats(1000)),
@@ -72,11 +72,11 @@ def test_xla_compiles_each_as_one_launch():
     compiled = gpu_free.compile_for_gpu(programs)
     assert {name: len(found.launches) for name, found in compiled.items()} == dict.fromkeys(programs(), 1)
     waits = {name for name, found in compiled.items() if "__xla_gpu_assert" in found.hlo}
-    assert {"raise", "shared"} <= waits and not waits & {"value", "nan", "replay", "total", "scan"}
+    assert {"raise", "shared"} <= waits and not waits & {"value", "nan", "checkpointed", "total", "scan"}
 
 
 @gpu_free.needs_ptxas
-@pytest.mark.parametrize("name", ["value", "raise", "replay", "shared", "histogram"])
+@pytest.mark.parametrize("name", ["value", "raise", "checkpointed", "shared", "histogram"])
 def test_no_spills_and_no_float64(name):
     text = ptx(name)
     assert set(re.findall(r"(\d+) bytes spill", gpu_free.assemble(text, "sm_90"))) == {"0"}
@@ -105,7 +105,7 @@ def test_other_cpus(triple, cpu, lanes, register):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=1)
-    for name in ("replay", "histogram"):
+    for name in ("checkpointed", "histogram"):
         with settings.override(lanes=lanes):
             (launch,) = loopax.inspect(*programs()[name])
         module = binding.parse_assembly(launch.llvm)

@@ -55,14 +55,20 @@ def check_gradients(program):
         return jax.tree.map(lambda x: rng.integers(-2, 3, x.shape).astype(x.dtype), tree)
 
     def gradient(kernel):
-        return jax.jit(lambda point: jax.vjp(functools.partial(floats, kernel), point)[1](w)[0])(point)
+        def both(point):
+            values, pull = jax.vjp(functools.partial(floats, kernel), point)
+            return values, pull(w)[0]
+
+        values, found = jax.jit(both)(point)
+        same(values, expected)
+        return found
 
     def terms(xs, ys):
         return np.concatenate([[0], *(np.ravel(np.float64(x) * y) for x, y in zip(xs, ys, strict=True))])
 
     with running_on(backends.NAMES[-1] if program.text.seed % 8 == 1 else "simd"):
         v = like(point)
-        tangents = jax.jit(lambda point: jax.jvp(functools.partial(floats, kernel), [point], [v])[1])(point)
+        expected, tangents = jax.jit(lambda x: jax.jvp(functools.partial(floats, kernel), [x], [v]))(point)
         w = like(tangents)
         found = gradient(kernel)
         forwards, backwards = terms(tangents, w), terms(found.values(), v.values())

@@ -93,7 +93,9 @@ def check_derivatives(program):
         np.testing.assert_allclose(*inner, rtol=1e-8, atol=1e-8)
         if program.seed % 2:  # every loop is checkpointed, which may reorder only the sum over the items
             frugal = program.load(tape_bytes=1)
-            found = jax.jit(jax.grad(lambda *point: dot(compiled(*point, frugal), w), (0, 1, 2, 3)))(*point)
+            both = jax.value_and_grad(lambda *point: dot(compiled(*point, frugal), w), (0, 1, 2, 3))
+            value, found = jax.jit(both)(*point)
+            np.testing.assert_allclose(value, dot(values, w), rtol=1e-7, atol=1e-7)
             for got, want, tolerance in zip(found, gradient(*point), (0, 0, 0, 1e-12), strict=True):
                 np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
         if program.seed % 7 < 4:

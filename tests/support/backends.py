@@ -15,7 +15,7 @@ _assemble = functools.cache(gpu_free.assemble)
 
 
 class GpuStandIn:
-    """Runs the exact CUDA plan (PTX, grid, scratch, status word, ring tape) on the CPU, after ptxas."""
+    """Runs the exact CUDA plan (PTX, grid, scratch, status word) on the CPU, after ptxas."""
 
     @staticmethod
     def launch(ptx, *args, **options):

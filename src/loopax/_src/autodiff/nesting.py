@@ -1,6 +1,9 @@
 """Where ops stand in a program, and whether an array still changes after they read it."""
 
+import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator
 
 from loopax._src import ir
@@ -13,14 +16,12 @@ class Nesting:
         self.body, self.homes = body, ir.homes(body)
         self.owners: dict[ir.Block, ir.Op] = {}
         self.order: dict[ir.Op, int] = {}
-        self.first_writes: dict[ir.Value, ir.Op] = {}
-        self._last_writes: dict[ir.Value, int] = {}
+        self.writers: dict[ir.Value, list[ir.Op]] = {}
         for position, op in enumerate(body.walk()):
             self.order[op] = position
             self.owners.update(dict.fromkeys(op.regions, op))
             for buffer in op.writes:
-                self.first_writes.setdefault(buffer, op)
-                self._last_writes[buffer] = position
+                self.writers.setdefault(buffer, []).append(op)
 
     def home(self, x: ir.Value | ir.Op) -> ir.Block:
         """Parameters and constants belong to the program's body."""
@@ -52,10 +53,30 @@ class Nesting:
 
     def is_settled(self, buffer: ir.Value, reader: ir.Op) -> bool:
         """Whether nothing writes to `buffer` once `reader` has started."""
-        if buffer not in self._last_writes:
+        if buffer not in self.writers:
             return True
         outermost = [reader, *self.repeats(reader, self.home(buffer))][-1]
-        return self._last_writes[buffer] < self.order[outermost]
+        return self.order[self.writers[buffer][-1]] < self.order[outermost]
+
+    def are_apart(self, one: ir.Op, other: ir.Op, within: ir.Block) -> bool:
+        """Whether two accesses never reach the same element, in one run of the block `within`."""
+        if not (isinstance(one, ir.Load | ir.Store) and isinstance(other, ir.Load | ir.Store)):
+            return False
+        gap: Counter[tuple[ir.Value | None, int]] = Counter()
+        for op, sign in ((one, 1), (other, -1)):
+            inner = set(self.repeats(op, within))
+            for x, factor in ir.linear_form(op.index).items():
+                varies = x is not None and not inner.isdisjoint(self.repeats(x))
+                gap[x, sign * varies] += sign * factor
+        low = high = float(gap.pop((None, 0), 0))
+        for (x, _), factor in gap.items():
+            reach = factor and factor * (self.counts.get(x, math.inf) - 1)
+            low, high = low + min(reach, 0), high + max(reach, 0)
+        return 0 < low <= high < 2**31 or -(2**31) < low <= high < 0
+
+    @functools.cached_property
+    def counts(self) -> dict[ir.Value | None, int]:
+        return ir.affine.counts_of(self.body)
 
     def likely_trips(self, op: ir.Repeat) -> int:
         """Its bound, unless that is likely to be far off, as for a row of a banded matrix."""

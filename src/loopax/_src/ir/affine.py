@@ -32,13 +32,18 @@ def linear_form(x: Value, within: Container[object] | None = None) -> Terms:
             pending.append((op.args[0], -factor))
         elif (op := x.made_by("mul")) and isinstance(op.args[1], Const):
             pending.append((op.args[0], factor * op.args[1].value))
-        elif (op := x.made_by("convert")) and {x.dtype, op.args[0].dtype} == {INT32, INT64}:
+        elif (op := x.made_by("convert")) and x.dtype in (INT32, INT64) and _is_index(op.args[0]):
             pending.append((op.args[0], factor))
         else:
             terms[x] += factor
     for x, factor in pending:
         terms[x] += factor
     return terms
+
+
+def _is_index(x: Value) -> bool:
+    """The counter of a range whose ends are known only at run time is unsigned."""
+    return x.dtype in (INT32, INT64) or (x.op is None and x.dtype.kind == "u" and x.dtype.itemsize >= 4)
 
 
 def evaluate(b: Builder, terms: Iterable[tuple[Value | None, int]], dtype: DType) -> Value:

@@ -3,5 +3,15 @@
 from loopax._src.lower.failures import flag_layout
 from loopax._src.lower.pipeline import Target, before_stages, prepare, schedule, schedule_stage
 from loopax._src.lower.registers import promote
+from loopax._src.lower.stores import skip_zeroing_locals
 
-__all__ = ["Target", "before_stages", "flag_layout", "prepare", "promote", "schedule", "schedule_stage"]
+__all__ = [
+    "Target",
+    "before_stages",
+    "flag_layout",
+    "prepare",
+    "promote",
+    "schedule",
+    "schedule_stage",
+    "skip_zeroing_locals",
+]

@@ -79,6 +79,9 @@ class _Spread(ir.Rewriter):
         colliding = sharing.collisions(op, self.options.counts)
         if not colliding:
             return None, {}
+        is_bulky = costs.cache_penalty(sum(x.buffer.nbytes for x in colliding)) > 2
+        if is_bulky and option.lanes == 1 and self._holds_a_fork(op):
+            return 1, {}  # the maps inside may need no copies
         cycles, groups = (2.0**30, 4) if self.forced else (option.cycles, option.groups)
         return sharing.copies_for(colliding, cycles, groups), colliding
 

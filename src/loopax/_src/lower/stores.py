@@ -33,18 +33,33 @@ def forward_stores(program: ir.Program) -> ir.Program:
 
 
 def skip_zeroing(program: ir.Program) -> ir.Program:
-    """Leaves unzeroed a local that is overwritten, and an output whose elements get one addition each."""
-    counts, nests = ir.use_counts(program.body), _writes(program.body)
-    rewriter = _Forward()
-    for output in program.params:
-        if counts[output] == 1 and any(op.combine and _fills(op, loops) for op, loops in nests[output]):
-            rewriter.outputs[output] = output
+    """Leaves unzeroed an output that starts with one addition to each element, and such locals too."""
+    program, rewriter = skip_zeroing_locals(program), _Forward()
+    outputs = (x for x in program.params if x.buffer.kind == "out")
+    rewriter.first = set(filter(None, (_first_addition(program.body, x) for x in outputs)))
+    return rewriter.run(program) if rewriter.first else program
+
+
+def skip_zeroing_locals(program: ir.Program) -> ir.Program:
+    """Leaves unzeroed a local that is overwritten, or that starts with one addition to each element."""
     zeroed = [op for op in program.body.find(ir.Alloc) if op.zeroed and op.buffer.buffer.size > limits.SMALL]
-    homes = ir.homes(program.body) if zeroed else {}
-    rewriter.unzeroed = {
-        op for op in zeroed[:_MOST_LOCALS] if overwrites(homes[op], op.buffer, op.buffer.buffer.size)
-    }
-    return rewriter.run(program) if rewriter.outputs or rewriter.unzeroed else program
+    homes, rewriter = ir.homes(program.body) if zeroed else {}, _Forward()
+    for op in zeroed[:_MOST_LOCALS]:
+        if overwrites(homes[op], op.buffer, op.buffer.buffer.size):
+            rewriter.unzeroed.add(op)
+        elif store := _first_addition(homes[op], op.buffer):
+            rewriter.unzeroed.add(op)
+            rewriter.first.add(store)
+    return rewriter.run(program) if rewriter.unzeroed else program
+
+
+def _first_addition(block: ir.Block, buffer: ir.Value) -> ir.Store | None:
+    """The store that adds once to each element of `buffer`, if nothing in `block` uses it before."""
+    for op in block.ops:
+        if uses := [inner for inner in (op, *op.inner()) if buffer in inner.operands]:
+            nests = _writes(ir.Block((), (op,), ()))[buffer] if len(uses) == 1 else ()
+            return next((x for x, loops in nests if x.combine == "add" and _fills(x, loops)), None)
+    return None
 
 
 def overwrites(block: ir.Block, buffer: ir.Value, size: int) -> bool:
@@ -113,10 +128,14 @@ class _Forward(ir.Rewriter):
         self.dropped: set[ir.Op] = set()
         self.outputs: dict[ir.Value, ir.Value] = {}
         self.unzeroed: set[ir.Alloc] = set()
+        self.first: set[ir.Store] = set()
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if isinstance(op, ir.Store) and (output := self.outputs.get(op.buffer)):
             self.b.store(output, self[op.index], self.b.convert(self[op.value], output.dtype))
+        elif isinstance(op, ir.Store) and op in self.first:
+            x = self.b.op("add", self[op.value], 0) if op.buffer.buffer.kind == "local" else self[op.value]
+            self.b.store(self[op.buffer], self[op.index], x)  # 0.0 + -0.0 is 0.0
         elif isinstance(op, ir.Alloc) and op in self.unzeroed:
             return [self.b.alloc(op.buffer.dtype, op.buffer.buffer.size)]
         elif op not in self.dropped:

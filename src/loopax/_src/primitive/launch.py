@@ -41,6 +41,7 @@ class Launch:
     sizes: tuple[Any, ...]
     on_error: str
     tape_bytes: int | None
+    is_differentiated: bool = False  # see Note [Merged launches] in merging.py
 
     def __repr__(self) -> str:
         return f"{self.name}{list(self.sizes)}"
@@ -112,7 +113,8 @@ def _swept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.
     if (plain := autodiff.drop_rules(autodiff.use_transposes(program, flipped))) is not program:
         program = ir.prune(lower.promote(plain))  # the buffers of those calls become registers
     if flipped:
-        program = autodiff.transpose(program, flipped, _prepare_rule)
+        # Once an array has its place on the tape, it is hard to see that it need not be zeroed.
+        program = lower.skip_zeroing_locals(autodiff.transpose(program, flipped, _prepare_rule))
     else:  # a map that runs once only marks a call for reverse mode to run again
         program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
     autodiff.check_runnable(program)

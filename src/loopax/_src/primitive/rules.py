@@ -1,6 +1,7 @@
 """The primitive, and how it transforms. No rule touches an array: each only edits the launch."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from loopax._src import ir
 from loopax._src.base import compat, dtypes
-from loopax._src.primitive import placement, sharding
+from loopax._src.primitive import merging, placement, sharding
 from loopax._src.primitive.launch import Launch, Port, jvp_program
 
 launch_p = Primitive("loopax")
@@ -87,8 +88,8 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) ->
         if param in twins:
             ports.append(port._replace(param=twins[param]))
             given[twins[param]] = moving[param] if is_input else arrays.get(param)
+    results = bind(dataclasses.replace(launch, is_differentiated=True), operands)
     found = _run(dataclasses.replace(launch, program=program, ports=tuple(ports)), given) if moving else {}
-    results = bind(launch, operands)
     keys = (port.param if port.flipped else twins.get(port.param) for port in launch.results)
     return results, [
         found[key] if key in found else ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -137,4 +138,4 @@ ad.primitive_jvps[launch_p] = _jvp
 ad.primitive_transposes[launch_p] = _transpose
 compat.register_dce(launch_p, _drop_unused)
 # JAX's cache would hide where a launch stands, which the rule looks at. `compile` has caches of its own.
-mlir.register_lowering(launch_p, sharding.lower, cacheable=False)
+mlir.register_lowering(launch_p, functools.partial(merging.lower, sharding.lower), cacheable=False)

@@ -40,10 +40,26 @@ def reverse_loop(sweep: Sweep, op: ir.Loop, cts: Cotangents) -> None:
         yields += (add(b, scope.param(ct.dtype), ct) for ct in inner.values())
     scope.ops[:0] = sweep.primals.pops(op)
     inits += (take(cts, x) for x in inner)
+    body = scope.finish([ir.TRUE, *yields])
+    if not inits and _is_parallel(sweep, op, body):
+        b.emit(ir.Map(count, (), scope.finish(), (), (), bound=op.most, location=op.location))
+        return
     fields = {**ir.fields_of(op), "bound": op.most, "reverse": True, "label": sweep.primals.label(op)}
-    results = b.close_loop(count, ir.TRUE, inits, scope.finish([ir.TRUE, *yields]), **fields)
+    results = b.close_loop(count, ir.TRUE, inits, body, **fields)
     for x, ct in zip([*(carry.init for carry in carries), *inner], results, strict=True):
         sweep.give(cts, x, ct)
+
+
+def _is_parallel(sweep: Sweep, op: ir.Loop, body: ir.Block) -> bool:
+    """Whether the reversed iterations need no tape, and only add to arrays that they do not read."""
+    own = {alloc.buffer for alloc in body.find(ir.Alloc)}
+    read = {x for inner in body.walk() for x in inner.reads} - own
+    writers = [inner for inner in body.walk() if not own.issuperset(inner.writes)]
+    return (
+        not body.has(ir.Pop)
+        and all(sweep.nesting.sees(op, x) for x in read)
+        and all(isinstance(x, ir.Store) and x.combine == "add" and x.buffer not in read for x in writers)
+    )
 
 
 def _shortened(b: ir.Builder, x: ir.Value, carried: Collection[ir.Value]) -> ir.Value:

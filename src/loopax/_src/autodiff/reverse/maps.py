@@ -42,7 +42,7 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
             lambda i: ir.Rewriter(b, outer).block(body, sole or i),
             reductions,
             bound=most,
-            width=ir.reductions.width_for(most) if reductions else None,
+            width=_width(most, len(reductions)),
             origin=None if sole else op.origin,
         )
     is_outermost = all(x.most == 1 for x in sweep.nesting.repeats(op) if isinstance(x, ir.Map))
@@ -51,3 +51,8 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
         inner, stencils.emit(b, scope.finish(totals), top if is_outermost else None), strict=True
     ):
         sweep.give(cts, x, ct)
+
+
+def _width(most: int | None, sums: int) -> int | None:
+    """Many sums keep the adders busy by themselves, and their partial sums must fit in registers."""
+    return min(ir.reductions.width_for(most), 32 if sums <= 4 else 16 if sums <= 10 else 8) if sums else None

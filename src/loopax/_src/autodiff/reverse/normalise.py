@@ -8,12 +8,13 @@ from loopax._src import ir
 from loopax._src.autodiff.reverse import matrices
 from loopax._src.autodiff.reverse.filters import unroll_filters
 from loopax._src.autodiff.reverse.linearity import Parts
+from loopax._src.autodiff.reverse.updates import as_updates
 
 
 def normalise(program: ir.Program, flipped: Collection[ir.Value]) -> Parts:
     parts = Parts(program, flipped)
     parts.check()
-    parts = unroll_filters(parts)
+    parts = as_updates(unroll_filters(parts))
     rewriter = _Normalise(parts)
     return parts.of(rewriter.run(parts.program)) if rewriter.chosen or rewriter.hoisted else parts
 
@@ -40,12 +41,19 @@ class _Normalise(ir.Rewriter):
         return factor.buffer not in self.parts.linear and not self.nesting.is_settled(factor.buffer, op)
 
     def _find_invariants(self, op: ir.Repeat) -> None:
-        """A linear load of one element in every iteration moves before the loop.
+        """A load of one unchanging element in every iteration moves before the loop.
 
-        Its cotangent is then summed in a register, and reaches memory and the other lanes once, at the end.
-        Only the backward sweep uses its index, so the checks that it passes over have been made by then.
+        If it is linear, its cotangent is then summed in a register, and reaches memory and the other lanes
+        once. Only the backward sweep uses its index, so the checks that it passes over have been made by
+        then. Any other moves only if it would be saved in each iteration, and passes over no check.
         """
-        loads = [x for x in op.body.ops if isinstance(x, ir.Load) and x.buffer in self.parts.linear]
+        loads, is_checked = [], False
+        for x in op.body.ops:
+            is_checked = is_checked or any(isinstance(inner, ir.Check) for inner in (x, *x.inner()))
+            if isinstance(x, ir.Load) and (
+                x.buffer in self.parts.linear or not (is_checked or self.nesting.is_settled(x.buffer, x))
+            ):
+                loads.append(x)
         if not loads or op.most == 1:
             return
         fixed: dict[ir.Value, ir.Op] = {}
@@ -56,8 +64,12 @@ class _Normalise(ir.Rewriter):
         for inner in op.body.ops:
             if isinstance(inner, ir.Apply) and inner.kind != "assume" and all(map(is_fixed, inner.args)):
                 fixed[inner.result] = inner
-        written = {buffer for inner in op.inner() for buffer in inner.writes}
-        if loads := [x for x in loads if x.buffer not in written and all(map(is_fixed, x.operands))]:
+
+        def is_unchanged(x: ir.Load) -> bool:
+            writers = (inner for inner in op.inner() if x.buffer in inner.writes)
+            return all(self.nesting.are_apart(x, inner, self.nesting.home(op)) for inner in writers)
+
+        if loads := [x for x in loads if all(map(is_fixed, x.operands)) and is_unchanged(x)]:
             self.hoisted[op] = [*fixed.values(), *loads]
             self.moved.update(self.hoisted[op])
 

@@ -7,15 +7,17 @@ are three ways to have them, of which the cheapest is taken:
 - The window of the array that it reads is copied beforehand, and the map reads the copy.
 - If either would cost far more than the map's own work, it becomes a loop, whose loads are taped.
 
+Maps that read the same part of an array, before it changes, share one window.
+
 The result of a long inner reduction is stored in the first way too, so that it is computed once.
 """
 
 import dataclasses
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from loopax._src import ir
 from loopax._src.autodiff.reverse.linearity import Parts
@@ -42,10 +44,25 @@ class _Window(NamedTuple):
     readers: list[ir.Op]
 
 
+class _Need(NamedTuple):
+    """Reads of one array by one map."""
+
+    buffer: ir.Value
+    readers: list[ir.Op]
+    rows: list[ir.affine.Row | None]
+    each: float  # elements, if each value is stored
+    is_early: bool  # the map has not changed what they read, so a window will do
+
+    @property
+    def size(self) -> float:
+        return min(self.each, _window([self]).size if self.is_early else math.inf)
+
+
 @dataclasses.dataclass
 class _Plan:
     values: list[ir.Value]
-    windows: list[_Window]
+    needs: list[_Need] = dataclasses.field(default_factory=list)
+    windows: list[_Window] = dataclasses.field(default_factory=list)
 
 
 def save_for_maps(parts: Parts) -> tuple[Parts, Saves]:
@@ -56,10 +73,34 @@ def save_for_maps(parts: Parts) -> tuple[Parts, Saves]:
         if not serial:
             break
         parts = parts.of(_as_loops(parts, serial))
-    rewriter = _Save(
-        parts, {op: plan for op, plan in plans.items() if plan and (plan.values or plan.windows)}
-    )
+    chosen = {op: plan for op, plan in plans.items() if plan and (plan.values or plan.needs)}
+    for block in {parts.nesting.homes[op] for op in chosen}:
+        _meet_needs(block, chosen)
+    rewriter = _Save(parts, chosen)
     return parts.of(rewriter.run(parts.program)) if rewriter.plans else parts, rewriter.saves
+
+
+def _meet_needs(block: ir.Block, plans: Mapping[Any, _Plan]) -> None:
+    """Chooses between values and windows for the maps of `block`."""
+    writes: Counter[ir.Value] = Counter()
+    alike: defaultdict[object, list[tuple[_Plan, _Need]]] = defaultdict(list)
+    for op in block.ops:
+        plan = plans.get(op) or _Plan([])
+        for need in plan.needs:
+            base = need.rows[0] and need.rows[0].base
+            key = (need.buffer, writes[need.buffer], base) if need.is_early else object()
+            alike[key].append((plan, need))
+        writes.update(x for inner in (op, *op.inner()) for x in inner.writes)
+    for group in alike.values():
+        needs = [need for _, need in group]
+        if len(group) > 1 and (window := _window(needs)).size < sum(need.size for need in needs):
+            group[0][0].windows.append(window)
+            continue
+        for plan, need in group:
+            if need.size == need.each:
+                plan.values += (x for op in need.readers for x in op.results)
+            else:
+                plan.windows.append(_window([need]))
 
 
 def _as_loops(parts: Parts, chosen: set[ir.Map]) -> ir.Program:
@@ -122,26 +163,24 @@ class _Planner:
         readers = [(x, op) for op in inner for x in dict.fromkeys(op.reads) if self._changes(x)]
         results = [x for op in inner if self._is_long(op) for x in op.results if x not in self.parts.linear]
         if not readers and not results:
-            return _Plan([], [])
+            return _Plan([])
         needed = self._needed(inner, results)
-        plan, groups = _Plan([x for x in results if x in needed], []), defaultdict(list)
-        inside, counts = ir.homes(self.op.body), ir.affine.counts_of(ir.Block((), (self.op,), ()))
+        plan, groups = _Plan([x for x in results if x in needed]), defaultdict(list)
+        inside = ir.homes(self.op.body)
         for buffer, op in readers:
             if op in needed and not isinstance(op, ir.Custom):
                 indices = [op.index] if isinstance(op, ir.Load) else []
-                row = ir.affine.row_of(indices, buffer, inside, counts)  # no counter is set apart
-                groups[buffer, self._precedes_writes(op, buffer), row and row.base].append((op, row))
-        for (buffer, is_early, _), members in groups.items():
+                row = ir.affine.row_of(
+                    indices, buffer, inside, self.nesting.counts
+                )  # no counter is set apart
+                moves = any(ir.linear_form(index)[self.op.counter] for index in indices)
+                groups[buffer, self._precedes_writes(op, buffer), row and row.base, moves].append((op, row))
+        for (buffer, is_early, *_), members in groups.items():
             ops = [op for op, _ in members]
-            window = _window(buffer, ops, [row for _, row in members])
             each = sum(_capacity(self._repeats(op)) if isinstance(op, ir.Load) else math.inf for op in ops)
-            size = min(each, window.size if is_early else math.inf)
-            if size > self._affordable(buffer, ops):
+            plan.needs.append(need := _Need(buffer, ops, [row for _, row in members], each, is_early))
+            if need.size > self._affordable(buffer, ops):
                 return None
-            if size == each:
-                plan.values += (x for op in ops for x in op.results)
-            else:
-                plan.windows.append(window)
         return plan
 
     def _affordable(self, buffer: ir.Value, readers: Sequence[ir.Op]) -> float:
@@ -173,11 +212,14 @@ class _Planner:
         loops = [op for op in self._repeats(reader) if isinstance(op, ir.Loop)]
         last = [reader, *loops[-1].inner()][-1] if loops else reader
         writers = (op for op in self.op.inner() if buffer in op.writes)
-        return all(self.nesting.order[op] > self.nesting.order[last] for op in writers)
+        earlier = (op for op in writers if self.nesting.order[op] <= self.nesting.order[last])
+        return all(self.nesting.are_apart(reader, op, self.op.body) for op in earlier)
 
 
-def _window(buffer: ir.Value, readers: list[ir.Op], rows: Sequence[ir.affine.Row | None]) -> _Window:
-    if known := list(filter(None, rows)):
+def _window(needs: Sequence[_Need]) -> _Window:
+    """Their rows have one base, or are all unknown."""
+    buffer, readers = needs[0].buffer, [op for need in needs for op in need.readers]
+    if known := [row for need in needs for row in need.rows if row]:
         start = min(row.start for row in known)
         if (size := max(row.start + row.size for row in known) - start) < buffer.buffer.size:
             return _Window(buffer, [(None, start), *known[0].base], size, readers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from loopax._src.autodiff.reverse import linearity
 from loopax._src.autodiff.reverse.primals import Primals
 from loopax._src.autodiff.reverse.saving import Saves
 from loopax._src.base.dtypes import sum_type
+
+_MOST_COMPARED = 4
 
 Cotangents = dict[ir.Value, ir.Value]
 """Those of 16-bit values have 32 bits, as do the adjoints of 16-bit arrays."""
@@ -75,4 +78,8 @@ class Sweep:
         if buffer.buffer.kind != "local":
             return False
         repeats = self.nesting.repeats(op, self.nesting.home(buffer))
-        return self.nesting.first_writes[buffer] is not op or any(isinstance(x, ir.Loop) for x in repeats)
+        earlier = itertools.takewhile(lambda other: other is not op, self.nesting.writers[buffer])
+        return any(isinstance(x, ir.Loop) for x in repeats) or not all(
+            k < _MOST_COMPARED and self.nesting.are_apart(op, other, self.nesting.home(buffer))
+            for k, other in enumerate(earlier)
+        )

@@ -1,0 +1,146 @@
+"""Lets the launch of a derivative give the value too, so that the function runs once.
+
+Note [Merged launches]. The jvp rule binds the value and its derivative apart, since JAX must be free to put
+them in different programs. They meet again when they are lowered. The value comes first. Its results pass
+through ops that do nothing, and an unused tuple of its operands and those results marks it. The derivative
+finds that mark among the users of its own operands. Unless it needs the value, it computes that too, and
+takes over as the source of those ops. XLA then drops the first launch, as nothing uses it.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir as mlir_ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from loopax._src import ir
+from loopax._src.primitive.launch import Launch, Port, jvp_program
+
+_MARK = "loopax.value"
+
+
+class _Site(NamedTuple):
+    """A launch, with JAX's type of each port."""
+
+    launch: Launch
+    types: dict[Port, Any]
+
+
+_marked: weakref.WeakKeyDictionary[Any, list[_Site]] = weakref.WeakKeyDictionary()
+"""For each module that is being lowered. A mark holds its position here."""
+
+
+def lower(rule: Callable[..., Sequence[Any]], ctx: Any, *operands: Any, launch: Launch) -> Sequence[Any]:
+    """`rule` lowers one launch."""
+    context, plain = ctx.module_context.axis_context, dataclasses.replace(launch, is_differentiated=False)
+    if not (isinstance(context, mlir.ShardingContext) and context.num_devices == 1):
+        return rule(ctx, *operands, launch=plain)
+    sites, given = _marked.setdefault(ctx.module_context.module, []), _by_port(launch.operands, operands)
+    types = _by_port([*launch.operands, *launch.results], [*ctx.avals_in, *ctx.avals_out])
+    for mark in _marks(operands):
+        value = sites[mlir_ir.IntegerAttr(mark.attributes[_MARK]).value]
+        marked = _by_port([*value.launch.operands, *value.launch.results], list(mark.operands))
+        outlets = [marked[port] for port in value.launch.results]
+        if not _can_merge(value.launch, marked, launch, given):
+            continue
+        if (users := _dependents(outlets, set(operands))) is None:
+            continue
+        merged, ports = _merged(value.launch, launch)
+        given = {ports[port]: marked[port] for port in value.launch.operands} | given
+        types = {ports[port]: type_ for port, type_ in value.types.items()} | types
+        users.remove(mark)
+        mark.erase()
+        both = ctx.replace(
+            avals_in=[types[port] for port in merged.operands],
+            avals_out=[types[port] for port in merged.results],
+        )
+        found = _by_port(merged.results, lower(rule, both, *map(given.get, merged.operands), launch=merged))
+        for port, outlet in zip(value.launch.results, outlets, strict=True):
+            outlet.owner.operands[0] = found[ports[port]]
+        _move_here(users)
+        return [found[port] for port in launch.results]
+    results = rule(ctx, *operands, launch=plain)
+    if launch.is_differentiated:
+        results = [stablehlo.convert(x.type, x) for x in results]
+        position = mlir_ir.IntegerAttr.get(mlir_ir.IntegerType.get_signless(32), len(sites))
+        stablehlo.TupleOp([*operands, *results]).attributes[_MARK] = position
+        sites.append(_Site(launch, types))
+    return results
+
+
+def _by_port(ports: Sequence[Port], values: Sequence[Any]) -> dict[Port, Any]:
+    return dict(zip(ports, values, strict=True))
+
+
+def _can_merge(value: Launch, marked: dict[Port, Any], derivative: Launch, given: dict[Port, Any]) -> bool:
+    """A parameter means the same in every program that is derived from its own."""
+    params, has_port = set(derivative.program.params), {port.param for port in derivative.ports}
+    inputs = [port for port in value.operands if not port.flipped]
+    return (
+        value.sizes == derivative.sizes
+        and all(port.param in params for port in value.ports)
+        and all(port in given and _is_same(marked[port], given[port]) for port in inputs)
+        and all(any(_is_same(marked[port], x) for x in given.values()) for port in value.operands)
+        and not any(port.param in has_port for port in value.results if not port.flipped)
+        # A gradient takes one more tangent, which a custom rule may refuse.
+        and not (value.is_transposed and derivative.program.body.has(ir.Custom))
+    )
+
+
+def _merged(value: Launch, derivative: Launch) -> tuple[Launch, dict[Port, Port]]:
+    """One launch for both, and the port that it has for each of the value's."""
+    program, twins = derivative.program, dict[ir.Value, ir.Value]()
+    if flipped := tuple(port.param for port in value.ports if port.flipped):
+        # The program is linear in these, so their tangents are a second copy of that part of it.
+        program, twins = jvp_program(program, flipped)
+    ports = {port: port._replace(param=twins[port.param]) if port.flipped else port for port in value.ports}
+    order = {param: position for position, param in enumerate(program.params)}
+    both = sorted({*derivative.ports, *ports.values()}, key=lambda port: order[port.param])
+    return dataclasses.replace(derivative, program=program, ports=tuple(both)), ports
+
+
+def _is_same(x: Any, y: Any) -> bool:
+    """JAX makes a new constant for each use of a literal."""
+
+    if all(isinstance(z.owner, stablehlo.ConstantOp) for z in (x, y)):
+        return x.owner.value == y.owner.value
+    return x == y
+
+
+def _marks(operands: Sequence[Any]) -> list[Any]:
+    block = mlir_ir.InsertionPoint.current.block
+    users = dict.fromkeys(use.owner.operation for x in operands for use in x.uses)
+    return [op for op in users if _MARK in op.attributes and op.block == block]
+
+
+def _users(x: Any, block: Any) -> Iterator[Any]:
+    """The ops of `block` that use `x`, perhaps in a region."""
+    for use in x.uses:
+        op = use.owner.operation
+        while op.block != block:
+            op = op.parent
+        yield op
+
+
+def _dependents(outlets: Sequence[Any], needed: set[Any]) -> list[Any] | None:
+    """In order, the ops that make `outlets` or depend on them, unless one makes a `needed` value."""
+    block = mlir_ir.InsertionPoint.current.block
+    found = {x.owner.operation for x in outlets}
+    pending = list(outlets)
+    while pending:
+        if (x := pending.pop()) in needed:
+            return None
+        for op in set(_users(x, block)) - found:
+            pending += op.results
+            found.add(op)
+    return [op.operation for op in block.operations if op.operation in found]
+
+
+def _move_here(ops: Sequence[Any]) -> None:
+    here = stablehlo.TupleOp([]).operation
+    for op in ops:
+        op.move_before(here)
+    here.erase()
