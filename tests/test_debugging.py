@@ -1,4 +1,4 @@
-"""Tracebacks, names in jaxprs and profiles, `print`, and how `inspect` reads."""
+"""Tracebacks, names in jaxprs and profiles, and how `inspect` reads."""
 
 import inspect
 import re
@@ -30,12 +30,6 @@ def calls_clear(x):
 def lookup(table, i):
     assert i < 100, "<b>&"
     return table[i] ** 2
-
-
-@loopax.kernel
-def chatty(x):
-    print("x is", x)
-    return x
 
 
 def lookups(table):
@@ -92,13 +86,6 @@ def test_launches_carry_the_name_in_hlo_and_profiles(tmp_path):
     (path,) = tmp_path.rglob("*.xplane.pb")
     lines = (line for plane in jax.profiler.ProfileData.from_file(str(path)).planes for line in plane.lines)
     assert any("lookup_transposed" in event.name for line in lines for event in line.events)
-
-
-def test_print_points_to_py_func_where_it_works(capsys):
-    with pytest.raises(loopax.KernelError, match=r"Fix: .*py_func"):
-        chatty(1.5)
-    assert chatty.py_func(1.5) == 1.5
-    assert capsys.readouterr().out == "x is 1.5\n"
 
 
 def test_inspect_shows_a_summary_and_source_lines_in_a_terminal():

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 import loopax
 
@@ -214,8 +215,8 @@ def test_a_helper_that_jax_cannot_trace_is_inlined():
     np.testing.assert_allclose(k(X), k.py_func(np.array(X)), rtol=1e-6)
 
 
-def prints(x):
-    jax.debug.print("{}", x)
+def calls_back(x):
+    io_callback(print, None, x)
     return x
 
 
@@ -229,7 +230,7 @@ def spectrum(x):
         (lambda x: jax.jit(branches)(x), "`branches` .* branches", "loopax.kernel"),
         (lambda x: jax.jit(writes)(x.copy()), "`writes`", "loopax.kernel"),
         (lambda x: jax.jit(calls_numpy)(x), "`calls_numpy` .* NumPy", "jax.numpy"),
-        (lambda x: prints(x), "has a side effect", "outside"),
+        (lambda x: calls_back(x), "has a side effect", "outside"),
         (lambda x: spectrum(x), "`fft` uses the primitive `fft`", "outside the kernel"),
         (lambda x: jnp.zeros(int(x[0])), "`zeros`", "jit|static"),
         (lambda x: x[: int(x[0])], "length of this result", "fixed length"),

@@ -27,7 +27,7 @@ REFUSED = {
         "dtype",
     ),
     "class": ("class A:  #!\n  pass", "Class"),
-    "print": ("print(n)  #!\nreturn x", "py_func"),
+    "breakpoint": ("breakpoint()  #!\nreturn x", "py_func"),
     "unknown name": ("return missing  #!", "missing"),
     "unknown attribute": ("return x.missing  #!", "missing"),
     "foreign call": ("return np.random.normal() * x  #!", "normal"),

@@ -15,14 +15,15 @@ BUFFER_BYTES = 16
 PLAN = ll.LiteralStructType([I64, I64, I64])
 UNITS, COST, SCRATCH_BYTES = range(3)
 
-# The fields after FORK are the runtime's own.
-WORKER = ll.LiteralStructType([PTR, PTR, I64, ll.ArrayType(I8, MESSAGE_BYTES), PTR, PTR, I64])
-SCRATCH, TAPE, TAPE_BYTES, MESSAGE, FORK = range(5)
+# The fields after STOP are the runtime's own. No stored code uses PRINT.
+WORKER = ll.LiteralStructType([PTR, PTR, I64, ll.ArrayType(I8, MESSAGE_BYTES), PTR, PTR, PTR, PTR, I64])
+SCRATCH, TAPE, TAPE_BYTES, MESSAGE, FORK, STOP, PRINT = range(7)
 MESSAGE_OFFSET = 24
 
 TASK_TYPE = ll.FunctionType(I32, [PTR, I64, I64, PTR])  # context, begin, end, worker
 # worker, task, context, count, cost_ns, scratch_bytes
 FORK_TYPE = ll.FunctionType(I32, [PTR, PTR, PTR, I64, I64, I64])
+PRINT_TYPE = ll.FunctionType(I32, [I64, PTR, I64])  # the number of the op, its data, their size
 
 PLAN_NAME = "loopax_plan"
 PLAN_TYPE = ll.FunctionType(VOID, [PTR, PTR])  # buffers, plan

@@ -7,6 +7,7 @@ updates an input in place cannot be repeated, so it runs carefully at once.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -75,6 +76,22 @@ class HostBody(Body):
             self._fork(op, count)
             return []
         return self._iterate(op, I64(0), count)
+
+    def _print(self, op: ir.Print) -> None:
+        b, offsets = self.b, [0, *itertools.accumulate(x.dtype.itemsize for x in op.values)]
+        data = llvm.stack(b, ll.ArrayType(I8, offsets[-1]))
+        for x, offset in zip(op.values, offsets, strict=False):
+            b.store(
+                scalar.to_memory(b, self._get(x), x.dtype), llvm.offset(b, data, I8, I64(offset)), align=1
+            )
+        send = b.load(abi.field_of(b, self.host.worker, abi.PRINT), typ=ll.PointerType(abi.PRINT_TYPE))
+        status = b.call(send, [I64(self._prints.index(op)), data, I64(offsets[-1])])
+        with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
+            b.ret(I32(1))
+
+    @functools.cached_property
+    def _prints(self) -> list[ir.Print]:
+        return list(self.schedule.program.body.find(ir.Print))
 
     # Lanes
 

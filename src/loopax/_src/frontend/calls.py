@@ -1,6 +1,7 @@
 """Calls: kernels are inlined, known functions come from the library, and the rest is traced by JAX."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -16,7 +17,7 @@ from loopax._src.frontend import expressions, flow, library, numba_types, statem
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
 from loopax._src.frontend.frame import Closure, Deferred, Frame
-from loopax._src.frontend.source import Inlined, assigned_names, nonlocal_names, source_of
+from loopax._src.frontend.source import Inlined, assigned_names, may_print, nonlocal_names, source_of
 from loopax._src.frontend.values import Dynamic, Unreachable, Unset
 
 _LIBRARIES = ("jax", "loopax", "numba", "numpy", "scipy", "dataclasses", "collections")
@@ -63,6 +64,8 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return _call_from_source(cx, written[0], None, written[1], keywords)
     if (helper := _undecorated(callee)) is None:
         return library.call(cx, callee, args, keywords)
+    if may_print(helper) and _can_inline(cx, helper, args, keywords):  # JAX would print its tracers, once
+        return _call_from_source(cx, helper, None, args, keywords)
     try:
         result = library.call(cx, callee, args, keywords)
     except KernelError as error:
@@ -92,6 +95,15 @@ def _undecorated(callee: Any) -> Any:
         return None
     package = function.__globals__.get("__name__", "").partition(".")[0]
     return None if package in _LIBRARIES else callee
+
+
+def _can_inline(cx: Context, helper: Any, args: Sequence[Any], keywords: dict[str, Any]) -> bool:
+    try:
+        with cx.b.inside(), contextlib.suppress(Unreachable):  # thrown away
+            _call_from_source(cx, helper, None, args, keywords)
+    except KernelError:
+        return False
+    return True
 
 
 def _restore_sharing(

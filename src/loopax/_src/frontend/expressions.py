@@ -3,6 +3,7 @@
 import ast
 import enum
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from loopax._src.frontend import (
     operators,
     records,
     statements,
+    traced,
     updates,
 )
 from loopax._src.frontend.context import run_static
@@ -75,8 +77,7 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
         if type(node) not in _RULES:
             raise statements.unsupported(node, _INSTEAD)
         value = _RULES[type(node)](f, node)
-        if isinstance(value, Unset) and used:
-            raise KernelError(f"The result {value.problem}", value.fix, value.location)
+        value = _usable(value) if used else value
         if isinstance(value, Opaque) and value.scope is None:
             value.scope = cx.b.scope
         if type(value) is list and (name := lists.sites(f.definition).get(node)):
@@ -85,6 +86,12 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
         if isinstance(value, Array) and value.access != Access.MUTABLE:
             _note_origin(f, node, value.storage)
         return value
+
+
+def _usable(value: Any) -> Any:
+    if isinstance(value, Unset):
+        raise KernelError(f"The result {value.problem}", value.fix, value.location)
+    return value
 
 
 def _note_origin(f: Frame, node: ast.expr, storage: Storage) -> None:
@@ -282,12 +289,12 @@ def _unary(f: Frame, node: ast.UnaryOp) -> Any:
     return _bool(condition(f, node)) if isinstance(node.op, ast.Not) else _arithmetic(f, node)
 
 
-def _items(f: Frame, nodes: Sequence[ast.expr]) -> Iterator[Any]:
+def _items(f: Frame, nodes: Sequence[ast.expr], value_of: Callable[..., Any] = evaluate) -> Iterator[Any]:
     for node in nodes:
         if isinstance(node, ast.Starred):
             yield from iteration.unroll(f.cx, evaluate(f, node.value))
         else:
-            yield evaluate(f, node)
+            yield value_of(f, node)
 
 
 def _entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[Any, Any]:
@@ -308,11 +315,15 @@ def _dict(f: Frame, node: ast.Dict) -> dict[Any, Any]:
     return _entries(f, [evaluate(f, key) if key else ... for key in node.keys], node.values)
 
 
-def _call(f: Frame, node: ast.Call) -> Any:
-    callee, args = evaluate(f, node.func), list(_items(f, node.args))
+def _call(f: Frame, node: ast.Call, is_printed: bool = False) -> Any:
+    callee = evaluate(f, node.func)
+    makes_text = is_printed and _makes_text(callee)
+    args = list(_items(f, node.args, _text if makes_text or callee is print else evaluate))
     keywords = _entries(
         f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords]
     )
+    if makes_text:
+        return traced.Text(lambda args, keywords: callee(*args, **keywords), (args, keywords))
     return calls.call(f.cx, callee, args, keywords)
 
 
@@ -396,18 +407,47 @@ def text_parts(f: Frame, node: ast.expr) -> list[Any]:
     value = evaluate(f, node.value)
     if not is_static(value):
         return [value if isinstance(value, Num) else describe(value)]
-    convert: Callable[[Any], Any] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(
-        node.conversion, lambda x: x
-    )
-    return [run_static(format, convert(value), evaluate(f, node.format_spec) if node.format_spec else "")]
+    return [
+        run_static(_field, value, node.conversion, evaluate(f, node.format_spec) if node.format_spec else "")
+    ]
+
+
+def _field(value: Any, conversion: int, spec: str) -> str:
+    """One field of an f-string."""
+    converters: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+    return format(converters[conversion](value) if conversion in converters else value, spec)
+
+
+def _makes_text(callee: Any) -> bool:
+    is_method = isinstance(getattr(callee, "__self__", None), str) and callee.__name__ == "format"
+    return is_method or any(callee is function for function in (str, repr, format))
+
+
+def _text(f: Frame, node: ast.expr) -> Any:
+    """An argument of `print`. The ways to make a string wait until it is printed, and so take any value."""
+    with f.at(node):
+        match node:
+            case ast.JoinedStr():
+                return traced.Text(lambda *parts: "".join(parts), [_text(f, part) for part in node.values])
+            case ast.FormattedValue():
+                value, spec = _text(f, node.value), _text(f, node.format_spec) if node.format_spec else ""
+                return traced.Text(_field, (value, node.conversion, spec))
+            case ast.BinOp():
+                sides = [_text(f, node.left), _text(f, node.right)]
+                if any(isinstance(x, str | traced.Text) for x in sides):
+                    return traced.Text(getattr(operator, BINARY[type(node.op)]), sides)
+                return f.cx.lift(_operate(f, node, sides))
+            case ast.Call():
+                return f.cx.lift(_usable(_call(f, node, is_printed=True)))
+    return evaluate(f, node)
 
 
 def _string(f: Frame, node: ast.JoinedStr) -> str:
     parts = text_parts(f, node)
     if not is_static(parts):
         raise KernelError(
-            "A string can hold a run-time value only in the message of `assert` or `raise`.",
-            "To print values, run the plain function: kernel.py_func(...).",
+            "A string can hold a run-time value only where it is given to `print`, `assert` or `raise`.",
+            "Write the string there, or keep the values in variables until then.",
         )
     return "".join(parts)
 

@@ -77,7 +77,7 @@ def trace(
             hints.read_only |= unwritten
             raise Retrace
         refs.check_one_item(cx, extents)
-        if not (leaves or cx.refs or hints.read_only):
+        if not (leaves or cx.refs or hints.read_only or cx.b.scope.finish().has(ir.Print)):
             raise KernelError(
                 "This kernel returns nothing.",
                 "Return its results, or pass `jax.new_ref(x)` for an argument that it should write to.",

@@ -197,6 +197,21 @@ class Check(Op):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Print(Op):
+    """Sends the bytes of its values to Python. Then `show`, if it has one, takes all that have been sent.
+
+    See Note [Printing] in primitive/printing.py.
+    """
+
+    values: tuple[Value, ...]
+    show: Callable[[bytes], None] | None = None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.values
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class If(Op):
     """Its `outputs` are what the chosen block yields."""
 

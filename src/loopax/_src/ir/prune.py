@@ -12,13 +12,13 @@ from loopax._src.ir.uses import Graph
 
 
 def prune(program: Program, kept: Iterable[Value] = ()) -> Program:
-    """Keeps the checks, the writes to outputs and to `kept` buffers, and what they need.
+    """Keeps the checks, the prints, the writes to outputs and to `kept` buffers, and what they need.
 
     Every loop is taken to end.
     """
     needs = dependences(program.body)
     roots = [contents(param) for param in program.params if param.buffer.kind == "out"]
-    roots += (*map(contents, kept), *program.body.find(ops.Check))
+    roots += (*map(contents, kept), *program.body.find(ops.Check, ops.Print))
     return _Prune(needs.reach(roots)).run(program)
 
 

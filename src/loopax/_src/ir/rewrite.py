@@ -72,7 +72,7 @@ class Rewriter:
             case ops.Transfer():
                 local, buffer, start = self.values(op.operands)
                 b.emit(dataclasses.replace(op, local=local, buffer=buffer, start=start))
-            case ops.Push():
+            case ops.Push() | ops.Print():
                 b.emit(dataclasses.replace(op, values=tuple(self.values(op.values))))
             case ops.Pop():
                 return b.emit(dataclasses.replace(op, values=tuple(Value(x.type) for x in op.values)))

@@ -70,6 +70,8 @@ def _suits(op: Op, stage: Stage) -> bool:
     first, last = _STAGES.get(type(op), (min(Stage), max(Stage)))
     if stage > Stage.TRACED and op.regions and any(result.is_buffer for result in op.results):
         return False
+    if isinstance(op, ops.Map) and stage > Stage.TRACED and op.body.has(ops.Print):
+        return False
     if isinstance(op, ops.Map):  # its iterations cannot share a tape
         return _is_balanced(op.body) and (stage < Stage.SCHEDULED or _is_spread(op))
     return first <= stage <= last

@@ -1,7 +1,15 @@
 """IR to IR: what makes a traced program simple, and what fits it to a launch."""
 
 from loopax._src.lower.failures import flag_layout
-from loopax._src.lower.pipeline import Target, before_stages, prepare, schedule, schedule_stage
+from loopax._src.lower.pipeline import (
+    Target,
+    before_stages,
+    prepare,
+    schedule,
+    schedule_in_order,
+    schedule_stage,
+)
+from loopax._src.lower.prints import without_prints
 from loopax._src.lower.registers import promote
 from loopax._src.lower.stores import skip_zeroing_locals
 
@@ -12,6 +20,8 @@ __all__ = [
     "prepare",
     "promote",
     "schedule",
+    "schedule_in_order",
     "schedule_stage",
     "skip_zeroing_locals",
+    "without_prints",
 ]

@@ -22,6 +22,7 @@ from loopax._src.lower.nests import reshape_nests
 from loopax._src.lower.options import Options
 from loopax._src.lower.owners import map_owned
 from loopax._src.lower.parallel import find_maps, version_loops
+from loopax._src.lower.prints import order_prints
 from loopax._src.lower.ranges import remove_checks
 from loopax._src.lower.references import resolve_references
 from loopax._src.lower.registers import promote, unroll
@@ -51,7 +52,7 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     origins = dict.fromkeys(op.origin for op in program.body.find(ir.Loop) if op.origin)
     program = dataclasses.replace(program, origins=tuple(origins))
     sums = functools.partial(forward_sums, summed=summed)
-    program = _run(program, Stage.TRACED, ir.prune, sums)
+    program = _run(program, Stage.TRACED, ir.prune, order_prints, sums)
     program = _run(program, Stage.PREPARED, resolve_references, unroll, promote)
     program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), find_maps)
     program = _run(program, Stage.PREPARED, remove_checks, ir.prune)
@@ -116,6 +117,13 @@ def schedule(
         return gpu.transpose_rows(gpu.place_sums(plan, known), known)
     plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
+
+
+def schedule_in_order(
+    program: ir.Program, layouts: Sequence[ir.Layout], sizes: tuple[int, ...]
+) -> ir.Schedule:
+    """With no lanes and no forks, so that all runs once and in Python's order. A unit is one item."""
+    return _Site(program, layouts, sizes, sizes, True, Target(gpu=False), spreads_maps=False).place(None, 1)
 
 
 def _simplified(program: ir.Program) -> ir.Program:

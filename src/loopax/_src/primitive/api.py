@@ -16,7 +16,7 @@ import jax
 from loopax._src import frontend, ir, lower
 from loopax._src.base import compat
 from loopax._src.base.errors import KernelError, Location
-from loopax._src.primitive import statics
+from loopax._src.primitive import printing, statics
 from loopax._src.primitive.grids import Grid
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
@@ -155,7 +155,10 @@ def _launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None) -> A
         for param, shape in zip(program.params, shapes, strict=True)
     )
     launch = Launch(lower.prepare(program, summed), ports, program.extents, on_error, tape_bytes)
-    return traced.result(bind(launch, traced.operands) if launch.results else [])
+    operands = traced.operands
+    if launch.program.body.has(ir.Print):
+        launch, operands = printing.print_first(launch, operands)
+    return traced.result(bind(launch, operands) if launch.results else [])
 
 
 @overload

@@ -100,7 +100,7 @@ class Launch:
 
 @functools.lru_cache(maxsize=128)
 def _prepare_rule(program: ir.Program) -> ir.Program:
-    return lower.prepare(program, ())
+    return lower.prepare(lower.without_prints(program), ())
 
 
 jvp_program = functools.lru_cache(maxsize=128)(functools.partial(autodiff.jvp, prepare=_prepare_rule))

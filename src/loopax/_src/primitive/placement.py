@@ -37,23 +37,26 @@ def refuse_partial_sums(what: str, types: Sequence[Any]) -> None:
 
 def result_types(launch: Launch, operands: Sequence[Any]) -> list[jax.core.ShapedArray]:
     """An axis of `vmap` is sharded as in the operands. Items, grids and sums are whole on every device."""
-    mesh = mesh_of(operands)
     names: dict[int | None, Any] = {}
     for port, operand in zip(launch.operands, operands, strict=True):
         for axis, name in zip(axes_of(launch, port), operand.sharding.spec.partitions, strict=True):
             if axis is not None and name is not None:
                 names.setdefault(axis, name)
-    memory = next((x.memory_space for x in operands if x.ndim), jax.memory.Space.Device)
     return [
-        jax.core.ShapedArray(
-            launch.type_of(port).shape,
-            port.param.dtype,
-            sharding=jax.NamedSharding(mesh, jax.P(*map(names.get, axes_of(launch, port)))),
-            manual_axis_type=ManualAxisType(varying=varying_axes(operands)),
-            memory_space=memory,
-        )
+        array_type(launch.type_of(port), [names.get(axis) for axis in axes_of(launch, port)], operands)
         for port in launch.results
     ]
+
+
+def array_type(like: Any, partitions: Sequence[Any], operands: Sequence[Any]) -> jax.core.ShapedArray:
+    """For a result with the shape and dtype of `like`, which lies where the operands do."""
+    return jax.core.ShapedArray(
+        like.shape,
+        like.dtype,
+        sharding=jax.NamedSharding(mesh_of(operands), jax.P(*partitions)),
+        manual_axis_type=ManualAxisType(varying=varying_axes(operands)),
+        memory_space=next((x.memory_space for x in operands if x.ndim), jax.memory.Space.Device),
+    )
 
 
 def axes_of(launch: Launch, port: Port) -> Axes:

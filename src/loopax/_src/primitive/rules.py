@@ -50,6 +50,10 @@ def _result_types(*operands: Any, launch: Launch) -> list[jax.core.ShapedArray]:
 def _batch(
     operands: Sequence[Any], dims: Sequence[int | None], *, launch: Launch
 ) -> tuple[list[Any], list[int]]:
+    return bind(batched(launch, operands, dims), operands), [0] * len(launch.results)
+
+
+def batched(launch: Launch, operands: Sequence[Any], dims: Sequence[int | None]) -> Launch:
     size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
     new_dims = _by_param(launch.operands, dims)
 
@@ -58,8 +62,7 @@ def _batch(
         old = (dim if dim is None or new is None else dim + (dim >= new) for dim in port.layout.dims)
         return port._replace(layout=ir.Layout(port.layout.shape, (new, *old)))
 
-    batched = dataclasses.replace(launch, ports=tuple(map(mapped, launch.ports)), sizes=(size, *launch.sizes))
-    return bind(batched, operands), [0] * len(launch.results)
+    return dataclasses.replace(launch, ports=tuple(map(mapped, launch.ports)), sizes=(size, *launch.sizes))
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[list[Any], list[Any]]:

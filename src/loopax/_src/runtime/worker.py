@@ -32,6 +32,8 @@ Worker = layout(
     tape_bytes=c_int64,
     message=c_char * abi.MESSAGE_BYTES,
     fork=c_int64,
+    stop=c_int64,
+    print=c_int64,
     caller=c_int64,
     scratch_bytes=c_int64,
 )

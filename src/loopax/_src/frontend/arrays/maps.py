@@ -38,10 +38,10 @@ def elementwise(cx: Context, function: Callable[..., Element], *xs: Array) -> Ar
     cost = sum(ir.ELEMENTWISE[op.kind].cost for op in body.find(ir.Apply))
     cost += sum(_LOOP_COST for _ in body.find(ir.Repeat))
     e = Expression(at, arrays, cost, is_elementwise=True, guards=lazy.guards_of(cx, *arrays))
-    if body.has(ir.Check) and not lazy.is_small(shape):
+    if body.has(ir.Check) and not body.has(ir.Print) and not lazy.is_small(shape):
         lazy.guard(cx, shape, e)
     array = lazy.define(cx, shape, elements.dtype_of(result), e, layouts.order_of(*arrays))
-    if body.has(ir.Alloc):  # not every map may store
+    if body.has(ir.Alloc, ir.Print):  # not every map may store, and a print must run just once
         lazy.buffer_of(cx, array)
     return array
 

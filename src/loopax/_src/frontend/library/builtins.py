@@ -15,7 +15,17 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, lists, ndarrays, operators, reductions, scalars, updates
+from loopax._src.frontend import (
+    flow,
+    iteration,
+    lists,
+    ndarrays,
+    operators,
+    reductions,
+    scalars,
+    traced,
+    updates,
+)
 from loopax._src.frontend.arrays import folds
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
@@ -195,10 +205,10 @@ def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
     return run_static(isinstance, x, classes)
 
 
-def _print(cx: Context, *args: Any, **keywords: Any) -> None:
+def _breakpoint(cx: Context, *args: Any, **keywords: Any) -> None:
     raise KernelError(
-        "A compiled kernel cannot print.",
-        "Run the plain function, kernel.py_func(...), where print and pdb work.",
+        "A compiled kernel cannot stop at a breakpoint.",
+        "Print the values, or run the plain function, kernel.py_func(...), where pdb works.",
     )
 
 
@@ -226,8 +236,8 @@ FUNCTIONS: dict[Hashable, Rule] = {
     dict: lambda cx, *args, **keywords: run_static(dict, *args, **keywords),
     slice: lambda cx, *parts: run_static(slice, *parts),
     isinstance: _isinstance,
-    print: _print,
-    breakpoint: _print,
+    print: traced.print_,
+    breakpoint: _breakpoint,
     **{
         function: static_call(function)
         for function in (

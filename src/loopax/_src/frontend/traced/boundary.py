@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from loopax._src.base import dtypes, jaxprs
+from loopax._src.base import dtypes, jaxprs, side_effect
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, ndarrays, pairs, records
 from loopax._src.frontend.arrays import lazy, views
@@ -168,10 +168,10 @@ def jaxpr_of(name: str, function: Callable[..., Any], types: Sequence[Any]) -> A
         raise
     except Exception as error:
         raise _explain(name, error) from error
-    if jaxpr.effects:
+    if not all(map(side_effect.is_printing, jaxpr.effects)):
         raise KernelError(
-            f"`{name}` has a side effect, such as a print or a callback, and kernels cannot have any.",
-            "Return the value and use it outside. To print it, run the plain function, kernel.py_func(...).",
+            f"`{name}` has a side effect, such as a callback, and a kernel can only print.",
+            "Return the value and use it outside, or use jax.debug.print or jax.debug.callback.",
         )
     return jaxpr
 

@@ -138,7 +138,9 @@ def _while(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     going = test(inits)
     mapped = bool(going.shape)  # by jax.vmap: it runs until every item is done, and those that are stay put
     go = any_of(going)
-    if not mapped and (starts := _two_starts(inits)):  # see Note [A common start]
+    if not (mapped or e["cond_jaxpr"].effects) and (
+        starts := _two_starts(inits)
+    ):  # see Note [A common start]
         k, behind, ahead = starts
         if any_of(test(behind)) == ir.TRUE:
             is_behind = b.op("eq", inits[k], behind[k])

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from loopax._src import ir
-from loopax._src.base import dtypes, jaxprs, limits
+from loopax._src.base import dtypes, jaxprs, limits, side_effect
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays, pairs
 from loopax._src.frontend.arrays import elements, lazy
@@ -62,18 +62,18 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
 
 
 def _needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
-    """The equations that the results depend on, and how often each variable is used."""
+    """The equations that print or that the results depend on, and how often each variable is used."""
     uses = Counter(atom for atom in jaxpr.outvars if not isinstance(atom, Literal))
     equations = []
     for eqn in reversed(jaxpr.eqns):
-        if any(uses[var] for var in eqn.outvars):
+        if any(uses[var] for var in eqn.outvars) or any(map(side_effect.is_printing, eqn.effects)):
             equations.append(eqn)
             uses.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
     return equations[::-1], uses
 
 
 def _apply(cx: Context, e: Equation, xs: list[Array]) -> list[Array]:
-    largest = max(aval.size for aval in e.avals)
+    largest = max((aval.size for aval in e.avals), default=0)
     if not dtypes.holds(cx.index, 0, largest):
         raise unsupported(cx, f"an array of {largest:,} elements")
     for aval in e.avals:

@@ -22,7 +22,7 @@ def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     own_params = dict(zip(launch.ports, params, strict=True))
     by_port = {
         port: lazy.new(cx, own_params[port].dtype, aval.shape, zeroed=True)
-        for port, aval in zip(launch.results, e.avals, strict=True)
+        for port, aval in zip(launch.results, e.avals, strict=False)
     }
     # Items only add to the gradient of an input, so they can share one that belongs to all of them.
     direct = {port: x for port, x in by_port.items() if port.flipped and x.shape == port.layout.shape}
@@ -50,7 +50,13 @@ def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
 
     is_summed = any(port.layout.is_shared for port in launch.results)
     (loops.in_order if is_summed else loops.each)(cx, launch.sizes, run)
-    return [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=True)]
+    return [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=False)]
+
+
+def _prints(cx: Context, e: Equation, *xs: Array) -> Array:
+    """The part of a kernel that prints. Its result only makes the rest wait."""
+    _launch(cx, e, *xs)
+    return lazy.scalar(cx, ir.Const(e.dtype, 0))
 
 
 def _loses_rules(e: Equation) -> bool:
@@ -58,4 +64,4 @@ def _loses_rules(e: Equation) -> bool:
     return e["launch"].is_transposed and e["launch"].program.body.has(ir.Custom)
 
 
-RULES: dict[str, Rule] = {"loopax": custom.keeping_derivative(_launch, _loses_rules)}
+RULES: dict[str, Rule] = {"loopax": custom.keeping_derivative(_launch, _loses_rules), "loopax_print": _prints}

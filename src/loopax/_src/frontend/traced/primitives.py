@@ -14,6 +14,7 @@ from loopax._src.frontend.traced import (
     interpreter,
     kernels,
     linalg,
+    printing,
     random,
     shapes,
     totals,
@@ -42,7 +43,7 @@ def _has_own_derivative(e: Equation) -> bool:
 
 _MODULES = (
     *(elementwise, shapes, indexed, totals, windows, linalg, decompositions),
-    *(control, random, custom, kernels),
+    *(control, random, custom, kernels, printing),
 )
 
 RULES: dict[str, Rule] = interpreter.RULES

@@ -37,6 +37,8 @@ def plan(ints: Integers, loop: ir.Loop, unordered: Container[ir.Value]) -> Plan 
     """The plan, or the reason that there is none. An outer `prange` reorders the `unordered` values."""
     if not loop.is_counted or loop.count == ir.FOREVER:
         return reasons.WHILE if loop.count == ir.FOREVER else reasons.EXIT
+    if loop.body.has(ir.Print):
+        return reasons.PRINTS
     planner = _Planner(ints, loop, unordered)
     try:
         planner.plan_carries()

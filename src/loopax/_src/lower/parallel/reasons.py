@@ -8,6 +8,7 @@ from loopax._src.lower.parallel.nest import Access, Nest
 
 WHILE = "a `while` loop tests its condition after each iteration"
 EXIT = "`break` or `return` may end it early"
+PRINTS = "it prints"
 TOO_LARGE = "it is too large to analyse"
 
 

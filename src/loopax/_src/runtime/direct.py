@@ -1,0 +1,56 @@
+"""Runs code that prints, from Python and on the caller's thread. It has no results, forks or tape."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loopax._src.base import abi
+from loopax._src.runtime import machine, payload
+from loopax._src.runtime.execute import Buffer, Plan
+from loopax._src.runtime.memory import ALIGNMENT
+from loopax._src.runtime.worker import Worker
+
+_WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
+_Plan = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS)
+_Run = ctypes.CFUNCTYPE(ctypes.c_int32, _ADDRESS, _WORD, _WORD, _ADDRESS)
+_Print = ctypes.CFUNCTYPE(ctypes.c_int32, _WORD, _ADDRESS, _WORD)
+
+Show = Callable[[bytes], None]
+
+
+class Printer:
+    def __init__(self, stored: bytes, shows: Sequence[Show | None]) -> None:
+        """`shows` has an entry for each op that prints. With None, its bytes wait for the next one."""
+        contents = payload.unpack(stored)
+        object_file, _ = machine.compile_kernel(contents.bitcode, contents.optimise)
+        self._code = machine.link(object_file, (abi.PLAN_NAME, abi.RUN_NAME), {})
+        self._shows = shows
+
+    def run(self, operands: Sequence[np.ndarray], past_failures: bool) -> None:
+        """The launch itself reports a failure. Here one only ends the run, or else its own unit."""
+        arrays = [np.ascontiguousarray(x) for x in operands]
+        buffers = (Buffer * len(arrays))(*(Buffer(data=x.ctypes.data) for x in arrays))
+        plan, pending, errors = Plan(), bytearray(), list[BaseException]()
+        _Plan(self._code[abi.PLAN_NAME])(buffers, ctypes.byref(plan))
+        scratch = np.empty(plan.scratch_bytes + ALIGNMENT, np.uint8)
+
+        @_Print
+        def receive(number: int, data: int, size: int) -> int:
+            try:
+                pending.extend(ctypes.string_at(data, size))
+                if show := self._shows[number]:
+                    show(bytes(pending))
+                    pending.clear()
+            except BaseException as error:  # ctypes would swallow it
+                errors.append(error)
+            return len(errors)
+
+        worker = Worker(scratch=-(-scratch.ctypes.data // ALIGNMENT) * ALIGNMENT)
+        worker.print = ctypes.cast(receive, _ADDRESS).value
+        run, step = _Run(self._code[abi.RUN_NAME]), 1 if past_failures else max(plan.units, 1)
+        for begin in range(0, plan.units, step):
+            run(buffers, begin, begin + step, ctypes.byref(worker))
+            pending.clear()
+            if errors:
+                raise errors[0]
