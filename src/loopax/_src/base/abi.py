@@ -7,6 +7,7 @@ from llvmlite import ir as ll
 from loopax._src.base.llvm import I8, I32, I64, PTR, VOID
 
 MESSAGE_BYTES = 1024
+INTERRUPTED = "KeyboardInterrupt: Ctrl-C stopped a loopax kernel"
 
 BUFFER = ll.LiteralStructType([PTR, PTR])
 DATA, DIMS = range(2)

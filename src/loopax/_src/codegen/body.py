@@ -60,11 +60,12 @@ class Body:
         mask: Mask,
         tape: Stack | None,
         fail: Fail | None,
+        poll: Callable[[ir.Repeat], None] = lambda op: None,
     ) -> None:
         self.memory, self.b, self.schedule, self.lanes = memory, memory.b, memory.schedule, memory.lanes
         self.masks = Masks(self.b, self.lanes, memory.group.mask_bits)
         self.mask = self.entry_mask = mask and self.masks.hold(mask)
-        self.tape, self.fail = tape, fail
+        self.tape, self.fail, self.poll = tape, fail, poll
         indices = self.schedule.program.indices
         places = zip(indices, memory.coordinates[self.schedule.rank - len(indices) :], strict=True)
         self.values = {
@@ -288,6 +289,7 @@ class Body:
             )
         self.values.update(zip(body.params, [i, *params], strict=True))
         outer, self.addresses.innermost = self.addresses.innermost, op
+        self.poll(op)
         self._masked(active, body)
         self.addresses.innermost = outer
 

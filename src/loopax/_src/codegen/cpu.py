@@ -9,7 +9,7 @@ from llvmlite import ir as ll
 from loopax._src import ir
 from loopax._src.base import abi, llvm
 from loopax._src.base.llvm import I1, I32, I64, PTR
-from loopax._src.codegen import group
+from loopax._src.codegen import group, polls
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.maps import Host, needs_care, scratch_of
 from loopax._src.codegen.scratch import Machine, Scratch
@@ -22,9 +22,10 @@ class CpuCode(NamedTuple):
     scratch_bytes: int
 
 
-def emit(schedule: ir.Schedule) -> CpuCode:
+def emit(schedule: ir.Schedule, stoppable: bool = True) -> CpuCode:
+    """Ctrl-C makes code that is `stoppable` fail."""
     module, scratch = ll.Module(), Scratch(schedule, Machine(gpu=False, sharers=schedule.lanes))
-    work = _work(module, scratch)
+    work = _work(module, scratch, polls.choose(schedule) if stoppable else polls.Polls())
     _plan(module, scratch)
 
     run = ll.Function(module, abi.RUN_TYPE, abi.RUN_NAME)
@@ -91,12 +92,12 @@ def _plan(module: ll.Module, scratch: Scratch) -> None:
     b.ret_void()
 
 
-def _work(module: ll.Module, scratch: Scratch) -> Frame:
+def _work(module: ll.Module, scratch: Scratch, chosen: polls.Polls) -> Frame:
     """Runs the units from `begin` to `end`, one row of groups along the lanes' axis at a time."""
     frame = Frame(module, "work", scratch, scratch.locals, [I64, I64, PTR, I1])
     frame.function.attributes.add("noinline")
     b, schedule, (begin, end, worker, carefully) = frame.b, frame.schedule, frame.extras
-    axis, host = schedule.axis, Host(worker, carefully)
+    axis, host = schedule.axis, Host(worker, carefully, chosen.loops)
     in_row = _groups_in_row(b, schedule, frame.sizes)
     with llvm.counting(b, b.udiv(begin, in_row), b.udiv(b.add(end, b.sub(in_row, I64(1))), in_row)) as row:
         position = group.coordinates(frame, row, [other for other in range(schedule.rank) if other != axis])
@@ -105,15 +106,18 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
         last = llvm.intrinsic(b, "umin", b.sub(end, row_start), in_row)
         partials = group.start_partials(frame)
 
-        def at(unit: ll.Value) -> list[ll.Value]:
+        def start(unit: ll.Value) -> list[ll.Value]:
+            """Begins a group, and gives its position."""
+            if chosen.each_group:
+                polls.emit(b, worker)
             return [b.mul(unit, I64(schedule.lanes)) if k == axis else x for k, x in enumerate(position)]
 
         _each_unit(
             frame,
             first,
             last,
-            lambda unit: group.run_group(frame, at(unit), partials, host),
-            lambda unit: group.run_interior(frame, at(unit), partials, host),
+            lambda unit: group.run_group(frame, start(unit), partials, host),
+            lambda unit: group.run_interior(frame, start(unit), partials, host),
         )
         group.finish_partials(frame, position, partials)
     b.ret(I32(0))

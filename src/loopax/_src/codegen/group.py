@@ -100,9 +100,8 @@ def run_interior(
     frame: Frame, position: Sequence[ll.Value], partials: dict[ir.Value, Local], host: Host
 ) -> None:
     assert frame.schedule.interior is not None
-    body = Body(
-        Memory.of_item(frame, position, partials, is_full=True), None, None, _abort(frame, host, position)
-    )
+    memory = Memory.of_item(frame, position, partials, is_full=True)
+    body = Body(memory, None, None, _abort(frame, host, position), functools.partial(host.poll, frame.b))
     body.run(frame.schedule.interior.body)
 
 

@@ -17,7 +17,7 @@ from loopax._src import ir
 from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, PTR
-from loopax._src.codegen import messages, scalar, vectors
+from loopax._src.codegen import messages, polls, scalar, vectors
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import Group, Local, Memory
@@ -38,6 +38,11 @@ class Host(NamedTuple):
 
     worker: ll.Value
     carefully: ll.Value
+    polled: frozenset[ir.Op]
+
+    def poll(self, b: ll.IRBuilder, op: ir.Repeat) -> None:
+        if op in self.polled:
+            polls.emit(b, self.worker)
 
 
 def needs_care(block: ir.Block) -> bool:
@@ -65,7 +70,7 @@ class HostBody(Body):
     """A body on the CPU. If it has one lane, it may hold maps."""
 
     def __init__(self, memory: Memory, mask: Mask, tape: Stack | None, fail: Fail, host: Host) -> None:
-        super().__init__(memory, mask, tape, fail)
+        super().__init__(memory, mask, tape, fail, functools.partial(host.poll, memory.b))
         self.host = host
 
     def _map(self, op: ir.Map) -> list[ll.Value]:
@@ -102,6 +107,7 @@ class HostBody(Body):
         if lanes == 1:
             with llvm.counting(b, begin, end) as i:
                 self.values[op.counter] = llvm.resize(b, i, scalar.register_type(op.counter.dtype))
+                self.poll(op)
                 self._block(op.body)
             return []
         empty = reductions.empty_state(op)
@@ -188,7 +194,8 @@ class HostBody(Body):
         assert op.spreading is not None
         b, lanes = self.b, op.spreading.lanes
         group = Group(lanes, op.spreading.mask_bits, op.counter, op.most or 2**31 - 1, position, left)
-        inner = Body(self.memory.across(group), group.entry_mask(b), self.tape, self.fail)
+        self.poll(op)
+        inner = Body(self.memory.across(group), group.entry_mask(b), self.tape, self.fail, self.poll)
         inner.values, inner.uses, inner.widened = self.values, self.uses, dict(self.widened)
         self.values[op.counter] = scalar.register_type(op.counter.dtype)(0)
         inner.addresses.innermost = inner.addresses.map = op
@@ -267,7 +274,7 @@ class HostBody(Body):
             task, rest[:rank], {x: Local(task.pointers[x], 1, x.buffer, None) for x in shared}
         )
         tape = new_stack(task, worker) if op.body.has(ir.Push) else None
-        body = HostBody(memory, None, tape, fail, Host(worker, carefully))
+        body = HostBody(memory, None, tape, fail, Host(worker, carefully, self.host.polled))
         body.values.update(zip(scalars, rest[rank:], strict=True))
         body.uses = self.uses
         body._iterate(op, b.mul(begin, lanes), llvm.intrinsic(b, "umin", b.mul(end, lanes), count))

@@ -46,6 +46,10 @@ def no_memory_for_tape(frame: Frame, worker: ll.Value) -> None:
     _report(frame.b, worker, [text], [])
 
 
+def interrupted(b: ll.IRBuilder, worker: ll.Value) -> None:
+    _report(b, worker, [abi.INTERRUPTED], [])
+
+
 def _origin(op: ir.Check) -> str:
     lines, location = [], op.location
     while location is not None:

@@ -20,6 +20,7 @@ from loopax._src.primitive import printing, statics
 from loopax._src.primitive.grids import Grid
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
+from loopax._src.runtime.interrupts import raise_interrupt
 
 P = ParamSpec("P")
 OnError = Literal["raise", "nan"]
@@ -65,6 +66,9 @@ class Kernel(frontend.Inlined, Generic[P]):
         except (KernelError, TypeError) as error:
             if not self._single.learn(error, args, kwargs):
                 raise
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise_interrupt(error)
+            raise
         return self._single(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -71,16 +71,22 @@ def _generate_ptx(planned: _Planned, sizes: tuple[int | None, ...]) -> ptx.GpuCo
     return ptx.emit(planned.plan, sizes)
 
 
-def shared_payload(launch: Launch, plan: ir.Schedule, catching: bool) -> bytes:
+def relays(plan: ir.Schedule) -> bool:
+    """Whether a failure would end the launch at once, which on one of several CPU devices it must not."""
+    return not plan.flags and plan.program.body.has(ir.Check)
+
+
+def shared_payload(launch: Launch, plan: ir.Schedule, has_peers: bool) -> bytes:
     """The payload, which is generated once for all batch sizes that lead to the same decisions."""
-    return _generate_payload(_planned(launch, plan, "cpu"), catching)
+    return _generate_payload(_planned(launch, plan, "cpu"), has_peers)
 
 
 @functools.lru_cache(maxsize=128)
-def _generate_payload(planned: _Planned, catching: bool) -> bytes:
+def _generate_payload(planned: _Planned, has_peers: bool) -> bytes:
     plan = planned.plan
-    code = cpu_codegen.emit(plan)
-    if catching:
+    # A device cannot stop alone, and to agree with the others just for that would slow every call.
+    code = cpu_codegen.emit(plan, stoppable=not has_peers or relays(plan))
+    if has_peers and relays(plan):
         modes = list(plan.modes.values())
         code = code._replace(llvm_ir=relay.catching(code.llvm_ir, len(plan.layouts) - len(modes), modes))
     return cpu_payload(plan, code)

@@ -69,7 +69,7 @@ def _call_back(*operands: Any, launch: Launch) -> Any:
     printer = _printer(launch)
 
     def run(*arrays: Any) -> Any:
-        printer.run([np.asarray(x) for x in arrays], past_failures=launch.on_error == "nan")
+        printer.run(arrays, past_failures=launch.on_error == "nan")
         return _DONE
 
     # The callback's thread may not know that x64 is on, and JAX would narrow these.

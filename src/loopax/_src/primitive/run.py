@@ -21,11 +21,6 @@ def _gpu_runtime(platform: str) -> Any:
     return gpu if platform == "cuda" else settings.current().gpu_stand_in
 
 
-def _relays(plan: ir.Schedule) -> bool:
-    """Whether a failure would end the launch at once, which on one of several CPU devices it must not."""
-    return not plan.flags and bool(compile.describe_checks(plan.program))
-
-
 def is_empty(launch: Launch) -> bool:
     return any(isinstance(size, int) and size == 0 for size in launch.sizes)
 
@@ -41,7 +36,7 @@ def fingerprint(launch: Launch, platform: str) -> bytes:
         program, code = plan.program, compile.gpu_code(launch, plan).ptx.encode()
     else:
         plan = compile.schedule(launch, "cpu")
-        program, code = plan.program, compile.shared_payload(launch, plan, _relays(plan))
+        program, code = plan.program, compile.shared_payload(launch, plan, has_peers=True)
     arrays = [(port.layout, port.param.dtype.name) for port in (*launch.operands, *launch.results)]
     return ascii((arrays, launch.sizes, launch.on_error, _gpu_failure(program))).encode() + code
 
@@ -79,13 +74,12 @@ def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None) ->
         jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
     ]
     call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
-    if peers and _relays(plan):
-        *outputs, message = call(
-            compile.shared_payload(launch, plan, True), [*types, relay.MESSAGE], *operands
-        )
+    stored = compile.shared_payload(launch, plan, has_peers=peers is not None)
+    if peers and compile.relays(plan):
+        *outputs, message = call(stored, [*types, relay.MESSAGE], *operands)
         outputs = relay.raise_together(message, outputs, peers)
     else:
-        outputs = call(compile.shared_payload(launch, plan, False), types, *operands)
+        outputs = call(stored, types, *operands)
     return _Outcome(
         plan.program, [(plan.layouts[out], x) for out, x in zip(plan.modes, outputs, strict=True)]
     )

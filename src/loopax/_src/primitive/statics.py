@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from loopax._src.base.errors import KernelError
+from loopax._src.runtime.interrupts import raise_interrupt
 
 _Slot = int | str  # an argument's position or keyword
 _Leaf = tuple[_Slot, int]
@@ -81,6 +82,9 @@ class Dispatcher:
         except (KernelError, TypeError) as error:
             if not self.learn(error, args, kwargs):
                 raise
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise_interrupt(error)
+            raise
         return self(*args, **kwargs)
 
     def learn(self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -1,13 +1,16 @@
-"""Runs code that prints, from Python and on the caller's thread. It has no results, forks or tape."""
+"""Runs code that prints, from Python and on one thread. It has no results, forks or tape."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from loopax._src.base import abi
 from loopax._src.runtime import machine, payload
 from loopax._src.runtime.execute import Buffer, Plan
+from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.memory import ALIGNMENT
 from loopax._src.runtime.worker import Worker
 
@@ -26,31 +29,51 @@ class Printer:
         object_file, _ = machine.compile_kernel(contents.bitcode, contents.optimise)
         self._code = machine.link(object_file, (abi.PLAN_NAME, abi.RUN_NAME), {})
         self._shows = shows
+        HANDLER.interrupts.start()
 
-    def run(self, operands: Sequence[np.ndarray], past_failures: bool) -> None:
+    def run(self, operands: Sequence[Any], past_failures: bool) -> None:
         """The launch itself reports a failure. Here one only ends the run, or else its own unit."""
-        arrays = [np.ascontiguousarray(x) for x in operands]
+        errors: list[BaseException] = []
+        args = [np.array(x, order="C") for x in operands], HANDLER.interrupts.flag(), past_failures, errors
+        # On the main thread, ctypes would swallow a KeyboardInterrupt that came as a callback began.
+        thread = threading.Thread(target=self._run, args=args, daemon=True)
+        try:
+            thread.start()
+            thread.join()
+        except BaseException as error:  # which ends the run at its next print
+            errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _run(
+        self, arrays: list[np.ndarray], flag: int, past_failures: bool, errors: list[BaseException]
+    ) -> None:
         buffers = (Buffer * len(arrays))(*(Buffer(data=x.ctypes.data) for x in arrays))
-        plan, pending, errors = Plan(), bytearray(), list[BaseException]()
-        _Plan(self._code[abi.PLAN_NAME])(buffers, ctypes.byref(plan))
-        scratch = np.empty(plan.scratch_bytes + ALIGNMENT, np.uint8)
+        plan, pending = Plan(), bytearray()
 
         @_Print
         def receive(number: int, data: int, size: int) -> int:
             try:
                 pending.extend(ctypes.string_at(data, size))
-                if show := self._shows[number]:
+                if (show := self._shows[number]) and not errors:
                     show(bytes(pending))
                     pending.clear()
-            except BaseException as error:  # ctypes would swallow it
+            except BaseException as error:
                 errors.append(error)
             return len(errors)
 
-        worker = Worker(scratch=-(-scratch.ctypes.data // ALIGNMENT) * ALIGNMENT)
+        _Plan(self._code[abi.PLAN_NAME])(buffers, ctypes.byref(plan))
+        try:
+            scratch = np.empty(plan.scratch_bytes + ALIGNMENT, np.uint8)
+        except MemoryError as error:
+            return errors.append(error)
+        worker = Worker(scratch=-(-scratch.ctypes.data // ALIGNMENT) * ALIGNMENT, stop=flag)
         worker.print = ctypes.cast(receive, _ADDRESS).value
         run, step = _Run(self._code[abi.RUN_NAME]), 1 if past_failures else max(plan.units, 1)
         for begin in range(0, plan.units, step):
             run(buffers, begin, begin + step, ctypes.byref(worker))
             pending.clear()
+            if ctypes.c_int8.from_address(flag).value:
+                errors.append(KeyboardInterrupt())
             if errors:
-                raise errors[0]
+                break

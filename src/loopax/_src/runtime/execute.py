@@ -15,7 +15,7 @@ proportion to the call's length, and a tick has the next call timed precisely.
 import ctypes
 
 from loopax._src.base import abi
-from loopax._src.runtime import fork, memory, parallel, team, worker, xla
+from loopax._src.runtime import fork, interrupts, memory, parallel, team, worker, xla
 from loopax._src.runtime.memory import ALIGNMENT
 from loopax._src.runtime.parallel import Job
 from loopax._src.runtime.words import Code, Module, Record, Word, words_layout
@@ -269,7 +269,9 @@ def _run_many(module: Module) -> None:
 def _execute(module: Module) -> None:
     c = Code(module, "execute", 2)
     frame, site = c.args[0].view(xla.CallFrame), c.args[1].view(Site)
-    caller = c.local(Caller, frame=frame.address, site=site.address)
+    caller = c.local(
+        Caller, frame=frame.address, site=site.address, stop=interrupts.flag_for_call(site["interrupts"])
+    )
     caller.set(threads=0, leader=0, team=0, unshared_ns=0, solo_ns=0)
     operands, result_count = frame["args_size"], frame["rets_size"]
     call = c.local(Call, caller=caller.address, operands=operands, result_count=result_count, copy_bytes=0)

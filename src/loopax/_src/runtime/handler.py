@@ -15,6 +15,7 @@ import jax
 
 from loopax._src.base import registries
 from loopax._src.runtime import machine, payload, sites, xla
+from loopax._src.runtime.interrupts import Interrupts
 from loopax._src.runtime.loaded import Libraries
 from loopax._src.runtime.plugin import Plugin
 
@@ -62,6 +63,7 @@ class Handler:
         # Functions of this process that payloads may call. Their names start with `loaded.FOREIGN_PREFIX`.
         self.foreign: dict[str, int] = {}
         self.plugin: Plugin | None = None
+        self.interrupts = Interrupts()
         self._libraries = Libraries(self.foreign)
         self._nodes: dict[bytes, Any] = {}  # by checksum
         self._lock = threading.Lock()
@@ -96,8 +98,11 @@ class Handler:
             native = str(sites.module(ctypes.addressof(self._shared)))
             program, section, insert, trim = machine.load_support(native, sites.FUNCTIONS)
             self._insert, self._trim = _Function(insert), _Function(trim)
+            self.interrupts.start()
             self._shared.execute_section, self._shared.execute_program = section, program
-        return self._libraries.new_site(contents, cores())
+        site = self._libraries.new_site(contents, cores())
+        site.interrupts = self.interrupts.address
+        return site
 
     def _instantiate(self, frame: Any) -> int:
         contents = payload.unpack(_payload_of(frame))

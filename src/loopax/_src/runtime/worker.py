@@ -21,10 +21,11 @@ Site = layout(
     cores=c_int64,
     measured_ns=c_int64,  # see Note [Measured time]
     releases=c_int64,  # points to a counter: see Note [Freeing machine code]
+    interrupts=c_int64,  # see Note [Interrupts]
     corrections=c_int64 * 256,  # see Note [Correcting a fork's cost]
 )
 # One call of a site. `threads` is 0 until it is needed. Only the worker `leader` may share its forks.
-Caller = words_layout("Caller", "frame site threads leader team unshared_ns solo_ns")
+Caller = words_layout("Caller", "frame site stop threads leader team unshared_ns solo_ns")
 Worker = layout(
     "Worker",
     scratch=c_int64,
@@ -81,6 +82,7 @@ def start(c: Code, caller: Word, grows_tape: Word) -> Record:
     """A worker on the stack."""
     worker = c.local(Worker, scratch=c.stack(STACK_BYTES, memory.ALIGNMENT), scratch_bytes=STACK_BYTES)
     worker.set(tape=0, tape_bytes=0, fork=c.address_of("fork_join"), caller=caller)
+    worker["stop"] = caller.view(Caller)["stop"]
     with c.when(grows_tape != 0):
         c.call("take_tape", worker.address)
     return worker
