@@ -16,6 +16,19 @@ FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 X = np.float32([0.5, 3, 1.25, 9])
 
 
+@pytest.fixture(autouse=True)
+def no_failed_effect():
+    """`effects_barrier` raises the failure of the last call with an effect, in whichever test that was."""
+    succeed()
+    yield
+    succeed()
+
+
+@jax.jit
+def succeed():
+    jax.debug.callback(list)
+
+
 @pytest.fixture
 def printed(capsys):
     def run(f, *args):
@@ -89,12 +102,6 @@ def test_lines_come_before_a_failure(capsys):
     with pytest.raises(FAILURE, match="IndexError"):
         jax.vmap(loopax.kernel(look_up), (None, 0))(X, np.int32([1, 7, 0])).block_until_ready()
     assert capsys.readouterr().out == "before 1\nafter 3.0\nbefore 7\n"
-    clear_failed_effects()
-
-
-def clear_failed_effects():
-    """JAX would raise the failure again from the next `effects_barrier`."""
-    jax.block_until_ready(jax.jit(lambda: jax.debug.callback(list))())
 
 
 def test_other_items_go_on_if_failures_give_nan(printed):
@@ -184,7 +191,6 @@ def test_a_format_that_fails_names_its_line():
     k = loopax.kernel(lambda x: print(f"{x:d}") or x)
     with pytest.raises(FAILURE, match=f"line {k.py_func.__code__.co_firstlineno},.*Unknown format code"):
         k(1.5).block_until_ready()
-    clear_failed_effects()
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from loopax._src import ir
-from loopax._src.base import abi, llvm
+from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.llvm import I8, PTR
 from loopax._src.codegen import messages
 
@@ -54,10 +54,11 @@ def _most_trips(op: ir.Repeat) -> float:
 
 
 def _terms(index: ir.Value, inside: dict[ir.Value | ir.Op, ir.Block]) -> ir.affine.Terms:
-    """The linear form of an index, with its wraps left out."""
+    """The linear form of an index, without its wraps and conversions."""
     terms = ir.linear_form(index, inside)
     for x, factor in list(terms.items()):
-        if x in inside and x and (op := x.made_by("wrap", "assume")):
+        op = x.made_by("wrap", "assume", "convert") if x and x in inside else None
+        if op and all(dtypes.is_int(z.dtype) and z.dtype.itemsize >= 4 for z in (op.args[0], op.result)):
             del terms[x]
             terms.update({z: factor * n for z, n in _terms(op.args[0], inside).items()})
     return terms

@@ -42,8 +42,8 @@ def flag_for_call(state: Word) -> Word:
 def raise_interrupt(error: Exception) -> None:
     """If Ctrl-C caused this error of JAX's, raises `KeyboardInterrupt` in its place.
 
-    One that came during compiled code is still pending, and Python raises it as this function starts. One that
-    came while XLA was calling Python has become text.
+    One that came during compiled code is still pending, and Python raises it as this function starts.
+    One that came while XLA was calling Python has become text.
     """
     __tracebackhide__ = True
     if re.search(r"(^|: )KeyboardInterrupt(: )?$", str(error), re.MULTILINE):

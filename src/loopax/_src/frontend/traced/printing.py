@@ -99,6 +99,7 @@ def _send(cx: Context, x: Any) -> _Reader:
     if type(x) is dict:  # which JAX would sort
         keys, values = list(x), _send(cx, list(x.values()))
         return lambda stream: dict(zip(keys, values(stream), strict=True))
+    tree: Any
     children, tree = jax.tree.flatten(x, is_leaf=lambda node: node is not x)
     if not jax.tree_util.treedef_is_leaf(tree):
         readers = [_send(cx, child) for child in children]
