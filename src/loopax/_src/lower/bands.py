@@ -95,6 +95,7 @@ class _Bands(ir.Rewriter):
         return b.map(ceiling(b, self[op.count], _ROWS), terms, pairs, bound=_bands(op), origin=op.origin)
 
     def _place(self, totals: ir.Value, outer: ir.Map, band: ir.Value, column: ir.Value) -> ir.Value:
+        assert outer.most
         b = self.b
         return b.op("add", b.op("mul", b.index(totals, band), outer.most), b.index(totals, column))
 

@@ -104,7 +104,6 @@ def _merged(value: Launch, derivative: Launch) -> tuple[Launch, dict[Port, Port]
 
 def _is_same(x: Any, y: Any) -> bool:
     """JAX makes a new constant for each use of a literal."""
-
     if all(isinstance(z.owner, stablehlo.ConstantOp) for z in (x, y)):
         return x.owner.value == y.owner.value
     return x == y

@@ -119,9 +119,8 @@ class Interrupts:
         self._native_hook = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(hook)
         self._hook()
         threading.Thread(target=self._watch, name="loopax interrupts", daemon=True).start()
-        atexit.register(
-            lambda: self._stop(self._state.count)
-        )  # JAX waits for its calls, once the thread is gone
+        # At exit JAX waits for its calls, once that thread is gone.
+        atexit.register(lambda: self._stop(self._state.count))
 
     def _hook(self) -> None:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -170,9 +170,8 @@ class _Planner:
         for buffer, op in readers:
             if op in needed and not isinstance(op, ir.Custom):
                 indices = [op.index] if isinstance(op, ir.Load) else []
-                row = ir.affine.row_of(
-                    indices, buffer, inside, self.nesting.counts
-                )  # no counter is set apart
+                # With the buffer in the counter's place, no counter is set apart.
+                row = ir.affine.row_of(indices, buffer, inside, self.nesting.counts)
                 moves = any(ir.linear_form(index)[self.op.counter] for index in indices)
                 groups[buffer, self._precedes_writes(op, buffer), row and row.base, moves].append((op, row))
         for (buffer, is_early, *_), members in groups.items():
