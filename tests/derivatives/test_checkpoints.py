@@ -87,10 +87,12 @@ def test_memory_keeps_to_the_budget(platform):
 def test_a_cheap_loop_is_run_again_rather_than_kept():
     def stages(y):
         for _ in range(200):
-            first, second = np.empty_like(y), np.empty_like(y)
-            first[:] = y[::-1] * y
-            second[:] = np.roll(first, 1) * np.roll(y, -1)
-            y = y + np.roll(second, 1) * np.roll(first, 2) * second / 100
+            slope = y
+            for shift in (1, 2, 3, 4, 5):
+                stage = np.empty_like(y)
+                stage[:] = np.roll(slope, shift) * slope
+                slope = stage
+            y = y + np.roll(slope, 1) * slope / 100
         return y.sum()
 
     assert scratch(stages, np.ones(5000), platform="cpu") < 200 * 5000 * 8
