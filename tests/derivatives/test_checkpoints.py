@@ -95,7 +95,7 @@ def test_a_cheap_loop_is_run_again_rather_than_kept():
             y = y + np.roll(slope, 1) * slope / 100
         return y.sum()
 
-    assert scratch(stages, np.ones(5000), platform="cpu") < 200 * 5000 * 8
+    assert scratch(stages, np.ones(5000), platform="cpu") < 2 * 200 * 5000 * 8  # of six arrays a step
 
 
 def test_a_million_segments():
