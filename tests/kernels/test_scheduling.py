@@ -102,6 +102,17 @@ def test_a_product_keeps_a_tile_of_totals():
     assert "T" in shape(body)
 
 
+@pytest.mark.parametrize("n", [96, 133, 300])
+def test_half_of_a_symmetric_product_is_mirrored(n):
+    a = RNG.normal(size=(n, 300)).astype(np.float32)
+    for f, x, y in ((lambda x, y: x @ y.T, a, a), (lambda x, y: x.T @ y, a.T, a.T)):
+        k = loopax.kernel(f)
+        once = loopax.kernel(lambda x, k=k: k(x, x))
+        assert np.array_equal(once(x), k(x, y))
+    stores = len(list(scheduled(lambda x, y: x @ y.T, a, a, rtol=1e-3).find(ir.Store)))
+    assert len(list(scheduled(lambda x: x @ x.T, a, rtol=1e-3).find(ir.Store))) == stores + 1
+
+
 def test_a_product_of_run_time_size():
     def corner(m, i, j, k):
         out = np.zeros((60, 60), np.float32)

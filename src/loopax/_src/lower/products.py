@@ -4,6 +4,8 @@ Note [Tiles]. Lanes run along the result's columns. A group of them first packs 
 factor into a local, which stays in the first cache. It then takes a few rows of the left factor at a time:
 each step loads one row of the local, and multiplies it into one running total for each of those rows.
 Every element adds its terms as Note [Order of sums] says, whatever the tile, so all schedules agree.
+
+Of `a.T @ a`, each band of rows starts at the diagonal, and the rest is mirrored. That gives the same bits.
 """
 
 import math
@@ -17,6 +19,7 @@ from loopax._src.ir.reductions import DEPTH
 from loopax._src.lower import costs
 
 _BAND = 192  # rows of the left factor, which stay in the second cache while the columns pass
+_THIN_BAND = 32  # the fewest rows that repay packing the right factor
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ def tiling_alone(op: ir.Product) -> Tiling:
     )
 
 
+def _is_worth_mirroring(op: ir.Product) -> bool:
+    """Mirroring an element costs as much as some dozens of its terms."""
+    sizes = (op.target.shape[0], op.left.shape[1])
+    return op.left == op.right.T and not op.adds and min(map(costs.likely, sizes)) >= 3 * _THIN_BAND
+
+
 def cycles(op: ir.Product, tiling: Tiling) -> float:
     rows, columns = map(costs.likely, op.target.shape)
     return (rows + 4) * (costs.likely(op.left.shape[1]) + 4) * math.ceil(columns / tiling.lanes)
@@ -99,10 +108,10 @@ class _Tiles:
         tiling, (rows, columns) = self.tiling, map(costs.likely, self.op.target.shape)
         groups, depth = math.ceil(columns / tiling.lanes), min(costs.likely(self.depth), DEPTH)
         # Threads share the columns if there are enough of them, and otherwise thinner bands.
-        shares_bands = tiling.threads and groups < 2 * costs.CORES and rows >= 4 * tiling.rows
-        tiles = (
-            math.ceil(min(rows / costs.CORES, _BAND) / tiling.rows) if shares_bands else _BAND // tiling.rows
-        )
+        mirrors = tiling.lanes > 1 and _is_worth_mirroring(self.op)
+        shares_bands = tiling.threads and (mirrors or (groups < 2 * costs.CORES and rows >= 4 * tiling.rows))
+        height = max(rows / 8, _THIN_BAND) if mirrors else rows / costs.CORES if shares_bands else _BAND
+        tiles = min(math.ceil(height / tiling.rows), _BAND // tiling.rows)
         band = tiles * tiling.rows if tiling.lanes > 1 else 2**30
         group_cycles = int(min(band, rows) * depth) + 1
         spreading = ir.Spreading(
@@ -111,9 +120,12 @@ class _Tiles:
 
         def run(first_k: ir.Value, depth: ir.Value) -> None:
             def columns(first_row: ir.Value, rows: ir.Value) -> None:
+                first_j = first_row if mirrors else ir.Const(first_row.dtype, 0)
                 self.b.map(
-                    self.columns,
-                    lambda j: self._column(j, first_row, rows, first_k, depth),
+                    self.b.op("sub", self.columns, first_j),
+                    lambda j: self._column(
+                        first_j, self.b.op("add", j, first_j), first_row, rows, first_k, depth
+                    ),
                     spreading=spreading if tiling.lanes > 1 else None,
                 )
 
@@ -123,11 +135,27 @@ class _Tiles:
         self._pieces(
             self.b.op("max", self.depth, 1), DEPTH, lambda k, n: run(k, self.b.op("min", n, self.depth))
         )
+        if mirrors:
+            cycles = int(band * rows) if tiling.threads else 0
+            self._pieces(self.rows, band, self._mirror, cycles)
+
+    def _mirror(self, first_row: ir.Value, rows: ir.Value) -> None:
+        """Fills a band's part left of its diagonal block."""
+        b, target = self.b, self.op.target
+
+        def element(i: ir.Value, j: ir.Value) -> None:
+            b.store(
+                target.buffer, self._index(target, i, j), b.load(target.buffer, self._index(target, j, i))
+            )
+
+        b.repeat(first_row, lambda j: b.repeat(rows, lambda r: element(b.op("add", r, first_row), j)))
 
     def _index(self, matrix: ir.Matrix, row: ir.Value, column: ir.Value) -> ir.Value:
         return ir.expand.element(self.b, matrix, row, column)
 
-    def _pack(self, j: ir.Value, first_k: ir.Value, depth: ir.Value) -> Callable[[ir.Value], ir.Value]:
+    def _pack(
+        self, first_j: ir.Value, j: ir.Value, first_k: ir.Value, depth: ir.Value
+    ) -> Callable[[ir.Value], ir.Value]:
         """Gives a function that reads column j of the right factor, from row `first_k` on."""
         b, right = self.b, self.op.right
 
@@ -150,18 +178,20 @@ class _Tiles:
             return lambda k: b.load(panel, k)
         assert isinstance(stride, ir.Const)
         first = b.op("min", first_k, self.depth.value - size)  # the last panel overlaps the one before
-        b.emit(
-            ir.Transfer(
-                panel, right.buffer, self._index(right, first, ir.Const(j.dtype, 0)), True, stride.value
-            )
-        )
+        b.emit(ir.Transfer(panel, right.buffer, self._index(right, first, first_j), True, stride.value))
         skipped = b.op("sub", first_k, first)
         return lambda k: b.load(panel, b.op("add", k, skipped))
 
     def _column(
-        self, j: ir.Value, first_row: ir.Value, rows: ir.Value, first_k: ir.Value, depth: ir.Value
+        self,
+        first_j: ir.Value,
+        j: ir.Value,
+        first_row: ir.Value,
+        rows: ir.Value,
+        first_k: ir.Value,
+        depth: ir.Value,
     ) -> None:
-        b, op, right_at = self.b, self.op, self._pack(j, first_k, depth)
+        b, op, right_at = self.b, self.op, self._pack(first_j, j, first_k, depth)
         zero, height = ir.Const(op.target.buffer.dtype, 0), self.tiling.rows
         is_even = isinstance(self.rows, ir.Const) and self.rows.value % height == 0
 
