@@ -99,9 +99,21 @@ def comprehensions(edges):
     return sum(x * x for x in totals if x > 1) + np.array(pairs).sum()
 
 
+@loopax.kernel
+def operators(edges):
+    kept = [x for x in edges[0] if x > 0.2]
+    before = kept.copy()
+    kept += [2.0, 3.0]
+    del kept[0]
+    first, second = sorted(kept[1:] + before, reverse=True)[:2]
+    return first, second, len(before), list(kept)[-1], (kept[0], 1) < (kept[0], len(range(len(kept))))
+
+
+SLOW = (comprehensions, methods, typed)
+
+
 @pytest.mark.parametrize(
-    "k",
-    [depths, distances, *(pytest.param(k, marks=pytest.mark.slow) for k in (comprehensions, methods, typed))],
+    "k", [depths, distances, operators, *(pytest.param(k, marks=pytest.mark.slow) for k in SLOW)]
 )
 def test_against_python(x64, k):
     with settings.override(lanes=1, verify=True):
@@ -119,3 +131,14 @@ def test_failures():
     for n, i, message in [(0, 0, "pop from empty"), (3, 2, "index 2 is out of"), (2**21, 0, "list is full")]:
         with fails(message):
             jax.block_until_ready(k(n, i))
+
+
+def test_unpacking_checks_a_run_time_length():
+    @loopax.kernel
+    def k(x):
+        first, second = x[x > 0]
+        return first - second
+
+    assert k(np.array([5, -1, 3])) == 2
+    with fails("cannot unpack 3 values into 2"):
+        jax.block_until_ready(k(np.array([5, 1, 3])))

@@ -66,3 +66,12 @@ def test_an_object_that_can_change_is_not_static():
 
     with pytest.raises(TypeError, match="static"):
         loopax.kernel(lambda x, settings: x * settings.scale)(1.0, Settings())
+
+
+def test_a_numpy_generator_is_refused():
+    with pytest.raises(loopax.KernelError, match=r"jax\.random"):
+        loopax.kernel(lambda x, rng: x * rng.normal())(1.0, np.random.default_rng(0))
+
+
+def test_parameters_may_have_the_names_of_a_wrappers():
+    assert loopax.kernel(lambda self, args, kwargs: self + args * kwargs)(self=1, args=2, kwargs=3) == 7

@@ -291,7 +291,7 @@ def test_against_python(tmp_path, table, dtypes, mode):
 
 # They run only at trace time, give no number or one of either sign, or are refused. Other tests have them.
 NO_ROW = {
-    *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict, isinstance),
+    *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
     *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, itertools.product, print, breakpoint),
     *matrices.FUNCTIONS,
