@@ -9,6 +9,7 @@ The answers that rest on that are kept in `cx.assumed_apart`, and `flow.loop` as
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import Array, Storage, most
 
-_MOST_WORK = 10_000  # for NumPy's exact test of overlap
+_MOST_WORK: Any = 10_000  # for NumPy's exact test of overlap; its older stubs allow only -1 and 0
 
 
 def may_be_same(x: Storage, y: Storage) -> bool:
