@@ -97,5 +97,5 @@ def test_a_redefined_helper_is_read_after_the_caches_are_cleared():
     assert k(1.5) == 1
     helper = np.ceil
     assert (k(1.5), k.py_func(1.5)) == (1, 2)
-    k._single._jitted.clear_cache()  # what jax.clear_caches() does to every function
+    k._single._direct.clear_cache()  # what jax.clear_caches() does to every function
     assert k(1.5) == 2

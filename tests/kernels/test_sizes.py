@@ -83,7 +83,9 @@ def test_a_negative_or_huge_length_fails(x64):
     assert k(np.int64(1000), np.int64(1000)) == 1_000_001
     for n, m, message in [(-1, 2, "length -1"), (2**40, 1, "MemoryError"), (2**20, 2**20, "state a bound")]:
         with fails(message):
-            jax.block_until_ready(k(np.int64(n), np.int64(m)))
+            jax.block_until_ready(jax.jit(k)(np.int64(n), np.int64(m)))
+    with pytest.raises(loopax.KernelError, match="passes the limit"):
+        k(2**20, 2**20)
 
 
 def test_a_stated_bound_gives_more_room():

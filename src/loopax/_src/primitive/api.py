@@ -16,7 +16,7 @@ import jax
 from loopax._src import frontend, ir, lower
 from loopax._src.base import compat
 from loopax._src.base.errors import KernelError, Location
-from loopax._src.primitive import printing, statics
+from loopax._src.primitive import printing, rooms, statics
 from loopax._src.primitive.grids import Grid
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind
@@ -105,12 +105,7 @@ class Kernel(frontend.Inlined, Generic[P]):
         """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
         static_argnames, on_error, tape_bytes, _ = self._options
 
-        def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
-            given = list(map(statics.restore, _args)), {k: statics.restore(x) for k, x in _kwargs.items()}
-            traced = frontend.trace(self, self._name, self._location, *given, extents, summed)
-            return _launch(traced, on_error, tape_bytes)
-
-        run.__name__ = run.__qualname__ = self._name
+        signature = None
         declared: set[int | str] = set(static_argnames)
         if static_argnames:
             signature = inspect.signature(self.py_func)
@@ -119,12 +114,25 @@ class Kernel(frontend.Inlined, Generic[P]):
                 name for name in static_argnames if name not in signature.parameters and not takes_any
             ]:
                 raise ValueError(f"static_argnames has {unknown}, which {self._name} does not take.")
-            run.__signature__ = signature = _without_indices(signature, len(extents))  # type: ignore[attr-defined]
+            signature = _without_indices(signature, len(extents))
             numbered = enumerate(signature.parameters.values())
             declared |= {k for k, p in numbered if p.name in declared and p.kind == p.POSITIONAL_OR_KEYWORD}
-        # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
-        jitted = jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
-        return statics.Dispatcher(jitted, declared)
+
+        def jitted(is_direct: bool) -> Any:
+            def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
+                given = list(map(statics.restore, _args)), {k: statics.restore(x) for k, x in _kwargs.items()}
+                traced = frontend.trace(self, self._name, self._location, *given, extents, summed)
+                if is_direct and rooms.of(traced.program):
+                    raise statics.SizedByArguments
+                return _launch(traced, on_error, tape_bytes)
+
+            run.__name__ = run.__qualname__ = self._name
+            if signature:
+                run.__signature__ = signature  # type: ignore[attr-defined]
+            # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
+            return jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
+
+        return statics.Dispatcher(jitted(False), jitted(True), declared)
 
 
 def _restore(

@@ -15,7 +15,7 @@ class Grid(Dispatcher):
     def __init__(
         self, launch: Dispatcher, item: Callable[..., Any], extents: tuple[int, ...], summed: Any
     ) -> None:
-        super().__init__(launch._jitted, launch._declared)
+        super().__init__(launch._jitted, launch._direct, launch._declared)
         self._item, self._extents, self._summed = item, extents, summed
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:

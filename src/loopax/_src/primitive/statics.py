@@ -3,6 +3,7 @@
 Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
 kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
 with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
+An integer is also static in a call where it asks for more room than a local array has: see Note [Room].
 A kernel that has needed none of this goes straight to `jax.jit`.
 """
 
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 
 from loopax._src.base.errors import KernelError
+from loopax._src.primitive import rooms
 from loopax._src.runtime.interrupts import raise_interrupt
 
 _Slot = int | str  # an argument's position or keyword
@@ -55,25 +57,36 @@ def _is_integer(x: Any) -> bool:
     return isinstance(x, int)
 
 
+def _is_fixed(x: Any, is_needed: bool) -> bool:
+    return (is_needed and _is_integer(x)) or _is_constant(x)
+
+
 def _hashable(x: Any) -> Any:
     if isinstance(x, np.ndarray | jax.Array):
         return x.item() if jax.typeof(x).weak_type else np.asarray(x)[()]
     return x
 
 
+class SizedByArguments(TypeError):
+    """Ends a trace whose integer arguments set the length of a local, whose values must be checked."""
+
+
 class Dispatcher:
-    """Calls a jitted function, which must `restore` its arguments. It leaves the `declared` ones alone."""
+    """Calls a jitted function, which must `restore` its arguments. It leaves the `declared` ones alone.
+
+    `direct` is the same function, but raises `SizedByArguments` where that applies.
+    """
 
     # Not attributes of the instance: JAX copies those onto a function that wraps this one, over its own.
     lower = property(lambda self: self._jitted.lower)
     trace = property(lambda self: self._jitted.trace)
     eval_shape = property(lambda self: self._jitted.eval_shape)
 
-    def __init__(self, jitted: Any, declared: Collection[_Slot]) -> None:
+    def __init__(self, jitted: Any, direct: Any, declared: Collection[_Slot]) -> None:
         functools.update_wrapper(self, jitted, updated=())
-        self._jitted, self._declared = jitted, declared
+        self._jitted, self._direct, self._declared = jitted, direct, declared
         self._needed: frozenset[_Leaf] = frozenset()
-        self.attempt: Callable[..., Any] = jitted  # with what is known to be static so far
+        self.attempt: Callable[..., Any] = direct  # with what is known to be static so far
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -96,13 +109,31 @@ class Dispatcher:
                 "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
                 "Pass a key to the kernel and use jax.random.",
             ) from None
-        if self.attempt is not self._jitted or not any(map(_is_constant, leaves.values())):
+        is_first = self.attempt is self._direct and any(map(_is_constant, leaves.values()))
+        if not (is_first or isinstance(error, SizedByArguments)):
             integers = [leaf for leaf, x in leaves.items() if _is_integer(x) and leaf not in self._needed]
             if not (integers and isinstance(error, KernelError)):
                 return False
             self._needed |= self._fewest(integers, args, kwargs)
-        self.attempt = lambda *args, **kwargs: self._apply(self._jitted, self._needed, args, kwargs)
+        self.attempt = self._call_split
         return True
+
+    def _call_split(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        needed = self._needed
+        while more := self._too_large(needed, args, kwargs):
+            needed |= more
+        return self._apply(self._jitted, needed, args, kwargs)
+
+    def _too_large(self, needed: Collection[_Leaf], args: Any, kwargs: Any) -> set[_Leaf]:
+        __tracebackhide__ = True
+        leaves = self._leaves(args, dict(sorted(kwargs.items())))  # in the order of the jaxpr's inputs
+        operands = [(leaf, x) for leaf, x in leaves if not _is_fixed(x, leaf in needed)]
+        integers = {k: x for k, (_, x) in enumerate(operands) if _is_integer(x)}
+        if not integers:
+            return set()
+        jaxpr = self._apply(self.trace, needed, args, kwargs).jaxpr.jaxpr
+        return {operands[k][0] for k in rooms.too_large(jaxpr, integers)}
 
     def _fewest(self, integers: Sequence[_Leaf], args: Any, kwargs: Any) -> frozenset[_Leaf]:
         __tracebackhide__ = True
@@ -132,11 +163,7 @@ class Dispatcher:
             if slot in self._declared:
                 return argument
             leaves, tree = jax.tree.flatten(argument)
-            fixed = {
-                k: _hashable(x)
-                for k, x in enumerate(leaves)
-                if ((slot, k) in needed and _is_integer(x)) or _is_constant(x)
-            }
+            fixed = {k: _hashable(x) for k, x in enumerate(leaves) if _is_fixed(x, (slot, k) in needed)}
             if not fixed:
                 return argument
             operands = [x for k, x in enumerate(leaves) if k not in fixed]

@@ -1,0 +1,63 @@
+"""Tells, before a kernel runs, whether its integer arguments ask for more room than a local array has."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax.extend.core import Var
+
+from loopax._src import ir
+from loopax._src.base import dtypes
+from loopax._src.primitive.rules import launch_p
+
+
+class _Room(NamedTuple):
+    """A check of a length that follows from scalar integer parameters alone."""
+
+    ok: ir.Value
+    loads: frozenset[ir.Load]
+    steps: tuple[ir.Apply, ...]  # from those to `ok`
+
+    def overflows(self, numbers: Mapping[ir.Value, Any]) -> bool:
+        if not all(op.buffer in numbers for op in self.loads):
+            return False
+        folder = ir.Rewriter(
+            env={op.result: ir.Const(op.result.dtype, int(numbers[op.buffer])) for op in self.loads}
+        )
+        return folder.block(ir.Block((), self.steps, (self.ok,))) == [ir.FALSE]
+
+
+def _is_integer_argument(buffer: ir.Value) -> bool:
+    return buffer.buffer.kind == "in" and buffer.buffer.size == 1 and not dtypes.is_float(buffer.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def of(program: ir.Program) -> list[_Room]:
+    loads: dict[ir.Value, frozenset[ir.Load]] = {}
+    steps, rooms = [], []
+    for op in program.body.walk():
+        if isinstance(op, ir.Load) and _is_integer_argument(op.buffer):
+            loads[op.result] = frozenset([op])
+        elif isinstance(op, ir.Apply) and all(x in loads or isinstance(x, ir.Const) for x in op.args):
+            loads[op.result] = frozenset().union(*(loads.get(x, ()) for x in op.args))
+            steps.append(op)
+        elif isinstance(op, ir.Check) and op.failure.error == "MemoryError" and op.ok in loads:
+            own = tuple(step for step in steps if loads[step.result] <= loads[op.ok])
+            rooms.append(_Room(op.ok, loads[op.ok], own))
+    return rooms
+
+
+def too_large(jaxpr: Any, integers: Mapping[int, Any]) -> set[int]:
+    """Which of the concrete `integers`, by their positions among the jaxpr's inputs, overflow a room."""
+    positions = {jaxpr.invars[k]: k for k in integers}
+    found = set()
+    for equation in jaxpr.eqns:
+        if equation.primitive is launch_p and (rooms := of((launch := equation.params["launch"]).program)):
+            given = {
+                port.param: positions[x]
+                for port, x in zip(launch.operands, equation.invars, strict=True)
+                if isinstance(x, Var) and x in positions
+            }
+            numbers = {param: integers[k] for param, k in given.items()}
+            found |= {given[op.buffer] for room in rooms if room.overflows(numbers) for op in room.loads}
+    return found
