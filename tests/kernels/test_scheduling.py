@@ -62,6 +62,7 @@ def test_the_columns_of_a_large_matrix_are_reduced_in_bands(is_cut):
         max(loop.most for op in body.find(ir.Map) if op.spreading.lanes > 1 for loop in op.body.find(ir.Loop))
         < 200
     )
+    assert any(loop.static_count == 8 for loop in body.find(ir.Loop))
 
 
 def test_many_right_hand_sides_are_solved_side_by_side():
@@ -121,6 +122,14 @@ def test_a_product_of_run_time_size():
 
     for sizes in [(60, 60, 517), (7, 33, 256), (1, 0, 5), (13, 2, 0)]:
         scheduled(corner, M, *map(np.int32, sizes), rtol=1e-3)
+
+
+def test_a_stack_of_run_time_size_is_one_tall_factor():
+    def stacked(m, i, j):
+        return (m[:60, :200].reshape(i, j, 1, 100)[::-1] @ m[:100, :50]).sum(axis=(0, 1))
+
+    body = scheduled(stacked, M, np.int32(4), np.int32(30), rtol=1e-3)
+    assert max(len(loop.inits) for loop in body.find(ir.Loop)) >= 4
 
 
 def running_sums(m):

@@ -91,7 +91,7 @@ def matmul(cx: Context, x: Any, y: Any) -> Any:
     indices.require_equal(cx, x.shape[-1], y.shape[-1], failure)
     y = views.resized(cx, y, (*y.shape[:-1], x.shape[-1]))
     batch: tuple[Any, ...] = ()
-    if y.ndim > 2 or not is_known(x.shape):  # otherwise a stack on the left is one tall matrix
+    if y.ndim > 2:  # otherwise a stack on the left is one tall matrix
         batch = indices.common_shape(cx, x.shape[:-2], y.shape[:-2])
         x, y = (views.broadcast(cx, z, batch + z.shape[-2:]) for z in (x, y))
     return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, scalars.common(cx, x, y).dtype))

@@ -106,19 +106,24 @@ class _Bands(ir.Rewriter):
         before = ir.Block(outer.body.params, tuple(_inputs(outer, inner) or ()), ())
         empty = list(zip(inner.kinds, reductions.empty_state(inner), strict=True))
 
-        def column(band: ir.Value, j: ir.Value) -> None:
+        def column(band: ir.Value, rows: ir.Value, j: ir.Value) -> None:
             self.block(before, j)
             start = b.op("mul", band, _ROWS)
 
             def terms(k: ir.Value) -> Sequence[ir.Value]:
                 return self.block(inner.body, b.op("add", k, start))
 
-            rows = b.op("min", b.op("sub", count, start), _ROWS)
             for x, total in zip(totals, b.map(rows, terms, empty, bound=_ROWS), strict=True):
                 b.store(x, self._place(x, outer, band, j), total)
 
-        def columns(band: ir.Value) -> None:
-            b.map(self[outer.count], lambda j: column(band, j), bound=outer.most)
+        def columns(band: ir.Value, rows: ir.Value) -> None:
+            b.map(self[outer.count], lambda j: column(band, rows, j), bound=outer.most)
 
-        b.map(ceiling(b, count, _ROWS), columns, bound=bands)
+        # Whole bands have a constant count, so they are unrolled.
+        whole, rest = (
+            b.op("floordiv", b.op("max", count, 0), _ROWS),
+            b.op("mod", b.op("max", count, 0), _ROWS),
+        )
+        b.map(whole, lambda band: columns(band, ir.Const(count.dtype, _ROWS)), bound=bands)
+        b.if_(b.op("ne", rest, 0), lambda: columns(whole, rest), list)
         return totals
