@@ -13,7 +13,7 @@ from loopax._src.frontend import ndarrays, scalars, ufuncs
 from loopax._src.frontend.arrays import folds, indices, maps, products, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import Kind, inexact, kind_of
-from loopax._src.frontend.values import Array, describe, is_known, static_int
+from loopax._src.frontend.values import Array, describe, static_int
 
 _OPS = {"sum": "add", "prod": "mul", "mean": "add", "min": "min", "max": "max", "any": "or", "all": "and"}
 
