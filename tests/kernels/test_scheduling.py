@@ -132,6 +132,17 @@ def test_a_stack_of_run_time_size_is_one_tall_factor():
     assert max(len(loop.inits) for loop in body.find(ir.Loop)) >= 4
 
 
+def test_a_small_map_gets_threads_only_if_a_loop_repeats_it():
+    def relax(x, steps):
+        u = x.copy()
+        for _ in range(len(steps)):
+            u[:] = np.sqrt(u * u + 1)
+        return u
+
+    x = np.ones(8000, np.float32)
+    assert ["T" in shape(scheduled(relax, x, np.ones(n))) for n in (1, 50)] == [False, True]
+
+
 def running_sums(m):
     out = np.empty_like(m)
     for i in range(len(m)):

@@ -13,6 +13,9 @@ CORES = 4
 FORK_CYCLES = 20_000
 """The least work that threads might gain on, once its data has moved between their caches."""
 
+REPEATED_FORK_CYCLES = 5_000
+"""The same for work that a loop repeats, where threads are awake and each keeps its part of the data."""
+
 FIRST_CACHE = 2**15
 
 COSTLY_TERM = 1

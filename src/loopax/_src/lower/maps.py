@@ -33,6 +33,7 @@ class _Spread(ir.Rewriter):
         self.options, self.forced = options, settings.current().spread
         self.may_fork = may_fork and (self.forced is None or self.forced.threads)
         self.contended: set[ir.Value] = set()  # among the threads of the map around
+        self.repeats = 1.0  # of the code at hand, by the loops around it
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if not isinstance(op, ir.Product):
@@ -45,8 +46,15 @@ class _Spread(ir.Rewriter):
         products.emit(self.b, op, tiling, self.options.strided)
         return []
 
+    def loop(self, op: ir.Loop) -> list[ir.Value]:
+        outer, self.repeats = self.repeats, self.repeats * costs.trips(op)
+        results = super().loop(op)
+        self.repeats = outer
+        return results
+
     def _pays_to_fork(self, cycles: float) -> bool:
-        return bool(self.forced) or cycles >= costs.FORK_CYCLES
+        is_enough = cycles >= costs.REPEATED_FORK_CYCLES and cycles * self.repeats >= costs.FORK_CYCLES
+        return bool(self.forced) or is_enough
 
     def _choose(self, op: ir.Map) -> Option:
         loop, *others = options = self.options.of(op)
