@@ -207,4 +207,4 @@ def programs(mesh):
 @gpu_free.needs_gpu_compiler
 def test_a_check_takes_four_thunks():
     thunks = gpu_free.compile_for_gpu(programs)["checked"].thunks
-    assert len(re.findall(r"\bk[A-Z]\w+", thunks)) == 4, thunks
+    assert len(re.findall(r"\d+: k[A-Z]", thunks)) == 4, thunks

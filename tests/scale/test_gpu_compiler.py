@@ -67,7 +67,7 @@ def test_each_gpu_launches_on_its_half(compiled, name):
 
 
 def test_an_export_gathers(compiled):
-    assert len(compiled["exported"].launches) == 2
+    assert len(compiled["exported"].launches) == 1  # exported for one device, where the launches merge
     assert "all-gather" in compiled["exported"].hlo
 
 
