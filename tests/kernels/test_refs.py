@@ -101,6 +101,18 @@ def test_a_small_write_is_in_place(backend):
         assert backend == "ptx" or x.unsafe_buffer_pointer() == address
 
 
+def test_a_sweep_over_a_ref_copies_nothing(backend):
+    @loopax.kernel
+    def sweep(x):
+        for _ in range(20):
+            x[:] = x * 0.5 + 1
+
+    x, want = new(np.zeros(N, np.float32)), np.zeros(N, np.float32)
+    sweep(x), sweep.py_func(want)
+    same(x[...], want)
+    assert loopax.inspect(sweep, x)[0].ir.count("store(") == 1
+
+
 def test_a_failure_in_place_is_the_first(backend):
     @loopax.kernel
     def k(x, y):

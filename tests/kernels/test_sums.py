@@ -180,3 +180,13 @@ def test_a_failure_leaves_the_sums_of_its_neighbours_alone(backend):
     x = np.ones(64, np.float32)
     x[1] = -1
     same(jax.vmap(loopax.grid(filled, 3, sum=True))(x), np.where(x > 0, 3.0, np.nan)[:, None] * np.arange(40))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
+def test_weighted_counts_are_as_accurate_as_numpys(dtype):
+    def binned(bins, weights):
+        return np.histogram(bins, 2, weights=weights)[0].real, np.bincount(bins, weights.real)[1]
+
+    bins, weights = np.arange(500_000) % 2, np.full(500_000, 0.1, dtype)
+    same(loopax.kernel(binned)(bins, weights), binned(bins, weights), 2e-3 if dtype == np.float16 else 1e-6)

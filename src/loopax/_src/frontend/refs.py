@@ -2,8 +2,7 @@
 
 Note [Refs]. The primitive is pure. A Ref is read into an operand, which the program copies to a local, and
 that local is one more result, which is written back. So JAX's own rules for Refs give the transformations.
-Where the two copies would be most of the work, lowering removes them: see Note [Updates in place] in
-lower/memory.py.
+Lowering can remove the two copies: see Note [Updates in place] in lower/memory.py.
 """
 
 from loopax._src.base.errors import KernelError

@@ -86,7 +86,8 @@ def trace(
         leaves += [local for _, local in cx.refs]
         outputs = [_output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
         params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
-        program = lazy.finish(cx, ir.Program(name, params, indices, extents, cx.b.scope.finish(), location))
+        body, writes_refs = cx.b.scope.finish(), bool(cx.refs)
+        program = lazy.finish(cx, ir.Program(name, params, indices, extents, body, location, (), writes_refs))
         shapes = [output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs]
         for (file, line), message in cx.warnings.items():
             warnings.warn_explicit(message, UserWarning, file, line)

@@ -193,6 +193,7 @@ class Program:
     body: Block
     location: Location | None = None
     origins: tuple[Origin, ...] = ()  # of all the loops that the user wrote, even those that are gone
+    writes_refs: bool = False
 
     def __repr__(self) -> str:
         return self.name

@@ -3,7 +3,8 @@
 Note [Updates in place]. A program may copy an input to a local, change a little of it, and copy it to an
 output, as it does with a Ref. If the output stands in for the local and XLA gives it the memory of the input,
 neither copy is needed. XLA makes one itself where the input lives on. Such a program cannot be run a second
-time.
+time to find its first failure, so a map that has checks loses its lanes. So it is done only where the copies
+would be most of the work, and for Refs, whose memory XLA can always give, where no map has a check.
 """
 
 import dataclasses
@@ -98,11 +99,13 @@ class Placement(ir.Rewriter):
                 traffic[op.source] -= op.source.buffer.size
         finals = _final_copies(program.body, copies)
         starts = _first_copies(program.body, copies) if lanes == 1 else {}
+        is_free = program.writes_refs and not any(op.body.has(ir.Check) for op in program.body.find(ir.Map))
+        least_updated = max(0 if is_free else work, _LEAST_UPDATED)
         for param in program.params:
             buffer, layout = param.buffer, layouts[param]
             filled = finals.get(param)
             start = starts.pop(filled.source, None) if filled and filled.source not in self.env else None
-            if start and (layouts[start.source] != layout or buffer.size < max(work, _LEAST_UPDATED)):
+            if start and (layouts[start.source] != layout or buffer.size < least_updated):
                 start = None
             if buffer.kind == "in":
                 is_minor = buffer.size < 4 and traffic[param] <= 2 * buffer.size and work > _LONG_ITEM

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from loopax._src.frontend.library.prelude import ordering, ufuncs
 from loopax._src.frontend.library.prelude.shapes import along, grids, trailing, with_axis
+from loopax._src.frontend.origins import prange
 
 
 def _axes(a: Any, axis: Any) -> Any:
@@ -234,15 +235,16 @@ def _quantile(a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips_nan:
         result = rows[(*leading, np.asarray(rounding(position)).astype(int))]
     else:
         below = np.asarray(np.floor(position)).astype(int)
-        low = rows[(*leading, below)] / 1
-        high = rows[(*leading, np.minimum(below + 1, np.maximum(count - 1, 0)))] / 1
         share = position - np.floor(position)
+        one = share * 0 + 1.0  # integers go straight to the float that they are mixed in
+        low = rows[(*leading, below)] * one
+        high = rows[(*leading, np.minimum(below + 1, np.maximum(count - 1, 0)))] * one
         if method == "median":
             result = np.where(share > 0, (low + high) / 2, low)
         elif method in ("linear", "midpoint"):
             share = np.ceil(share) / 2 if method == "midpoint" else share
             result = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-        result = result if np.ndim(q) else result.astype(low.dtype)
+        result = result if np.ndim(q) else result.astype((rows[:0] / 1).dtype)
     if np.issubdtype(result.dtype, np.inexact):
         is_spoilt = np.isnan(rows[..., 0 if skips_nan else -1]) | (source.shape[k] == 0)
         result = np.where(is_spoilt, np.nan, result)
@@ -293,10 +295,11 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     if weights is not None and len(weights) != len(x):
         raise ValueError("the weights and the list differ in length")
     dtype = int if weights is None else (np.zeros(1) + np.asarray(weights).sum()).dtype
-    counts = np.zeros(max(int(x.max()) + 1 if len(x) else 0, minlength), dtype)
+    length = max(int(x.max()) + 1 if len(x) else 0, minlength)
+    counts = np.zeros(length, int if weights is None else np.float64)  # as NumPy adds them
     for k, i in enumerate(x):
         counts[int(i)] += 1 if weights is None else np.asarray(weights)[k]
-    return counts
+    return counts.astype(dtype)
 
 
 def _even_edges(a: Any, bins: Any, ends: Any) -> Any:
@@ -309,6 +312,25 @@ def _even_edges(a: Any, bins: Any, ends: Any) -> Any:
     return np.linspace(low - margin, high + margin, bins + 1, dtype=(a[:0] / 1).dtype)
 
 
+def _tally(a: Any, edges: Any, bins: Any, weights: Any) -> Any:
+    """Floats add up in 64 bits, as NumPy's do."""
+    dtype = int if weights is None else weights.dtype
+    is_float = weights is not None and weights.dtype.kind not in "biu"
+    counts = np.zeros(len(edges) - 1, np.float64 if is_float else dtype)
+    first, last, final = edges[0], edges[-1], len(counts) - 1
+    for k in prange(len(a)):
+        x = a[k]
+        if first <= x <= last:
+            if np.ndim(bins):
+                i = min(ordering.searchsorted(edges, x, "right") - 1, final)
+            else:  # rounding can put it one bin off
+                i = min(int((x - first) / (last - first) * bins), final)
+                i -= int(x < edges[i])
+                i += int(x >= edges[i + 1] and i < final)
+            counts[i] += 1 if weights is None else weights[k]
+    return counts.astype(dtype)
+
+
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     if weights is not None:
         if np.shape(weights) != np.shape(a):
@@ -318,15 +340,8 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     edges = np.array(bins) if np.ndim(bins) else _even_edges(a, bins, range)
     if np.ndim(bins) and (edges[1:] < edges[:-1]).any():
         raise ValueError("the bins must increase monotonically")
-    counts = np.zeros(len(edges) - 1, int if weights is None else weights.dtype)
-    first, last, final = edges[0], edges[-1], len(counts) - 1
-    for k, x in enumerate(a):
-        if first <= x <= last:
-            if np.ndim(bins):
-                i = min(ordering.searchsorted(edges, x, "right") - 1, final)
-            else:  # rounding can put it one bin off
-                i = min(int((x - first) / (last - first) * bins), final)
-                i -= int(x < edges[i])
-                i += int(x >= edges[i + 1] and i < final)
-            counts[i] += 1 if weights is None else weights[k]
+    if weights is not None and np.iscomplexobj(weights):
+        counts = _tally(a, edges, bins, weights.real) + 1j * _tally(a, edges, bins, weights.imag)
+    else:
+        counts = _tally(a, edges, bins, weights)
     return (counts / np.diff(edges) / counts.sum() if density else counts), edges
