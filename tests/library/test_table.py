@@ -118,6 +118,8 @@ def has_no_oracle(row, args):
         return abs(float(a)) > 1e38
     if row in library_rows.COMBINING and re.search(r"\b(3|300)\]?\)", row):  # JAX keeps uint64
         return a.dtype == np.uint64
+    if row == "sum(v, b)" and (a.dtype, args[1].dtype) == (np.int64, np.uint64):
+        return abs(int(a)) > 2**53  # floats that cancel, and add in no set order
     if row == "np.sinc(a)":
         return not np.isfinite(np.pi * a)
     if row in ("math.floor(a)", "math.ceil(a)"):  # Python passes NumPy's integers through a float

@@ -1,6 +1,5 @@
 """Forks and kept memory, driven by hand-written modules."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,12 +10,12 @@ from support.payloads import forking, payload
 
 from loopax._src.base.abi import WRITTEN
 from loopax._src.runtime import cpu, memory
-from loopax._src.runtime.handler import HANDLER
+from loopax._src.runtime.handler import HANDLER, cores
 
 RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 HEAVY = 10**9
 
-needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+needs_two_cores = pytest.mark.skipif(cores() < 2, reason="needs two cores")
 
 
 @pytest.fixture(autouse=True)
