@@ -143,6 +143,37 @@ def test_a_small_map_gets_threads_only_if_a_loop_repeats_it():
     assert ["T" in shape(scheduled(relax, x, np.ones(n))) for n in (1, 50)] == [False, True]
 
 
+def test_rows_that_an_outer_loop_rereads_are_transposed_once():
+    def drift(x, y):
+        y, out = y.copy(), np.zeros((len(x), 100), np.float32)
+        for step in range(3):
+            for i in range(len(x)):
+                for j in range(100):
+                    for k in range(1, 15):
+                        out[i, j] += (x[i, k] - y[2 * j + 1, k]) ** 2
+            y += out[step, 7] / 100
+        return out
+
+    body = scheduled(drift, M[:9, :16].copy(), M[:200, :16].copy())
+    staging = [op for op in body.find(ir.Map) if op.body.has(ir.Transfer)]
+    assert staging and not any(x.kind == "fma" for op in staging for x in op.body.find(ir.Apply))
+
+
+def test_a_branch_on_data_counts_against_one_lane(x64):
+    def descend(points, feature, level, left, right):
+        out = np.zeros(len(points))
+        for i in range(len(points)):
+            for node in left[15:18]:
+                while left[node] >= 0:
+                    node = left[node] if points[i, feature[node]] <= level[node] else right[node]
+                out[i] += level[node]
+        return out
+
+    nodes = np.arange(63, dtype=np.int32)
+    tree = nodes % 16, RNG.normal(size=63), np.where(nodes < 31, 2 * nodes + 1, -1), 2 * nodes + 2
+    assert shape(scheduled(descend, RNG.normal(size=(9000, 16)), *tree)).endswith("TL")
+
+
 def running_sums(m):
     out = np.empty_like(m)
     for i in range(len(m)):

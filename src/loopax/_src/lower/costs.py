@@ -23,6 +23,7 @@ COSTLY_TERM = 1
 
 _TRIPS_BY_DATA = 24  # a guess at a loop whose length the data decides
 _TRIPS_BY_ARGUMENT = 200  # and at one whose length comes from a scalar argument
+_MISPREDICTION = 5  # on average, for a branch on data
 _MOST_ANCESTORS = 32
 _CACHED_BYTES = 2**20
 
@@ -140,6 +141,7 @@ class Model:
                 return 2 * multiplies(op)
             case ir.Map(spreading=ir.Spreading() as spreading):
                 return math.ceil(trips(op) / spreading.lanes) * spreading.cycles
-        own = 2 if self.lanes > 1 else 1
+        is_guessed = isinstance(op, ir.If) and _depends_on_data(op.condition)
+        own = 2 if self.lanes > 1 else _MISPREDICTION if is_guessed else 1
         inner = sum(map(self.block, op.regions)) + (len(op.kinds) if isinstance(op, ir.Map) else 0)
         return own + inner * (trips(op) * self.stretch(op) if isinstance(op, ir.Repeat) else 1)

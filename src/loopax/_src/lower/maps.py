@@ -12,6 +12,7 @@ from loopax._src.base import settings
 from loopax._src.ir import reductions
 from loopax._src.ir.expand import Terms
 from loopax._src.lower import costs, lanes, products, serial, sharing
+from loopax._src.lower.columns import transpose_shared_rows
 from loopax._src.lower.edges import peel_edges
 from loopax._src.lower.options import Option, Options
 from loopax._src.lower.staging import Staging, contended
@@ -24,7 +25,11 @@ def spread_maps(
     if not program.body.has(ir.Map, ir.Product):
         return program
     program = serial.in_blocks(peel_edges(program), threads)
-    return ir.prune(_Spread(Options(program, vector_bits, strided), threads).run(program))
+    options = Options(program, vector_bits, strided)
+    if (transposed := transpose_shared_rows(program, options)) is not program:
+        program = ir.prune(transposed)
+        options = Options(program, vector_bits, strided)
+    return ir.prune(_Spread(options, threads).run(program))
 
 
 class _Spread(ir.Rewriter):
