@@ -70,6 +70,17 @@ def test_an_integer_is_static_where_a_local_would_outgrow_its_room():
     assert loopax.grid(last, 2)(2_000_000, np.int32).tolist() == [1_999_999, 1_999_998]
 
 
+def test_so_is_a_float():
+    @loopax.kernel
+    def highest(start, end, step):
+        x = np.full(int(end / step), start)
+        x[-1] *= 2
+        return x.max()
+
+    for step in (0.25, 1e-6, np.float32(1e-6)):
+        assert jax.value_and_grad(highest)(1.5, 3.0, step) == (3, 2)
+
+
 def test_strings_functions_and_enums():
     @loopax.kernel(static_argnames="options")
     def k(i, x, options, f, side, dtype=float):

@@ -1,4 +1,4 @@
-"""Tells, before a kernel runs, whether its integer arguments ask for more room than a local array has."""
+"""Tells, before a kernel runs, whether its scalar arguments ask for more room than a local array has."""
 
 import functools
 from collections.abc import Mapping
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from loopax._src import ir
-from loopax._src.base import dtypes
 from loopax._src.primitive.rules import launch_p
 
 
 class _Room(NamedTuple):
-    """A check of a length that follows from scalar integer parameters alone."""
+    """A check of a length that follows from scalar parameters alone."""
 
     ok: ir.Value
     loads: frozenset[ir.Load]
@@ -22,13 +21,12 @@ class _Room(NamedTuple):
         if not all(op.buffer in numbers for op in self.loads):
             return False
         folder = ir.Rewriter(
-            env={op.result: ir.Const(op.result.dtype, int(numbers[op.buffer])) for op in self.loads}
+            env={
+                op.result: ir.Const(op.result.dtype, op.result.dtype.type(numbers[op.buffer]).item())
+                for op in self.loads
+            }
         )
         return folder.block(ir.Block((), self.steps, (self.ok,))) == [ir.FALSE]
-
-
-def _is_integer_argument(buffer: ir.Value) -> bool:
-    return buffer.buffer.kind == "in" and buffer.buffer.size == 1 and not dtypes.is_float(buffer.dtype)
 
 
 @functools.lru_cache(maxsize=64)
@@ -36,7 +34,7 @@ def of(program: ir.Program) -> list[_Room]:
     loads: dict[ir.Value, frozenset[ir.Load]] = {}
     steps, rooms = [], []
     for op in program.body.walk():
-        if isinstance(op, ir.Load) and _is_integer_argument(op.buffer):
+        if isinstance(op, ir.Load) and op.buffer.buffer.kind == "in" and op.buffer.buffer.size == 1:
             loads[op.result] = frozenset([op])
         elif isinstance(op, ir.Apply) and all(x in loads or isinstance(x, ir.Const) for x in op.args):
             loads[op.result] = frozenset().union(*(loads.get(x, ()) for x in op.args))
@@ -47,9 +45,9 @@ def of(program: ir.Program) -> list[_Room]:
     return rooms
 
 
-def too_large(jaxpr: Any, integers: Mapping[int, Any]) -> set[int]:
-    """Which of the concrete `integers`, by their positions among the jaxpr's inputs, overflow a room."""
-    positions = {jaxpr.invars[k]: k for k in integers}
+def too_large(jaxpr: Any, scalars: Mapping[int, Any]) -> set[int]:
+    """Which of the concrete `scalars`, by their positions among the jaxpr's inputs, overflow a room."""
+    positions = {jaxpr.invars[k]: k for k in scalars}
     found = set()
     for equation in jaxpr.eqns:
         if equation.primitive is launch_p and (rooms := of((launch := equation.params["launch"]).program)):
@@ -58,6 +56,6 @@ def too_large(jaxpr: Any, integers: Mapping[int, Any]) -> set[int]:
                 for port, x in zip(launch.operands, equation.invars, strict=True)
                 if isinstance(x, Var) and x in positions
             }
-            numbers = {param: integers[k] for param, k in given.items()}
+            numbers = {param: scalars[k] for param, k in given.items()}
             found |= {given[op.buffer] for room in rooms if room.overflows(numbers) for op in room.loads}
     return found

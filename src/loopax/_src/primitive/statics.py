@@ -3,7 +3,7 @@
 Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
 kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
 with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
-An integer is also static in a call where it asks for more room than a local array has: see Note [Room].
+A number is also static in a call where it asks for more room than a local array has: see Note [Room].
 A kernel that has needed none of this goes straight to `jax.jit`.
 """
 
@@ -51,14 +51,15 @@ def _is_constant(x: Any) -> bool:
     return isinstance(x, Hashable) and (callable(x) or type(x).__hash__ is not object.__hash__)
 
 
-def _is_integer(x: Any) -> bool:
+def _is_concrete(x: Any, kinds: str = "biuf") -> bool:
+    """Whether `x` is a number whose value is known, and whose dtype is of one of NumPy's `kinds`."""
     if isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer):
-        return not x.shape and isinstance(x.dtype, np.dtype) and x.dtype.kind in "biu"
-    return isinstance(x, int)
+        return not x.shape and isinstance(x.dtype, np.dtype) and x.dtype.kind in kinds
+    return isinstance(x, int) or (isinstance(x, float) and "f" in kinds)
 
 
 def _is_fixed(x: Any, is_needed: bool) -> bool:
-    return (is_needed and _is_integer(x)) or _is_constant(x)
+    return (is_needed and _is_concrete(x)) or _is_constant(x)
 
 
 def _hashable(x: Any) -> Any:
@@ -68,7 +69,7 @@ def _hashable(x: Any) -> Any:
 
 
 class SizedByArguments(TypeError):
-    """Ends a trace whose integer arguments set the length of a local, whose values must be checked."""
+    """Ends a trace whose scalar arguments set the length of a local, whose values must be checked."""
 
 
 class Dispatcher:
@@ -111,7 +112,9 @@ class Dispatcher:
             ) from None
         is_first = self.attempt is self._direct and any(map(_is_constant, leaves.values()))
         if not (is_first or isinstance(error, SizedByArguments)):
-            integers = [leaf for leaf, x in leaves.items() if _is_integer(x) and leaf not in self._needed]
+            integers = [
+                leaf for leaf, x in leaves.items() if _is_concrete(x, "biu") and leaf not in self._needed
+            ]
             if not (integers and isinstance(error, KernelError)):
                 return False
             self._needed |= self._fewest(integers, args, kwargs)
@@ -129,11 +132,11 @@ class Dispatcher:
         __tracebackhide__ = True
         leaves = self._leaves(args, dict(sorted(kwargs.items())))  # in the order of the jaxpr's inputs
         operands = [(leaf, x) for leaf, x in leaves if not _is_fixed(x, leaf in needed)]
-        integers = {k: x for k, (_, x) in enumerate(operands) if _is_integer(x)}
-        if not integers:
+        scalars = {k: x for k, (_, x) in enumerate(operands) if _is_concrete(x)}
+        if not scalars:
             return set()
         jaxpr = self._apply(self.trace, needed, args, kwargs).jaxpr.jaxpr
-        return {operands[k][0] for k in rooms.too_large(jaxpr, integers)}
+        return {operands[k][0] for k in rooms.too_large(jaxpr, scalars)}
 
     def _fewest(self, integers: Sequence[_Leaf], args: Any, kwargs: Any) -> frozenset[_Leaf]:
         __tracebackhide__ = True
