@@ -276,3 +276,15 @@ def test_inner_functions_see_the_latest_values():
         return total, k
 
     agrees(count, ROWS, SMALL)
+
+
+def test_what_a_branch_learns_of_a_widened_integer_ends_with_it(x64):
+    @loopax.kernel
+    def k(w):
+        wide, total = np.int64(w), 0
+        if w >= 5:
+            total += 1 if wide < 8 and wide * 3 > 16 else 2
+        return total + (10 if wide >= 5 else 20)
+
+    for w in np.int32([0, 5, 6, 9]):
+        assert k(w) == k.py_func(w)

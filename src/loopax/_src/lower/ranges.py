@@ -51,7 +51,8 @@ class _Ranges(ir.Rewriter):
         low, high = max(low, old[0]), min(high, old[1])
         if low > high or (low, high) == old:  # an empty range is a path never taken
             return
-        self.undo.append((x, old))
+        # Not `old`, which may include what this path knows of a narrower value.
+        self.undo.append((x, self.known.get(x) or dtypes.extremes(x.dtype)))
         self.known[x] = (low, high)
         if dtypes.is_float(x.dtype):
             return
