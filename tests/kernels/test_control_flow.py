@@ -283,8 +283,9 @@ def test_what_a_branch_learns_of_a_widened_integer_ends_with_it(x64):
     def k(w):
         wide, total = np.int64(w), 0
         if w >= 5:
-            total += 1 if wide < 8 and wide * 3 > 16 else 2
-        return total + (10 if wide >= 5 else 20)
+            assert wide + 2**40 < 2**40 + 10
+            total = 1
+        return total, min(wide, 3)
 
     for w in np.int32([0, 5, 6, 9]):
-        assert k(w) == k.py_func(w)
+        same(k(w), k.py_func(w))
