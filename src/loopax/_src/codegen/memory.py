@@ -341,8 +341,11 @@ class Memory:
 
             def every() -> None:
                 # Idle lanes add nothing, which beats a missed branch. They do it to an active lane's element,
-                # as any other may be another thread's.
-                own = llvm.splat(b, b.extract_element(offsets, vectors.first_lane(b, mask)), self.lanes)
+                # as any other may be another thread's, unless this thread has a copy of the whole sum.
+                if self.schedule.lanes > 1 and self.schedule.modes.get(buffer) == abi.SUMMED:
+                    own = llvm.constant(offsets.type, 0)
+                else:
+                    own = llvm.splat(b, b.extract_element(offsets, vectors.first_lane(b, mask)), self.lanes)
                 nothing = scalar.to_memory(b, where(b, mask, x, neutral), dtype)
                 each(None, b.select(mask, offsets, own), nothing)
 
