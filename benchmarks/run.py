@@ -1,6 +1,6 @@
 """Times loopax beside NumPy, Numba, JAX and Warp on JAX's default device, and prints Markdown tables.
 
-python benchmarks/run.py                      # everything, in a few minutes
+python benchmarks/run.py                      # everything, in about ten minutes
 python benchmarks/run.py speed --chart speed.svg
 python benchmarks/run.py styles floors -w diffuse histogram --peers Numba
 python benchmarks/run.py arrays loops -w gram heat --peers NumPy Numba
