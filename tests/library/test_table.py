@@ -4,7 +4,6 @@ import ast
 import builtins
 import cmath
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
@@ -19,8 +18,7 @@ from support import library_rows
 from support.oracles import kernel_of_rows
 
 from loopax._src.base import settings
-from loopax._src.frontend import library
-from loopax._src.frontend.library import matrices, prelude
+from loopax._src.frontend.library import matrices, prelude, tables
 
 TABLES = {
     name: getattr(library_rows, name)
@@ -295,7 +293,7 @@ def test_against_python(tmp_path, table, dtypes, mode):
 NO_ROW = {
     *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
-    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, dataclasses.replace, itertools.product, print, breakpoint),
+    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, itertools.product, print, breakpoint),
     *matrices.FUNCTIONS,
 }
 
@@ -309,5 +307,5 @@ def test_every_function_has_a_row():
                 called.add(eval(ast.unparse(callee), dict(MODULES)))
             elif isinstance(callee, ast.Attribute):
                 called.add(callee.attr)
-    known = {*library.FUNCTIONS, *library.METHODS, *prelude.FUNCTIONS, *prelude.METHODS}
+    known = {*tables.FUNCTIONS, *tables.METHODS, *prelude.FUNCTIONS, *prelude.METHODS}
     assert known - called == NO_ROW

@@ -17,6 +17,7 @@ from loopax._src.frontend import expressions, flow, library, numba_types, statem
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
 from loopax._src.frontend.frame import Closure, Deferred, Frame
+from loopax._src.frontend.library import tables
 from loopax._src.frontend.source import Inlined, assigned_names, may_print, nonlocal_names, source_of
 from loopax._src.frontend.values import Dynamic, Unreachable, Unset
 
@@ -55,12 +56,12 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
     if type(callee).__name__ == "DUFunc" and len(args) == callee.nin and not keywords:
         return _call_vectorized(cx, callee._dispatcher, callee._frozen, args)
-    args = library.with_arrays(cx, callee, args)
-    if (out := library.output_of(callee, args, keywords)) is not None:
-        return library.store_result(cx, out[0], call(cx, callee, *out[1:]))
+    args = tables.with_arrays(cx, callee, args)
+    if (out := tables.output_of(callee, args, keywords)) is not None:
+        return tables.store_result(cx, out[0], call(cx, callee, *out[1:]))
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
-    if written := library.as_source(callee, args, keywords):
+    if written := tables.as_source(callee, args, keywords):
         return _call_from_source(cx, written[0], None, written[1], keywords)
     if (helper := _undecorated(callee)) is None:
         return library.call(cx, callee, args, keywords)

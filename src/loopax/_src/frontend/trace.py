@@ -11,22 +11,16 @@ from loopax._src import ir
 from loopax._src.base import dtypes, tracebacks
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import calls, layouts, ndarrays, pairs, records, refs
+from loopax._src.frontend import calls, pairs, refs, results
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Hints, Retrace
 from loopax._src.frontend.values import (
-    Access,
-    Array,
     Num,
     Pair,
     Stack,
     Unreachable,
     Unset,
-    capacity,
-    describe,
-    extents_of,
-    is_number,
 )
 
 
@@ -84,7 +78,7 @@ def trace(
             )
         sums = _flags(summed, tree) + [False] * len(cx.refs)
         leaves += [local for _, local in cx.refs]
-        outputs = [_output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
+        outputs = [results.output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
         params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
         body, writes_refs = cx.b.scope.finish(), bool(cx.refs)
         program = lazy.finish(cx, ir.Program(name, params, indices, extents, body, location, (), writes_refs))
@@ -142,25 +136,3 @@ def _flags(summed: Any, tree: Any) -> list[bool]:
         return jax.tree.leaves(jax.tree.broadcast(summed, jax.tree.unflatten(tree, range(tree.num_leaves))))
     except ValueError:
         raise ValueError(f"sum={summed!r} is not a prefix of the kernel's result, {tree}.") from None
-
-
-def _output(cx: Context, x: Any, summed: bool) -> Array:
-    ndarrays.check_result(x)
-    if isinstance(x, records.Member):
-        raise KernelError(f"A kernel cannot return a member of `{x.cls.__name__}`.", "Return its `.value`.")
-    if not is_number(x) and not isinstance(x, Array | Pair):
-        raise KernelError(
-            f"A kernel cannot return {describe(x)}.", "Return numbers, arrays and pytrees of them."
-        )
-    dtype: Any = jax.dtypes.canonicalize_dtype(ndarrays.dtype_of(cx, x), allow_extended_dtype=True)
-    if summed and pairs.is_key(dtype):
-        raise KernelError("Keys cannot be summed.", "Leave this result out of `sum`.")
-    if summed and not dtypes.is_float(pairs.part_dtype(dtype)):
-        dtype = dtypes.sum_type(dtype)
-    shape = extents_of(x)
-    if not dtypes.holds(cx.index, 0, capacity(shape) * pairs.width(dtype)):
-        raise lazy.too_large(dtype, shape)
-    buffer = ir.Value(pairs.buffer(dtype, capacity(shape), "out"))
-    output = layouts.whole(buffer, cx.root, shape, dtype, Access.MUTABLE)
-    lazy.initialize(cx, output, x if isinstance(x, Array) else ndarrays.converted(cx, x, dtype))
-    return output

@@ -1,155 +1,18 @@
 """The functions, methods and attributes that kernels know without tracing them."""
 
 import dataclasses
-import functools
 import inspect
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, lists, ndarrays, origins, pairs, reductions, traced, ufuncs
-from loopax._src.frontend.arrays import views
+from loopax._src.frontend import iteration, lists, origins, traced
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
-from loopax._src.frontend.library import (
-    builtins,
-    creation,
-    matrices,
-    numeric,
-    prelude,
-    refused,
-    routed,
-    selection,
-)
+from loopax._src.frontend.library import builtins, creation, refused, tables
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.values import (
-    Array,
-    Complex,
-    Dynamic,
-    Flat,
-    Num,
-    Pair,
-    Stack,
-    describe,
-    extents_of,
-    has_pairs,
-    is_ragged,
-    is_static,
-)
-
-
-def _real_only(name: str, rule: Rule) -> Rule:
-    """`rule`, with complex numbers left to the function of that name in `jax.numpy`."""
-
-    @functools.wraps(rule)
-    def either(cx: Context, *args: Any, **keywords: Any) -> Any:
-        leaves = jax.tree.leaves((args, keywords), is_leaf=has_pairs)
-        chosen = routed.twin(name, getattr(jnp, name), 1) if any(map(has_pairs, leaves)) else rule
-        return chosen(cx, *args, **keywords)
-
-    return either
-
-
-def _shortcut(name: str) -> Rule:
-    """On float scalars, these mean the same in JAX and in NumPy, and need no trace."""
-
-    def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
-        if keywords or len(args) != 1 or not (isinstance(args[0], Num) and args[0].dtype == cx.float):
-            return traced.call(cx, getattr(jnp, name), args, keywords)
-        return numeric.FUNCTIONS[getattr(np, name)](cx, *args)
-
-    return rule
-
-
-def _part(k: int, cx: Context, x: Any) -> Any:
-    """The real or the imaginary part. That of a complex array is a view."""
-    if isinstance(x, Complex):
-        return (x.first, x.second)[k]
-    if isinstance(x, Array) and pairs.is_complex(x.dtype):
-        return views.part(cx, x, int(k))
-    if has_pairs(x):
-        raise KernelError("Keys are not numbers.", "Use jax.random.key_data.")
-    return ndarrays.freeze(creation.FUNCTIONS[np.zeros_like](cx, x)) if k else x
-
-
-def _flat(cx: Context, a: Array) -> Flat:
-    flat = FUNCTIONS[np.ravel](cx, a)
-    flat = flat if flat.storage is a.storage else ndarrays.freeze(flat)  # a write to a copy would be lost
-    return Flat(flat.shape, flat.dtype, flat.storage, flat.offset, flat.strides, flat.access, flat.at, base=a)
-
-
-def _where(choose: Rule, cx: Context, condition: Any, *choices: Any, **keywords: Any) -> Any:
-    return (
-        choose(cx, condition, *choices, **keywords)
-        if choices or keywords
-        else selection.nonzero(cx, condition)
-    )
-
-
-def _conjugate(cx: Context, x: Any) -> Any:
-    return routed.FUNCTIONS[np.conj](cx, x) if has_pairs(x) else x
-
-
-_ARITHMETIC = (*reductions.NAMES, "amin", "amax", "argmin", "argmax", "dot", "matmul")
-_SHORTCUTS = "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"
-
-_FACTS: dict[str, Rule] = {
-    "shape": lambda cx, x: tuple(ndarrays.size(cx, [n]) for n in extents_of(x)),
-    "ndim": lambda cx, x: len(extents_of(x)),
-    "size": lambda cx, x: ndarrays.size(cx, extents_of(x)),
-    "dtype": ndarrays.dtype_of,
-    "itemsize": lambda cx, x: ndarrays.dtype_of(cx, x).itemsize,
-}
-
-
-def _fact(name: str) -> Rule:
-    return lambda cx, a: _FACTS[name](cx, ndarrays.as_array(cx, a))
-
-
-FUNCTIONS: dict[Hashable, Rule] = {
-    **{getattr(np, name): _fact(name) for name in ("shape", "ndim", "size")},
-    **builtins.FUNCTIONS,
-    **numeric.FUNCTIONS,
-    **creation.FUNCTIONS,
-    **routed.FUNCTIONS,
-    **matrices.FUNCTIONS,
-    **{getattr(jnp, name): _shortcut(name) for name in _SHORTCUTS.split()},
-    np.nonzero: selection.nonzero,
-    np.ndindex: selection.ndindex,
-    np.ndenumerate: selection.ndenumerate,
-    np.isscalar: lambda cx, x: isinstance(x, Num | Pair) or (is_static(x) and np.isscalar(x)),
-    np.iscomplexobj: lambda cx, x: pairs.is_complex(ndarrays.as_array(cx, x).dtype),
-    np.real: functools.partial(_part, 0),
-    np.imag: functools.partial(_part, 1),
-    dataclasses.replace: lambda cx, x, /, **changes: _construct(
-        cx, type(x), dataclasses.replace, x, **changes
-    ),
-}
-FUNCTIONS |= {
-    getattr(np, name): _real_only(name, FUNCTIONS[getattr(np, name)])
-    for name in (*numeric.UFUNCS, *_ARITHMETIC)
-}
-FUNCTIONS[np.where] = functools.partial(_where, FUNCTIONS[np.where])
-
-METHODS: dict[str, Rule] = {
-    **creation.METHODS,
-    **routed.METHODS,
-    **{name: FUNCTIONS[getattr(np, name)] for name in (*reductions.NAMES, "dot", "clip", "round")},
-    "item": builtins.item,
-    "conj": _conjugate,
-    "conjugate": _conjugate,
-    "nonzero": selection.nonzero,
-}
-
-_LIST_METHODS: dict[str, Rule] = {"append": lists.append, "pop": lists.pop, "clear": lists.clear}
-
-# Their counts set the shape of the result, so JAX cannot take them at run time.
-_COUNTED = (prelude.FUNCTIONS[np.repeat], prelude.FUNCTIONS[np.tile])
+from loopax._src.frontend.values import Array, Dynamic, Num, Pair, Stack, describe, is_static
 
 # Methods that leave a static object as it is.
 _PURE_METHODS = {"count", "get", "index", "items", "keys", "values", "bit_length", "bit_count", "is_integer"}
@@ -176,14 +39,6 @@ def _only_stores(cls: Any) -> bool:
     return bool(code and code.co_filename == "<string>") and not (converts or hasattr(cls, "__check_init__"))
 
 
-def _is_key(callee: Any) -> bool:
-    return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee))
-
-
-def _is_listed(callee: Any) -> bool:
-    return _is_key(callee) and callee in FUNCTIONS
-
-
 def _is_typed_list(x: Any) -> bool:
     return isinstance(x, type) and (x.__module__, x.__name__) == ("numba.typed.typedlist", "List")
 
@@ -195,11 +50,11 @@ def _typed_list(cx: Context, item_type: Any) -> Any:
 
 
 def _find(callee: Any) -> Rule | None:
-    if _is_listed(callee):
-        return FUNCTIONS[callee]
+    if callee is dataclasses.replace:
+        return lambda cx, x, /, **changes: _construct(cx, type(x), dataclasses.replace, x, **changes)
     name, owner = getattr(callee, "__name__", None), getattr(callee, "__self__", None)
     if _is_typed_list(callee):
-        return FUNCTIONS[list]
+        return tables.FUNCTIONS[list]
     if name == "empty_list" and _is_typed_list(owner):
         return lambda cx, item_type, allocated=0: _typed_list(cx, item_type)
     if origins.is_prange(callee):
@@ -217,122 +72,31 @@ def _find(callee: Any) -> Rule | None:
     return None if dtype is None else lambda cx, x=0: creation.convert(cx, x, dtype)
 
 
-def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]] | None:
-    """The function of the prelude that stands for this call, if one does, and its arguments."""
-    if prelude.owns(callee):
-        return callee, args
-    if callee is sorted and not is_static(args):
-        return prelude.sequences.sorted_, args
-    if _is_key(callee) and callee in prelude.HEAPS:
-        return prelude.HEAPS[callee], args
-    if isinstance(callee, Method) and isinstance(callee.owner, Stack):
-        is_native = callee.name in _LIST_METHODS and not (callee.name == "pop" and args)
-        return None if is_native else (prelude.LIST_METHODS[callee.name], [callee.owner, *args])
-    if isinstance(callee, Method):
-        function, has_rule, args = (
-            prelude.METHODS.get(callee.name),
-            callee.name in METHODS,
-            [callee.owner, *args],
-        )
-    elif is_static((args, keywords)):  # NumPy itself can run
-        return None
-    elif _is_key(callee) and callee in prelude.FUNCTIONS:
-        function, has_rule = prelude.FUNCTIONS[callee], callee in FUNCTIONS
-    else:
-        return prelude.of_ufunc(callee, args)
-    has_counts = function in _COUNTED and not is_static((args[1:], keywords))
-    return (
-        (function, args)
-        if function and (not has_rule or has_counts or _has_lengths(args, keywords))
-        else None
-    )
-
-
-def _has_lengths(args: Sequence[Any], keywords: dict[str, Any]) -> bool:
-    return any(map(is_ragged, jax.tree.leaves((args, keywords))))
-
-
-def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments, with arrays in place of lists that change for NumPy, and the reverse for `sorted`."""
-    if callee is sorted and not is_static(args):
-        return [builtins.as_stack(cx, x) for x in args]
-    is_numpys = isinstance(callee, np.ufunc) or str(getattr(callee, "__module__", "")).startswith("numpy")
-    return [ndarrays.from_nested(cx, x) if is_numpys and isinstance(x, Stack) else x for x in args]
-
-
-def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    """The `out` of a call to NumPy, if it has one, and the other arguments and keywords."""
-    if isinstance(callee, np.ufunc) and len(args) == callee.nin + 1 and callee.nout == 1:
-        return args[-1], args[:-1], keywords
-    if "out" in keywords and (
-        isinstance(callee, Method) or _is_listed(callee) or as_source(callee, args, {})
-    ):
-        return keywords["out"], args, {word: x for word, x in keywords.items() if word != "out"}
-    return None
-
-
-def store_result(cx: Context, out: Any, result: Any) -> Any:
-    if out is None:
-        return result
-    if not isinstance(out, Array):
-        raise KernelError(f"`out` must be an array, not {describe(out)}.", "Assign the result instead.")
-    ufuncs.update(cx, out, lambda _, new: new, cx.lift(result))
-    return out
-
-
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls anything that is not compiled from its source."""
-    if isinstance(callee, Method) and isinstance(callee.owner, Stack):
-        return _invoke(cx, callee.name, _LIST_METHODS[callee.name], [callee.owner, *args], keywords)
-    if isinstance(callee, Method) and callee.name in METHODS:
-        return _invoke(cx, callee.name, METHODS[callee.name], [callee.owner, *args], keywords)
-    if (rule := _find(callee)) is not None:
-        if callee is np.concatenate and _has_lengths(args, keywords):
-            rule = selection.concatenate
-        return _invoke(cx, callee, rule, args, keywords)
+    if isinstance(callee, Method) and tables.has_method(callee.owner, callee.name):
+        return tables.call_method(cx, callee, args, keywords)
+    if (rule := tables.rule_for(callee, args, keywords) or _find(callee)) is not None:
+        return tables.invoke(cx, callee, rule, args, keywords)
     refused.check(cx, callee, args, keywords)
     if isinstance(callee, type) and inspect.isfunction(inspect.getattr_static(callee, "__init__")):
         return _construct(cx, callee, callee, *args, **keywords)
     return traced.call(cx, callee, args, keywords)
 
 
-def _invoke(cx: Context, callee: Any, rule: Rule, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    try:
-        return rule(cx, *map(cx.lift, args), **{word: cx.lift(value) for word, value in keywords.items()})
-    except TypeError:
-        try:
-            inspect.signature(rule).bind(cx, *args, **keywords)
-        except TypeError as mismatch:
-            name = getattr(callee, "__name__", callee)
-            raise KernelError(
-                f"In a kernel, `{name}` does not take these arguments: {mismatch}.", "Use its plain form."
-            ) from None
-        raise
-
-
 def attribute(cx: Context, owner: Any, name: str) -> Any:
-    if isinstance(owner, int | float) and name in (*_FACTS, "astype", "item"):
+    if isinstance(owner, int | float) and name in (*tables.FACTS, "astype", "item"):
         owner = creation.as_number(cx, owner)
     if not isinstance(owner, Dynamic):
         found = getattr(type(owner), name, None)
         if isinstance(found, property) and (traced.has_run_time_fields(owner) or not is_static(owner)):
             return traced.call(cx, found.fget, [owner], {})
         return run_static(getattr, owner, name)
-    if isinstance(owner, Array | Num | Pair):
-        if name in _FACTS:
-            return _FACTS[name](cx, owner)
-        if name in ("real", "imag"):
-            return _part(name == "imag", cx, owner)
-        if name == "T":
-            return views.transpose(cx, owner, range(owner.ndim)[::-1]) if isinstance(owner, Array) else owner
-        if name == "flat":
-            return _flat(cx, ndarrays.as_array(cx, owner))
-        if name == "mT":
-            return FUNCTIONS[np.matrix_transpose](cx, owner)
-        if name in METHODS or name in prelude.METHODS or name == "at":
-            return Method(name, owner)
-    if isinstance(owner, Stack) and name in {*_LIST_METHODS, *prelude.LIST_METHODS}:
-        return Method(name, owner)
+    if (
+        isinstance(owner, Array | Num | Pair | Stack)
+        and (found := tables.attribute(cx, owner, name)) is not None
+    ):
+        return found
     if isinstance(owner, Deferred) and owner.function is operator.getitem:  # as in x.at[i].set
         return Deferred(getattr, (owner, name), {})
     if isinstance(owner, Deferred):
