@@ -13,6 +13,7 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
     calls,
     flow,
+    fusing,
     indexing,
     iteration,
     library,
@@ -77,15 +78,19 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
         if type(node) not in _RULES:
             raise statements.unsupported(node, _INSTEAD)
         value = _RULES[type(node)](f, node)
-        value = _usable(value) if used else value
-        if isinstance(value, Opaque) and value.scope is None:
-            value.scope = cx.b.scope
-        if type(value) is list and (name := lists.sites(f.definition).get(node)):
-            value = lists.new(cx, (f.definition, name, f.caller), value)
-        value = cx.lift(value)
-        if isinstance(value, Array) and value.access != Access.MUTABLE:
-            _note_origin(f, node, value.storage)
-        return value
+        return _finished(f, node, _usable(value) if used else value)
+
+
+def _finished(f: Frame, node: ast.expr, value: Any) -> Any:
+    cx = f.cx
+    if isinstance(value, Opaque) and value.scope is None:
+        value.scope = cx.b.scope
+    if type(value) is list and (name := lists.sites(f.definition).get(node)):
+        value = lists.new(cx, (f.definition, name, f.caller), value)
+    value = cx.lift(value)
+    if isinstance(value, Array) and value.access != Access.MUTABLE:
+        _note_origin(f, node, value.storage)
+    return value
 
 
 def _usable(value: Any) -> Any:
@@ -235,7 +240,15 @@ def _arithmetic_operands(node: ast.expr) -> list[ast.expr]:
     return [node.operand] if isinstance(node, ast.UnaryOp) and type(node.op) in _UNARY else []
 
 
-def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp) -> Any:
+def term(f: Frame, node: ast.expr) -> Any:
+    """`evaluate`, for what `+=` or `-=` takes. A product may come as a `Term`."""
+    if not isinstance(node, ast.BinOp):
+        return evaluate(f, node)
+    with f.at(node):
+        return _finished(f, node, _arithmetic(f, node, is_term=True))
+
+
+def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp, is_term: bool = False) -> Any:
     """A tree of operators, on a stack of its own: a printed formula can be deeper than Python's stack."""
     order: list[Any] = []  # the nodes, last first
     pending: list[ast.expr] = [root]
@@ -243,16 +256,25 @@ def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp) -> Any:
         order.append(pending.pop())
         pending += _arithmetic_operands(order[-1])
     cx = f.cx
+    sums = [node for node in order if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)]
+    terms = {part for node in sums for part in (node.left, node.right)} | ({root} if is_term else set())
     values: dict[ast.expr, Any] = {}
     fused: set[ast.expr] = set()  # the operators that give arrays
     inputs: list[Any] = []  # of those, apart from one another's results
     for node in reversed(order):
         if not (parts := _arithmetic_operands(node)):
+            if not isinstance(node, ast.Name | ast.Constant):  # it may write to an array
+                waiting = {key: x for key, x in values.items() if isinstance(x, fusing.Term)}
+                values |= {key: fusing.with_present_factors(cx, x) for key, x in waiting.items()}
             values[node] = evaluate(f, node)
             continue
         xs = [values.pop(part) for part in parts]
         with f.at(node):
-            value = cx.lift(_operate(f, node, xs))
+            can_wait = node in terms and isinstance(node, ast.BinOp)
+            value = fusing.term(cx, BINARY[type(node.op)], *xs) if can_wait else None
+            if value is None:
+                xs = [fusing.resolve(cx, x, partner) for x, partner in zip(xs, xs[::-1], strict=True)]
+                value = cx.lift(_operate(f, node, xs))
             if isinstance(value, Array):
                 inputs += [x for x, part in zip(xs, parts, strict=True) if part not in fused]
                 fused.add(node)

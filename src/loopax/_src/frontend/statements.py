@@ -18,6 +18,7 @@ from loopax._src.frontend import (
     expressions,
     fields,
     flow,
+    fusing,
     indexing,
     iteration,
     liveness,
@@ -165,7 +166,8 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         old = ndarrays.settle(cx, view) if isinstance(view, Array) else view
     else:
         old = expressions.evaluate(f, target)
-    value = expressions.evaluate(f, node.value)
+    value = (expressions.term if name in ("add", "sub") else expressions.evaluate)(f, node.value)
+    value = fusing.resolve(cx, value, old)
     if isinstance(old, list | dict | set):
         raise KernelError(
             "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."

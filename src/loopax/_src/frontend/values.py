@@ -144,7 +144,6 @@ class Expression:
     is_elementwise: bool = False  # `at` reads its operands only at its own index
     is_copy: bool = False  # and it only converts what it reads
     guards: Sequence[Place] = ()  # see Note [Checks of lazy arrays]
-    has_extreme: bool = False  # its minimum or maximum is taken, so every reader must round it alike
     depth: int = 0  # of the expressions beneath it
     evaluations: int = 0  # how many elements the running kernel has been told to compute
     emitted: dict[tuple[Any, ...], Element] = field(default_factory=dict)  # by scope and index

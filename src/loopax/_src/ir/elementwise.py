@@ -33,6 +33,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "neg": Elementwise(1, "iuf", fold=operator.neg),
     "abs": Elementwise(1, "iuf", fold=abs),
     "fma": Elementwise(3, "f"),
+    # A product that may fuse with the sum that takes it. `prepare` decides: see Note [One rounding].
+    "fusable_mul": Elementwise(2, "f"),
     # On integers, div and rem truncate and the other two floor. A zero divisor gives any value.
     "div": Elementwise(2, "iuf", 5),
     "rem": Elementwise(2, "iuf", 10),

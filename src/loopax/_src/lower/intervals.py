@@ -147,6 +147,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "fusable_mul": np.multiply,
     "div": np.divide,
     "min": np.minimum,
     "max": np.maximum,

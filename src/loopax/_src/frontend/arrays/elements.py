@@ -5,7 +5,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import BOOL
+from loopax._src.base.dtypes import BOOL, FLOAT32, FLOAT64
 from loopax._src.frontend import pairs
 from loopax._src.frontend.values import Element
 
@@ -70,6 +70,11 @@ def combine(b: ir.Builder, kind: str, x: Element, y: Element) -> Element:
         return b.op(kind, x[0], y[0]), b.op(kind, x[1], y[1])
     real = b.op("sub", b.op("mul", x[0], y[0]), b.op("mul", x[1], y[1]))
     return real, b.op("add", b.op("mul", x[0], y[1]), b.op("mul", x[1], y[0]))
+
+
+def term(b: ir.Builder, x: Element, y: Element) -> Element:
+    """A product that only a sum reads, so that the two may fuse. See Note [One rounding] in fusing.py."""
+    return b.op("fusable_mul", x, y) if dtype_of(x) in (FLOAT32, FLOAT64) else combine(b, "mul", x, y)
 
 
 def ordinal(b: ir.Builder, x: ir.Value) -> ir.Value:

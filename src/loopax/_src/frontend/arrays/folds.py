@@ -64,8 +64,6 @@ def _over_axes(
 def reduce(cx: Context, kind: str, a: Array, axes: Sequence[int], dtype: Any = None) -> Array:
     """`a` without `axes`, along which its elements are converted to `dtype` and combined."""
     dtype = a.dtype if dtype is None else dtype
-    if kind in ("min", "max") and a.storage.expression:
-        a.storage.expression.has_extreme = True
     return _over_axes(cx, a, axes, dtype, lambda shape, term: total(cx, kind, dtype, shape, term))
 
 

@@ -257,18 +257,11 @@ def read(cx: Context, a: Array, index: Index) -> Element:
         if (e.cost - _LOAD_COST) * (e.evaluations - a.size) > _STORE_COST * a.size:
             return _load(cx, a, index)
         start = len(scope.ops)
-        x = e.at(index)
-        e.emitted[key] = x = _rounded(cx, x) if e.has_extreme else x
+        e.emitted[key] = x = e.at(index)
         e.inlined += (
             (z, part, index) for part, z in enumerate(elements.parts(x)) if z.op in scope.ops[start:]
         )
     return e.emitted[key]
-
-
-def _rounded(cx: Context, x: Element) -> Element:
-    """Keeps a product from fusing with an add, so that `t - t.max()` reaches zero."""
-    is_product = isinstance(x, ir.Value) and dtypes.is_float(x.dtype) and x.made_by("mul", "neg")
-    return cx.b.op("signed_like", x, x) if is_product else x
 
 
 def read_all(cx: Context, a: Array) -> list[Element]:

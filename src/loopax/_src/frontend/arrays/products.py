@@ -38,7 +38,8 @@ def contract_lazily(cx: Context, x: Array, y: Array, batched: int, summed: int, 
 
         def term(k: Index) -> Element:
             factors = lazy.read(cx, x, [*left, *k]), lazy.read(cx, y, [*right, *k])
-            return elements.combine(cx.b, "mul", *(elements.convert(cx.b, z, wide) for z in factors))
+            pair = [elements.convert(cx.b, z, wide) for z in factors]
+            return elements.term(cx.b, *pair) if capacity(inner) > 1 else elements.combine(cx.b, "mul", *pair)
 
         return folds.total(cx, "add", dtype, inner, term)
 

@@ -191,8 +191,13 @@ def _bitcast(cx: Context, e: Equation, x: V) -> V:
     return cx.b.bitcast(x, e.dtype)
 
 
+def _term(cx: Context, e: Equation, x: Element, y: Element | None = None) -> Element:
+    """A product, or with no `y` a square, that may fuse with its sum."""
+    return elements.term(cx.b, *(elements.convert(cx.b, z, e.dtype) for z in (x, x if y is None else y)))
+
+
 def _polynomial(cx: Context, e: Equation, x: Element, *coefficients: Element) -> Element:
-    return functools.reduce(lambda y, c: apply(cx, "add", apply(cx, "mul", y, x), c), coefficients[::-1])
+    return functools.reduce(lambda y, c: apply(cx, "add", _term(cx, e, y, x), c), coefficients[::-1])
 
 
 # Each takes the context, the equation and scalars.
@@ -209,7 +214,9 @@ _GENERAL: dict[str, Callable[..., Element]] = {
 
 
 def _rule(cx: Context, e: Equation, *xs: Array) -> Array:
-    return maps.elementwise(cx, functools.partial(_GENERAL[e.name], cx, e), *xs)
+    is_product = e.name in ("mul", "square") or (e.name == "integer_pow" and e["y"] == 2)
+    function = _term if is_product and e.is_term else _GENERAL[e.name]
+    return maps.elementwise(cx, functools.partial(function, cx, e), *xs)
 
 
 RULES: dict[str, Rule] = dict.fromkeys(_GENERAL, _rule)

@@ -34,6 +34,7 @@ def dtype_of(aval: Any) -> Any:
 class Equation:
     eqn: Any
     spare: frozenset[Storage] = frozenset()  # of its arguments, those that nothing else will ask for
+    is_term: bool = False  # only a sum reads its result: see Note [One rounding] in fusing.py
 
     def __getitem__(self, parameter: str) -> Any:
         return self.eqn.params[parameter]

@@ -29,6 +29,7 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
     """The results of a jaxpr. It may overwrite the `owned` storages, and those that it makes."""
     jaxpr, consts = jaxprs.opened(closed)
     equations, uses = _needed(jaxpr)
+    terms = _terms(equations, uses)
     env: dict[Any, Array] = {}
     readers: Counter[Storage] = Counter()  # the uses that are still to come
     start = next(clock)
@@ -56,7 +57,8 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
         storages = [x.storage for x in xs]
         spare = frozenset(filter(is_spare, storages))
         readers.subtract(storages)
-        for var, result in zip(eqn.outvars, _apply(cx, Equation(eqn, spare), xs), strict=True):
+        e = Equation(eqn, spare, is_term=not terms.isdisjoint(eqn.outvars))
+        for var, result in zip(eqn.outvars, _apply(cx, e, xs), strict=True):
             define(var, result)
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -70,6 +72,18 @@ def _needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
             equations.append(eqn)
             uses.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
     return equations[::-1], uses
+
+
+def _terms(equations: Sequence[Any], uses: Counter[Any]) -> set[Any]:
+    """The variables that only a sum reads, and each element just once."""
+    terms = set()
+    for eqn in equations:
+        if eqn.primitive.name in ("add", "add_any", "sub", "reduce_sum"):
+            # A reduction of one term is that term, which anything may read.
+            least = eqn.outvars[0].aval.size + (eqn.primitive.name == "reduce_sum")
+            once = (x for x in eqn.invars if not isinstance(x, Literal) and uses[x] == 1)
+            terms.update(x for x in once if x.aval.size >= least or (eqn.invars[1:] and not x.aval.shape))
+    return terms
 
 
 def _apply(cx: Context, e: Equation, xs: list[Array]) -> list[Array]:

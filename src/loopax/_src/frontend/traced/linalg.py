@@ -48,14 +48,14 @@ def _update(cx: Context, a: Array, name: str, operand: At) -> None:
 def _dot(cx: Context, dtype: Any, k: Int, bound: int, factors: Callable[[Int], Sequence[Element]]) -> Element:
     """The sum of the first `k` products."""
     shape = (indices.extent(k, bound),)
-    return folds.total(cx, "add", dtype, shape, lambda index: elements.combine(cx.b, "mul", *factors(*index)))
+    return folds.total(cx, "add", dtype, shape, lambda index: elements.term(cx.b, *factors(*index)))
 
 
 def _eliminate(cx: Context, rows: Array, factors: Array, row: Array) -> None:
     """rows -= outer(factors, row)"""
 
     def product(index: Index) -> Element:
-        return elements.combine(cx.b, "mul", lazy.read(cx, factors, index[:1]), lazy.read(cx, row, index[1:]))
+        return elements.term(cx.b, lazy.read(cx, factors, index[:1]), lazy.read(cx, row, index[1:]))
 
     _update(cx, rows, "sub", product)
 
@@ -153,7 +153,7 @@ def _solve_column(cx: Context, lower: Array, x: Array, is_unit: bool) -> None:
 
     def step(i: Int) -> None:
         def subtract(k: Int, rest: Element) -> list[Element]:
-            term = elements.combine(cx.b, "mul", lazy.read(cx, lower, [i, k]), lazy.read(cx, found, [k]))
+            term = elements.term(cx.b, lazy.read(cx, lower, [i, k]), lazy.read(cx, found, [k]))
             return [elementwise.apply(cx, "sub", rest, term)]
 
         (rest,) = loops.serial(cx, indices.extent(i, n - 1), subtract, [lazy.read(cx, found, [i])])
