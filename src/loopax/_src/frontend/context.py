@@ -39,6 +39,8 @@ class Context:
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
         self.refs: list[tuple[Any, Array]] = []  # each with its local: see Note [Refs] in refs.py
+        self.rebinds_argument = False  # by `+=`, which must write in place if it is a NumPy array
+        self.closed_over: list[np.ndarray] = []  # those among the operands, as they were given
         self.hints = hints or Hints()
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.guesses = Guesses()  # of the innermost loop that is being traced
@@ -187,6 +189,7 @@ class Context:
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, np.ndarray):
+            self.closed_over.append(x)
             x = _canonical(x)
         ref = self._input(x)
         if x.ndim:

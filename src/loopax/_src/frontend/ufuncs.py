@@ -17,6 +17,10 @@ _READ_ONLY = {
 }
 
 
+class ReadOnly(KernelError):
+    """A write to a read-only array. It may be allowed yet: see Note [NumPy arguments] in refs.py."""
+
+
 def apply(cx: Context, function: Callable[..., Any], *xs: Any) -> Any:
     """Applies a function of numbers to numbers and arrays, with broadcasting."""
     arrays = [x for x in xs if isinstance(x, Array)]
@@ -35,7 +39,7 @@ def check_writable(a: Array) -> None:
         fix = f"Write to a copy, made first with `{a.storage.copy_statement or '.copy()'}`, and return it."
         if a.access != Access.FROZEN:
             fix += " Or pass `jax.new_ref(array)`, which a kernel updates in place."
-        raise KernelError(_READ_ONLY[a.access], fix)
+        raise ReadOnly(_READ_ONLY[a.access], fix)
 
 
 def assign(cx: Context, target: Array, x: Any) -> None:

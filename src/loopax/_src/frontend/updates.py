@@ -16,7 +16,7 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
     cx = f.cx
     if not aliases.is_numpys(cx, old):
         return
-    new.storage.is_update = True
+    cx.rebinds_argument = new.storage.is_update = True
     other = next(
         (
             f"`{seen}`" if frame is f else f"`{seen}` in `{frame.name}`"
