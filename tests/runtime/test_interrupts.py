@@ -1,5 +1,6 @@
 """Ctrl-C. Each scenario runs in a process of its own, which signals itself."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 from support import backends
 from support.gpu_free import run_python
+from support.oracles import fails
 
 import loopax
+from loopax._src.runtime import machine, words
 
 RUNAWAY, HARMLESS = np.float32(0.3), np.float32(-1)
 
@@ -50,12 +53,13 @@ def many(k):
     return lambda x: jax.vmap(k)(np.full(300, x))[0]
 
 
-def interrupt_soon():
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+def interrupt_soon(seconds=0.3):
+    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
-def stops_and_works_again(f):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does before each cell
+def stops_and_works_again(f, resets=True):
+    if resets:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does before each cell
     assert f(HARMLESS) == -1
     time.sleep(0.3)
     interrupt_soon()
@@ -97,6 +101,129 @@ def own_handler():
     os._exit(0)
 
 
+@loopax.kernel
+def churn(x, turns):
+    for _ in range(turns):
+        x = 3.7 * x * (1 - x)
+    return x
+
+
+@jax.jit
+def train(parameters, turns):
+    """The products make XLA run it on a thread of its own."""
+    return parameters.at[0, 0].set(churn(RUNAWAY + 0 * (parameters @ parameters)[0, 0], turns))
+
+
+def turns_for(seconds):
+    churn(RUNAWAY, 1)
+    start = time.perf_counter()
+    churn(RUNAWAY, 30_000_000).block_until_ready()
+    return int(30_000_000 * seconds / (time.perf_counter() - start))
+
+
+def compilation():
+    """The signal comes as XLA's compiler starts, and waits for the first line of Python to run."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def f(x):
+        for k in range(40):
+            x = jax.lax.sort(jax.numpy.sin(x * k))
+        return spin(x[0] * 0 - 1)
+
+    jitted, x = jax.jit(f), np.ones(10, np.float32)
+    lowered, main = jitted.lower(x), threading.get_ident()
+
+    def interrupt_the_compiler():
+        while sys._current_frames()[main].f_code.co_name != "backend_compile_and_load":
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt_the_compiler, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        lowered.compile()
+    assert jitted(x) == -1
+
+
+def long_step():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    turns = turns_for(1.2)
+    parameters = train(np.zeros((99, 99), np.float32), turns).block_until_ready()
+    want = float(parameters[0, 0])
+    interrupt_soon(0.1)
+    with pytest.raises(KeyboardInterrupt):
+        parameters = train(parameters, turns)
+        time.sleep(10)
+    assert parameters[0, 0] == want
+
+    # The same step is stopped by a second Ctrl-C, though it would end within its grace.
+    result = train(parameters, turns)
+    for _ in range(2):
+        interrupt_soon(0.05)
+        with pytest.raises(KeyboardInterrupt):
+            time.sleep(10)
+    with fails("Ctrl-C"):
+        result.block_until_ready()
+
+
+def workers():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    turns, parameters, results = turns_for(1), np.zeros((99, 99), np.float32), []
+    train(parameters, 1)
+    again = loopax.kernel(lambda turns: churn(RUNAWAY, turns))
+    again(1)
+    for work in (lambda: np.asarray(train(parameters, turns))[0, 0], lambda: again(turns)):
+        thread = threading.Thread(target=lambda work=work: results.append(float(work())))
+        thread.start()
+        interrupt_soon(0.1)
+        with pytest.raises(KeyboardInterrupt):
+            time.sleep(10)
+        thread.join()
+    assert len(results) == 2 and results[0] == results[1]
+
+    # A thread that is idle does not save the main thread's call.
+    threading.Thread(target=lambda: time.sleep(100), daemon=True).start()
+    endless = jax.jit(lambda x, m: spin(x + (m @ m)[0, 0]))
+    stops_and_works_again(lambda x: endless(x, parameters))
+
+
+def chain_a_native_handler():
+    """As `import polars` does."""
+    module = words.Module()
+    module.reserve("found", 256)
+    c = words.Code(module, "handler", 3)
+    c.ret(c.call(c.address_of("found").load(), *c.args))
+    c = words.Code(module, "install", 0)
+    c.call_int("sigaction", signal.SIGINT.value, 0, c.address_of("found"))
+    c.ret(c.call("signal", signal.SIGINT.value, c.address_of("handler")))
+    ctypes.PYFUNCTYPE(None)(*machine.load_support(str(module), ["install"]))()
+
+
+def chained_handler(order):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if order == "after":
+        spin(HARMLESS)
+    chain_a_native_handler()
+    stops_and_works_again(spin, resets=False)
+
+
+def test_a_compilation_is_interrupted_and_the_next_call_works():
+    run_python(__file__, "compilation", timeout=100)
+
+
+def test_a_long_step_survives_one_ctrl_c_but_not_two():
+    run_python(__file__, "long_step", timeout=100)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_other_threads_go_on():
+    run_python(__file__, "workers", timeout=100)
+
+
+@pytest.mark.parametrize("order", ["before", pytest.param("after", marks=pytest.mark.slow)])
+def test_a_library_may_chain_a_handler(order):
+    run_python(__file__, "chained_handler", order, timeout=100)
+
+
 def test_a_runaway_loop_stops_and_the_next_call_works():
     run_python(__file__, "one_loop", timeout=100)
 
@@ -124,4 +251,4 @@ def test_only_a_loop_that_may_be_long_polls():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

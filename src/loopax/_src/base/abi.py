@@ -37,8 +37,8 @@ WRITTEN, ZEROED, SUMMED = range(3)
 
 
 def define_results(module: ll.Module, modes: Iterable[int]) -> None:
-    """Adds the table with the mode of each result."""
-    data = bytearray(modes)
+    """Adds the table with the mode of each result, and of the message that a call which catches adds."""
+    data = bytearray([*modes, ZEROED])
     table = ll.GlobalVariable(module, ll.ArrayType(I8, len(data)), RESULTS_NAME)
     table.initializer, table.global_constant = table.value_type(data), True
 

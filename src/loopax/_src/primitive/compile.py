@@ -8,7 +8,6 @@ from loopax._src import ir, lower, stages
 from loopax._src.base import settings
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
-from loopax._src.primitive import relay
 from loopax._src.primitive.launch import Launch
 from loopax._src.runtime import cpu, payload
 
@@ -85,11 +84,7 @@ def shared_payload(launch: Launch, plan: ir.Schedule, has_peers: bool) -> bytes:
 def _generate_payload(planned: _Planned, has_peers: bool) -> bytes:
     plan = planned.plan
     # A device cannot stop alone, and to agree with the others just for that would slow every call.
-    code = cpu_codegen.emit(plan, stoppable=not has_peers or relays(plan))
-    if has_peers and relays(plan):
-        modes = list(plan.modes.values())
-        code = code._replace(llvm_ir=relay.catching(code.llvm_ir, len(plan.layouts) - len(modes), modes))
-    return cpu_payload(plan, code)
+    return cpu_payload(plan, cpu_codegen.emit(plan, stoppable=not has_peers or relays(plan)))
 
 
 def describe_checks(program: ir.Program) -> list[str]:

@@ -12,9 +12,10 @@ from loopax._src.base import dtypes, settings
 from loopax._src.primitive import compile, gpu_launch, relay
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
-from loopax._src.runtime import cpu, gpu
+from loopax._src.runtime import cpu, gpu, payload
 
 _MOST_SITES_LISTED = 8
+_CATCH = payload.OnFailure.CATCH
 
 
 def _gpu_runtime(platform: str) -> Any:
@@ -76,7 +77,7 @@ def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None) ->
     call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
     stored = compile.shared_payload(launch, plan, has_peers=peers is not None)
     if peers and compile.relays(plan):
-        *outputs, message = call(stored, [*types, relay.MESSAGE], *operands)
+        *outputs, message = call(payload.with_flag(stored, _CATCH), [*types, relay.MESSAGE], *operands)
         outputs = relay.raise_together(message, outputs, peers)
     else:
         outputs = call(stored, types, *operands)

@@ -9,7 +9,7 @@ from loopax._src.runtime import machine
 from loopax._src.runtime.custom_call import custom_call
 from loopax._src.runtime.handler import TARGET
 from loopax._src.runtime.machine import vector_bits
-from loopax._src.runtime.payload import unpack
+from loopax._src.runtime.payload import OnFailure, unpack, with_flag
 
 __all__ = ["TARGET", "assembly", "launch", "vector_bits"]
 
@@ -21,8 +21,16 @@ def launch(
     aliases: dict[int, int] | None = None,
     has_side_effect: bool = False,
     name: str = "custom_call",
+    fails_alone: bool = True,
 ) -> list[jax.Array]:
-    """Runs every unit of `payload`. `aliases` maps an operand's index to a result's."""
+    """Runs every unit of `payload`. `aliases` maps an operand's index to a result's.
+
+    A device of a `shard_map` that `fails_alone` leaves the others waiting in their next collective, and XLA
+    then ends the process with no word of the failure. So the message goes to stderr too.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if fails_alone and mesh.manual_axes and mesh.size > 1:
+        payload = with_flag(payload, OnFailure.ECHO)
     return custom_call(TARGET, results, operands, {"payload": payload}, aliases, has_side_effect, name)
 
 

@@ -34,14 +34,15 @@ class Printer:
     def run(self, operands: Sequence[Any], past_failures: bool) -> None:
         """The launch itself reports a failure. Here one only ends the run, or else its own unit."""
         errors: list[BaseException] = []
-        args = [np.array(x, order="C") for x in operands], HANDLER.interrupts.flag(), past_failures, errors
-        # On the main thread, ctypes would swallow a KeyboardInterrupt that came as a callback began.
-        thread = threading.Thread(target=self._run, args=args, daemon=True)
-        try:
-            thread.start()
-            thread.join()
-        except BaseException as error:  # which ends the run at its next print
-            errors.append(error)
+        with HANDLER.interrupts.stoppable(self) as flag:
+            args = [np.array(x, order="C") for x in operands], flag, past_failures, errors
+            # On the main thread, ctypes would swallow a KeyboardInterrupt that came as a callback began.
+            thread = threading.Thread(target=self._run, args=args, name="loopax prints", daemon=True)
+            try:
+                thread.start()
+                thread.join()
+            except BaseException as error:  # which ends the run at its next print
+                errors.append(error)
         if errors:
             raise errors[0]
 

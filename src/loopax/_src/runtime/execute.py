@@ -18,6 +18,7 @@ from loopax._src.base import abi
 from loopax._src.runtime import fork, interrupts, memory, parallel, team, worker, xla
 from loopax._src.runtime.memory import ALIGNMENT
 from loopax._src.runtime.parallel import Job
+from loopax._src.runtime.payload import OnFailure
 from loopax._src.runtime.words import Code, Module, Record, Word, words_layout
 from loopax._src.runtime.worker import STACK_BYTES, Caller, Site
 
@@ -30,6 +31,9 @@ COPY_NS, BYTES_PER_NS = 30, 4  # the cost of zeroing and adding a copy
 SPARE_NS = 10_000  # what any call may spend on copies, in case its cost is underestimated
 BLOCK_BYTES = 1 << 17  # large results are zeroed and added in blocks, in parallel
 MAX_NS = 1 << 50  # estimates are clamped, so that products of them do not overflow
+
+_STDERR = 2
+_ALONE = b"loopax: one device has failed, and the others will wait for it if a collective follows.\n\0"
 
 # XLA's types that can be summed, and LLVM's names for them.
 _SUMMED_AS = {
@@ -207,9 +211,10 @@ def _free_chunks(c: Code, threads: Word, measured_ns: Word) -> Word:
 
 
 def _report(module: Module) -> None:
-    """report(CallFrame*, status, message): gives XLA's error for a failed unit."""
+    """report(Caller*, status, message): gives XLA's error for a failed unit, or null if the site catches."""
     c = Code(module, "report", 3)
-    frame, status, message = c.args[0].view(xla.CallFrame), c.args[1], c.args[2]
+    caller, status, message = c.args[0].view(Caller), c.args[1], c.args[2]
+    frame, on_failure = caller["frame"].view(xla.CallFrame), caller["site"].view(Site)["on_failure"]
     # A message that fills its buffer may have been cut inside a character, which JAX could not decode.
     end = c.variable(message + (abi.MESSAGE_BYTES - 1))
     end.load().store(0, bits=8)
@@ -218,6 +223,13 @@ def _report(module: Module) -> None:
         with c.loop(lambda: ((end.load().load(bits=8) & 0xC0) == 0x80) & (end.load() > message)):
             end.store(end.load() - 1)
         end.load().store(0, bits=8)
+    with c.when((on_failure & OnFailure.CATCH.value) != 0):
+        last = (frame["rets_rets"] + (frame["rets_size"] - 1) * 8).load().view(xla.Buffer)
+        c.call("strcpy", last["data"], message)
+        c.ret()
+    with c.when((on_failure & OnFailure.ECHO.value) != 0):
+        for text in (c.constant(_ALONE), message, c.constant(b"\n\0")):
+            c.call("write", _STDERR, text, c.call("strlen", text))
     code = c.select(status == worker.NO_MEMORY, xla.RESOURCE_EXHAUSTED, xla.INVALID_ARGUMENT)
     c.ret(xla.emit_call(frame, "Error_Create", message=message, errc=code)[0])
 
@@ -247,7 +259,7 @@ def _run_many(module: Module) -> None:
         call["copies"] = c.call("allocate", copies_bytes)
         with c.when(call["copies"] == 0):
             c.call("strcpy", message, c.constant(worker.NO_MEMORY_MESSAGE))
-            c.ret(c.call("report", caller["frame"], worker.NO_MEMORY, message))
+            c.ret(c.call("report", caller.address, worker.NO_MEMORY, message))
 
     job.set(count=chunks, chunks=chunks, message=message)
     job.set(in_order=site["in_order"], scratch_bytes=plan["scratch_bytes"])
@@ -262,16 +274,20 @@ def _run_many(module: Module) -> None:
     with c.when(copies_bytes > STACK_BYTES):
         memory.deallocate(c, call["copies"])
     with c.when(status != 0):
-        c.ret(c.call("report", caller["frame"], status, message))
+        c.ret(c.call("report", caller.address, status, message))
     c.ret()
 
 
 def _execute(module: Module) -> None:
     c = Code(module, "execute", 2)
     frame, site = c.args[0].view(xla.CallFrame), c.args[1].view(Site)
-    caller = c.local(
-        Caller, frame=frame.address, site=site.address, stop=interrupts.flag_for_call(site["interrupts"])
-    )
+    with interrupts.stoppable(site) as flag:
+        error = _run_call(c, frame, site, flag)
+    c.ret(error)
+
+
+def _run_call(c: Code, frame: Record, site: Record, flag: Word) -> Word:
+    caller = c.local(Caller, frame=frame.address, site=site.address, stop=flag)
     caller.set(threads=0, leader=0, team=0, unshared_ns=0, solo_ns=0)
     operands, result_count = frame["args_size"], frame["rets_size"]
     call = c.local(Call, caller=caller.address, operands=operands, result_count=result_count, copy_bytes=0)
@@ -292,6 +308,6 @@ def _execute(module: Module) -> None:
         status = worker.run(own, plan["scratch_bytes"], site["run"], call["buffers"], 0, 1)
         worker.stop(own)
         with c.when(status != 0):
-            error.store(c.call("report", frame.address, status, own.at("message")))
+            error.store(c.call("report", caller.address, status, own.at("message")))
     team.dismiss(caller)
-    c.ret(error.load())
+    return error.load()

@@ -48,7 +48,7 @@ def _as_handler(stage: Callable[[Any], int]) -> int:
         frame = xla.CallFrame.from_address(frame_address)
         try:
             return stage(frame)
-        except BaseException as error:  # Even Ctrl-C: ctypes would swallow it and return garbage to XLA.
+        except BaseException as error:  # ctypes would swallow it and return garbage to XLA
             text = f"loopax could not load a kernel: {str(error) or type(error).__name__}"
             message = ctypes.create_string_buffer(text.encode(errors="replace"))
             return xla.call(

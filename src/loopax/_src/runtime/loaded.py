@@ -45,7 +45,8 @@ class Libraries:
         library.sites += 1
         addresses = (library.code[name] for name in _NAMES)
         releases = ctypes.addressof(library.releases)
-        return Site(*addresses, contents.in_order, library.grows_tape, cores=cores, releases=releases)
+        fields = {"cores": cores, "releases": releases, "on_failure": contents.on_failure}
+        return Site(*addresses, contents.in_order, library.grows_tape, **fields)
 
     def _unload_unused(self) -> None:
         unused = [digest for digest, each in self._by_digest.items() if each.releases.value == each.sites]

@@ -1,5 +1,6 @@
 """The stored form of CPU code: see docs/formats.md."""
 
+import enum
 import hashlib
 import struct
 import zlib
@@ -18,11 +19,19 @@ class PayloadError(ValueError):
     """Stored code that this process cannot load."""
 
 
+class OnFailure(enum.IntFlag):
+    """More bits of the flags byte. With neither, the call only raises."""
+
+    CATCH = 4  # It does not raise. An added last result takes the message, and is otherwise zeros.
+    ECHO = 8  # It first writes the message to stderr.
+
+
 class Contents(NamedTuple):
     bitcode: bytes
     optimise: bool
     in_order: bool
     digest: bytes
+    on_failure: int
 
 
 def pack(llvm_ir: str, *, optimise: bool, in_order: bool = False) -> bytes:
@@ -36,7 +45,14 @@ def pack(llvm_ir: str, *, optimise: bool, in_order: bool = False) -> bytes:
         module.triple = module.data_layout = ""
         bitcode = module.as_bitcode()
     flags = (_OPTIMISE if optimise else 0) | (0 if in_order else _ANY_ORDER)
-    body = bytes([flags]) + zlib.compress(bitcode)
+    return _with_header(bytes([flags]) + zlib.compress(bitcode))
+
+
+def with_flag(payload: bytes, flag: OnFailure) -> bytes:
+    return _with_header(bytes([payload[_HEADER.size] | flag]) + payload[_HEADER.size + 1 :])
+
+
+def _with_header(body: bytes) -> bytes:
     return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
 
@@ -52,5 +68,6 @@ def unpack(payload: bytes) -> Contents:
     body = payload[_HEADER.size :]
     if version == 0 or hashlib.sha256(body).digest() != digest:
         raise PayloadError("the stored code is damaged: its checksum does not match")
-    flags = body[0]
-    return Contents(zlib.decompress(body[1:]), bool(flags & _OPTIMISE), not flags & _ANY_ORDER, digest)
+    flags, bitcode = body[0], zlib.decompress(body[1:])
+    on_failure = flags & (OnFailure.CATCH | OnFailure.ECHO)
+    return Contents(bitcode, bool(flags & _OPTIMISE), not flags & _ANY_ORDER, digest, on_failure)

@@ -2,15 +2,21 @@
 
 In a CPU program, XLA keeps a site for each call, which the instantiate stage made. A CPU section of a GPU
 program has no such stage, so there a table of ours holds one site for each payload, under its checksum.
+
+Python compiles a payload on a thread that is made for it. On the main thread, a Ctrl-C that came while XLA
+was compiling would be raised as the callback began, before any `try`, and ctypes would swallow it.
 """
 
 from ctypes import c_int64, c_uint8
 
 from loopax._src.runtime import execute, payload, xla
-from loopax._src.runtime.words import Code, Module, Word, layout
+from loopax._src.runtime.interrupts import python_api
+from loopax._src.runtime.words import Code, Module, Word, layout, words_layout
 from loopax._src.runtime.worker import Site
 
 _BUCKETS = 256
+_ATTRIBUTES_BYTES = 128  # room for a `pthread_attr_t`
+_STACK_BYTES = 16 << 20  # LLVM recurses
 
 # What the handler's Python half shares with its native half.
 Shared = layout(
@@ -23,6 +29,7 @@ Shared = layout(
     buckets=c_int64 * _BUCKETS,
 )
 Node = layout("Node", next=c_int64, digest=c_uint8 * payload.DIGEST_BYTES, site=Site)
+_Stage = words_layout("Stage", "handler frame")
 
 ENTRIES = ("program_entry", "section_entry", "delete_site")
 FUNCTIONS = ("execute_program", "execute_section", "insert", "trim")
@@ -31,7 +38,7 @@ FUNCTIONS = ("execute_program", "execute_section", "insert", "trim")
 def entry_module(shared_address: int) -> Module:
     """The functions that XLA is given. The handlers answer what registration asks, and forward the rest."""
     module = Module()
-    for name in ENTRIES:
+    for name in ("program_entry", "section_entry"):
         c = Code(module, name, 1)
         frame, shared = c.args[0].view(xla.CallFrame), c.word(shared_address).view(Shared)
         extension = frame["extension_start"].view(xla.MetadataExtension)
@@ -41,12 +48,36 @@ def entry_module(shared_address: int) -> Module:
             metadata.set(api_version_major_version=major, api_version_minor_version=minor, traits=0)
             c.ret()
         if name == "program_entry":
-            stage = c.select(frame["stage"] == xla.EXECUTE, shared["execute_program"], shared["instantiate"])
-        else:
-            stage = shared["execute_section"]
-        c.ret(c.call(stage, frame.address))
+            with c.when(frame["stage"] != xla.EXECUTE):
+                c.ret(c.call("call_aside", shared["instantiate"], frame.address))
+        c.ret(c.call(shared[f"execute_{name.removesuffix('_entry')}"], frame.address))
+    _call_aside(module)
     _delete_site(module)
     return module
+
+
+def _call_aside(module: Module) -> None:
+    """call_aside(handler, CallFrame*): runs a handler that is in Python, on a new thread if there is one."""
+    c = Code(module, "run_stage", 1)
+    stage = c.args[0].view(_Stage)
+    c.ret(c.call(stage["handler"], stage["frame"]))
+
+    c = Code(module, "call_aside", 2)
+    stage = c.local(_Stage, handler=c.args[0], frame=c.args[1])
+    attributes, thread, error = c.stack(_ATTRIBUTES_BYTES, 16), c.variable(0), c.variable(0)
+    c.call_int("pthread_attr_init", attributes)
+    c.call_int("pthread_attr_setstacksize", attributes, _STACK_BYTES)
+    status = c.call_int("pthread_create", thread, attributes, c.address_of("run_stage"), stage.address)
+    c.call_int("pthread_attr_destroy", attributes)
+    with c.when(status != 0):
+        c.ret(c.call("run_stage", stage.address))
+    # XLA's caller may or may not hold the GIL.
+    held = c.call_int(c.word(python_api("PyGILState_Ensure")))
+    saved = c.call(c.word(python_api("PyEval_SaveThread")))
+    c.call_int("pthread_join", thread.load(), error)
+    c.call(c.word(python_api("PyEval_RestoreThread")), saved)
+    c.call(c.word(python_api("PyGILState_Release")), held)
+    c.ret(error.load())
 
 
 def _delete_site(module: Module) -> None:

@@ -21,7 +21,9 @@ Site = layout(
     cores=c_int64,
     measured_ns=c_int64,  # see Note [Measured time]
     releases=c_int64,  # points to a counter: see Note [Freeing machine code]
-    interrupts=c_int64,  # see Note [Interrupts]
+    interrupts=c_int64,  # for these two, see Note [Interrupts]
+    patience=c_int64,
+    on_failure=c_int64,  # a `payload.OnFailure`
     corrections=c_int64 * 256,  # see Note [Correcting a fork's cost]
 )
 # One call of a site. `threads` is 0 until it is needed. Only the worker `leader` may share its forks.
