@@ -231,7 +231,7 @@ def spectrum(x):
         (lambda x: jax.jit(writes)(x.copy()), "`writes`", "loopax.kernel"),
         (lambda x: jax.jit(calls_numpy)(x), "`calls_numpy` .* NumPy", "jax.numpy"),
         (lambda x: calls_back(x), "has a side effect", "outside"),
-        (lambda x: spectrum(x), "`fft` uses the primitive `fft`", "outside the kernel"),
+        (lambda x: spectrum(x), "`spectrum` uses the primitive `fft`", "outside the kernel"),
         (lambda x: jnp.zeros(int(x[0])), "`zeros`", "jit|static"),
         (lambda x: x[: int(x[0])], "length of this result", "fixed length"),
         (lambda x: x + np.random.rand(), "`rand`", "jax.random"),
@@ -254,7 +254,7 @@ def test_errors_name_the_function_the_line_and_the_fix(f, problem, fix):
 @pytest.mark.parametrize("shape", [None, 3])
 def test_a_helper_with_hidden_state_is_refused(draw, shape):
     def noisy(x):
-        return x + draw(size=shape)
+        return jnp.sin(x) + draw(size=shape)
 
-    with pytest.raises(loopax.KernelError, match=r"(?s)`noisy` gives other numbers.*jax\.random"):
+    with pytest.raises(loopax.KernelError, match=r"(?s)`noisy` calls `normal`.*jax\.random"):
         loopax.kernel(lambda x: noisy(x))(1.0)

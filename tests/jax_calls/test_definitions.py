@@ -110,15 +110,14 @@ def test_constructors_compute():
     np.testing.assert_allclose(jax.grad(loopax.kernel(f))(X), jax.grad(f)(X), rtol=1e-5)
 
 
-def test_a_method_that_changes_its_object_is_refused():
+def test_a_method_that_changes_its_object_is_followed():
     @loopax.kernel
     def f(x):
         spring = Spring(x[0], x)
         spring.stiffen()
         return spring.stiffness
 
-    with pytest.raises(loopax.KernelError, match="set an attribute only if"):
-        f(X)
+    assert f(X) == f.py_func(X)
 
 
 def test_lanes_enter_a_loop_with_one_count(backend):

@@ -20,8 +20,8 @@ REFUSED = {
     "match": ("match n:  #!\n  case [a]:\n    return x", "Match"),
     "never set": ("return y  #!\ny = 1", "UnboundLocalError"),
     "assignment in a generator": ("return sum((n := n + v) for v in x)  #!", "generator"),
-    "field of an alias": ("p = Point(0)\nq = p\np.x = 1  #!\nreturn q.x", "`q` may refer"),
-    "field of an argument": ("def g(p):\n  p.x = 1\ng(Point(0))  #!\nreturn x", "elsewhere"),
+    "field of either": ("p = Point(0)\nq = p if n else Point(1)\np.x = 1\nreturn q.x  #!", "another name"),
+    "field of a global": ("ORIGIN.x = 1  #!\nreturn x", "elsewhere"),
     "dtype of a shared array": (
         "y = z = np.zeros(2, np.float16)\nif n:\n  y = x.copy()\nreturn y  #!",
         "dtype",
@@ -64,7 +64,7 @@ REFUSED = {
     "huge local": ("return np.zeros((2**20, 2**20))[n, n]  #!", "limit"),
 }
 
-POINT = "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\n"
+POINT = "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\nORIGIN = Point(0)\n"
 
 
 def define(tmp_path, body):

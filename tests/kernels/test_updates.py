@@ -66,8 +66,6 @@ def define(tmp_path, body):
         "y = x\nfor _ in range(n):\n  y += 1\nreturn x",
         "def first():\n  return x[0]\ny = x\ny *= 2\nreturn first()",
         "row = first(m[::-1])\nrow += 1\nreturn m",
-        "row = first(m[:, None] * 1)\nsame = doubled(row)\nrow = same\nrow += 1\nreturn same",
-        "y = doubled(x)\nplain_center(y)\nreturn y",
         "[center(row) for row in m]\nreturn m",
     ],
 )
@@ -107,6 +105,8 @@ def test_an_update_that_another_name_misses_is_warned_of(tmp_path, body):
         "old = new = jnp.abs(x)\nfor _ in range(n):\n  new += 1\nreturn new - old",
         "y = jnp.abs(x)\nplain_center(y)\nreturn y",
         "m = m.copy()\nrow = first(m)\nrow += 1\nm *= 2\nreturn m, row",
+        "row = first(m[:, None] * 1)\nsame = doubled(row)\nrow = same\nrow += 1\nreturn same",
+        "y = doubled(x)\nplain_center(y)\nreturn y",
         "y = doubled(x)\ny += 1\nreturn x, y",
         "m = m.copy()\nfor row in m:\n  row /= row.sum()\nreturn m",
     ],
@@ -153,14 +153,14 @@ def test_an_undecorated_helper_updates_a_local():
     assert jax.grad(lambda x: k(x, 2)[0].sum())(x).tolist() == [6, 6, 6]
 
 
-def test_a_helper_that_only_jax_can_trace_warns_of_its_update():
+def test_a_helper_that_only_jax_can_trace_cannot_update():
     def helper(a):
         a += 1
         with jax.named_scope("helper"):
             return a * 2
 
-    with pytest.warns(UserWarning, match="`helper` updates an argument in place"):
-        assert loopax.kernel(lambda x: helper(x.copy()))(np.ones(1)) == 4
+    with pytest.raises(loopax.KernelError, match="`helper` changes an array that it is given"):
+        loopax.kernel(lambda x: helper(x.copy()))(np.ones(1))
 
 
 @pytest.mark.parametrize(

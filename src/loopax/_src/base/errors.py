@@ -54,13 +54,21 @@ class KernelError(Exception):
     def __init__(self, problem: str, fix: str = "", location: Location | None = None) -> None:
         super().__init__(problem, fix, location)
         self._problem, self._fix, self._location = problem, fix, location
+        self._other_fix = ""
 
     def __str__(self) -> str:
         where = self._location.excerpt() if self._location else ""
-        return "\n".join(part for part in (self._problem, where, self._fix and f"Fix: {self._fix}") if part)
+        fix = self._fix and f"Fix: {self._fix} {self._other_fix}".rstrip()
+        return "\n".join(part for part in (self._problem, where, fix) if part)
 
 
 def locate(error: KernelError, location: Location | None) -> KernelError:
     """Gives `error` a location, unless code nearer to its cause already has."""
     error._location = error._location or location
+    return error
+
+
+def advise(error: KernelError, other_fix: str) -> KernelError:
+    """Adds a second way to mend `error`, unless code nearer to its cause already has."""
+    error._other_fix = error._other_fix or other_fix
     return error

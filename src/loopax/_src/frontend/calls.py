@@ -1,7 +1,9 @@
-"""Calls: kernels are inlined, known functions come from the library, and the rest is traced by JAX."""
+"""Calls. The frontend reads plain functions, the library knows NumPy's, and JAX traces its own code.
+
+See Note [Who reads a function] in readers.py.
+"""
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,19 +11,32 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from loopax._src.base import limits
-from loopax._src.base.errors import KernelError
-from loopax._src.frontend import expressions, flow, library, numba_types, statements, traced, ufuncs
+from loopax._src.base.errors import KernelError, advise
+from loopax._src.frontend import (
+    classes,
+    construction,
+    expressions,
+    flow,
+    heap,
+    homes,
+    introspection,
+    library,
+    numba_types,
+    protocols,
+    readers,
+    statements,
+    traced,
+    ufuncs,
+)
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
-from loopax._src.frontend.frame import Closure, Deferred, Frame
-from loopax._src.frontend.library import tables
-from loopax._src.frontend.source import Inlined, assigned_names, may_print, nonlocal_names, source_of
+from loopax._src.frontend.frame import Closure, Deferred, Frame, Method, holds_code
+from loopax._src.frontend.homes import Home
+from loopax._src.frontend.library import refused, static, tables
+from loopax._src.frontend.readers import Reader
+from loopax._src.frontend.source import Inlined, assigned_names, nonlocal_names, source_of
 from loopax._src.frontend.values import Dynamic, Unreachable, Unset
-
-_LIBRARIES = ("jax", "loopax", "numba", "numpy", "scipy", "dataclasses", "collections")
 
 
 def _is_numba(x: Any) -> bool:
@@ -43,39 +58,86 @@ def numba_declarations(x: Any) -> numba_types.Declarations | None:
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if type(callee) is functools.partial:
         return call(cx, callee.func, [*callee.args, *args], {**callee.keywords, **keywords})
-    if isinstance(callee, Deferred) and callee.function is functools.partial:
-        return call(cx, callee.args[0], [*callee.args[1:], *args], {**callee.keywords, **keywords})
-    if isinstance(callee, types.MethodType) and isinstance(callee.__func__, Inlined):
+    if isinstance(callee, types.MethodType) and _is_unbound_first(callee):
         return call(cx, callee.__func__, [callee.__self__, *args], keywords)
     if (function := python_function(callee)) is not callee:
         return _call_from_source(cx, function, numba_declarations(callee), args, keywords)
     if isinstance(callee, Closure):
-        name, outer = getattr(callee.definition, "name", "<lambda>"), callee.frame
-        numba = numba_types.Declarations((), {}) if cx.numba else None
-        frame = Frame(cx, outer.source, callee.definition, name, outer, (), cx.b.location, numba, callee)
-        return _inline(frame, (callee.defaults, callee.keyword_defaults), args, keywords)
+        return _call_closure(cx, callee, args, keywords)
     if type(callee).__name__ == "DUFunc" and len(args) == callee.nin and not keywords:
         return _call_vectorized(cx, callee._dispatcher, callee._frozen, args)
-    args = tables.with_arrays(cx, callee, args)
+    if not protocols.is_object(callee) and (known := _call_known(cx, callee, args, keywords)):
+        return known[0]
+    if isinstance(callee, type) and construction.can_construct(callee):
+        return construction.construct(cx, callee, args, keywords)
+    if isinstance(callee, types.FunctionType) and homes.of(callee) != Home.PYTHON:
+        return _call_undecorated(cx, callee, args, keywords)
+    if homes.of(method := protocols.method(callee, "call")) == Home.USER and not isinstance(callee, type):
+        return call(cx, method, [callee, *args], keywords)
+    if _is_jaxs(callee):
+        return traced.call(cx, callee, args, keywords)
+    if static.is_pure(callee) and (given := static.constants(cx, (args, keywords))) is not classes.ABSENT:
+        return static.call(cx, callee, *given)
+    if hasattr(callee, "cache_info") and hasattr(callee, "__wrapped__"):  # `functools.cache`
+        return library.read_only(call(cx, callee.__wrapped__, args, keywords))
+    if isinstance(callee, types.FunctionType) and refused.is_worth_reading(callee):
+        return _call_from_source(cx, callee, None, args, keywords)
+    raise refused.error(cx, callee, args, keywords)
+
+
+def _is_unbound_first(method: types.MethodType) -> bool:
+    function = method.__func__
+    is_read = isinstance(function, Inlined) or homes.of(function) == Home.USER
+    return is_read or isinstance(method.__self__, Dynamic) or classes.is_generated(function)
+
+
+def _is_jaxs(callee: Any) -> bool:
+    if isinstance(callee, Dynamic):
+        return isinstance(callee, Method | Deferred | traced.Made)
+    owner = getattr(callee, "__self__", None) if inspect.isroutine(callee) else callee
+    return callable(callee) and (homes.of(callee) == Home.JAX or homes.derives_from_jax(type(owner)))
+
+
+def _call_known(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    """The result in a list, if the library has this function."""
+    if (special := introspection.call(cx, callee, args, keywords)) is not NotImplemented:
+        return [special]
+    args = tables.with_arrays(cx, callee, introspection.with_iterables(cx, callee, args))
     if (out := tables.output_of(callee, args, keywords)) is not None:
-        return tables.store_result(cx, out[0], call(cx, callee, *out[1:]))
+        return [tables.store_result(cx, out[0], call(cx, callee, *out[1:]))]
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
-    if written := tables.as_source(callee, args, keywords):
-        return _call_from_source(cx, written[0], None, written[1], keywords)
-    if (helper := _undecorated(callee)) is None:
-        return library.call(cx, callee, args, keywords)
-    if may_print(helper) and _can_inline(cx, helper, args, keywords):  # JAX would print its tracers, once
-        return _call_from_source(cx, helper, None, args, keywords)
+    written, rule = tables.as_source(callee, args, keywords), library.rule_for(callee, args, keywords)
+    if not (written or rule):
+        return []
+    introspection.refuse_unseen_code(callee, args, keywords)
+    return [rule(cx, *args, **keywords) if rule and not written else _call_prelude(cx, written, keywords)]
+
+
+def _call_prelude(cx: Context, written: Any, keywords: dict[str, Any]) -> Any:
+    return _call_from_source(cx, written[0], None, written[1], keywords)
+
+
+def _call_undecorated(cx: Context, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    reader = readers.choose(cx, function, args, keywords)
+    if reader == Reader.JAX:
+        return traced.call(cx, function, args, keywords)
     try:
-        result = library.call(cx, callee, args, keywords)
+        return _call_from_source(
+            cx, readers.with_source(function), None, args, keywords, reader == Reader.STEPWISE
+        )
     except KernelError as error:
-        has_source = source_of(getattr(helper, "__func__", helper)).lines
-        if isinstance(error, traced.HiddenStateError) or not has_source:
-            raise
-    else:
-        return _restore_sharing(cx, helper, args, keywords, result)
-    return _call_from_source(cx, helper, None, args, keywords)  # it is plain Python, which JAX cannot trace
+        raise advise(
+            error, f"Or, if JAX can trace `{function.__name__}`, call `jax.jit` of it."
+        ) from error.__cause__
+
+
+def _call_closure(cx: Context, closure: Closure, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    name, outer = getattr(closure.definition, "name", "<lambda>"), closure.frame
+    numba = numba_types.Declarations((), {}) if cx.numba else None
+    f = Frame(cx, outer.source, closure.definition, name, outer, (), cx.b.location, call, numba, closure)
+    f.is_jax = outer.is_jax
+    return _inline(f, (closure.defaults, closure.keyword_defaults), args, keywords)
 
 
 def _call_vectorized(cx: Context, dispatcher: Any, frozen: bool, args: Sequence[Any]) -> Any:
@@ -87,55 +149,13 @@ def _call_vectorized(cx: Context, dispatcher: Any, frozen: bool, args: Sequence[
     )
 
 
-def _undecorated(callee: Any) -> Any:
-    """The user's Python function or method that calling `callee` runs, if there is one."""
-    if not isinstance(callee, types.FunctionType | types.MethodType | type | Dynamic):
-        callee = callee.__call__
-    function = callee.__func__ if isinstance(callee, types.MethodType) else callee
-    if not isinstance(function, types.FunctionType):
-        return None
-    package = function.__globals__.get("__name__", "").partition(".")[0]
-    return None if package in _LIBRARIES else callee
-
-
-def _can_inline(cx: Context, helper: Any, args: Sequence[Any], keywords: dict[str, Any]) -> bool:
-    try:
-        with cx.b.inside(), contextlib.suppress(Unreachable):  # thrown away
-            _call_from_source(cx, helper, None, args, keywords)
-    except KernelError:
-        return False
-    return True
-
-
-def _restore_sharing(
-    cx: Context, helper: Any, args: Sequence[Any], keywords: dict[str, Any], result: Any
-) -> Any:
-    """JAX's trace gave `result`. If that drops an update or a view, the helper is inlined as a kernel is."""
-    sharing = traced.sharing_of(cx, helper, args, keywords, result)
-    if not (sharing.updates or sharing.reaches_a_local):
-        return result
-    try:
-        with cx.b.inside():  # thrown away
-            _call_from_source(cx, helper, None, args, keywords)
-    except KernelError:
-        if not jax.tree.leaves(result):
-            raise
-        act = "updates an argument in place" if sharing.updates else "returns a view of an argument"
-        cx.warn(
-            f"`{helper.__name__}` {act}, but JAX traces it on a copy.",
-            "Return new arrays from it, or decorate it with loopax.kernel.",
-        )
-        return result
-    # On read-only arrays `+=` rebinds either way, and the trial has reported what that loses.
-    return _call_from_source(cx, helper, None, args, keywords) if sharing.reaches_a_local else result
-
-
 def _call_from_source(
     cx: Context,
     function: Any,
     numba: numba_types.Declarations | None,
     args: Sequence[Any],
     keywords: dict[str, Any],
+    is_jax: bool = False,
 ) -> Any:
     if isinstance(function, types.MethodType):
         args, function = [function.__self__, *args], function.__func__
@@ -143,7 +163,17 @@ def _call_from_source(
         return call(cx, function, args, keywords)
     source = source_of(function)
     frame = Frame(
-        cx, source, source.definition, function.__name__, function, (), cx.b.location, numba, function
+        cx,
+        source,
+        source.definition,
+        function.__name__,
+        function,
+        (),
+        cx.b.location,
+        call,
+        numba,
+        function,
+        is_jax,
     )
     return _inline(frame, (function.__defaults__ or (), function.__kwdefaults__ or {}), args, keywords)
 
@@ -186,27 +216,33 @@ def _run(f: Frame) -> Any:
     """See Note [Shared variables] in frame.py."""
     definition, caller = f.definition, f.cx.frames[-2] if f.cx.frames[1:] else None
     body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
-    f.local_names = {*f.env, *assigned_names(*body)} - nonlocal_names(definition, False)
-    f.shared = nonlocal_names(definition, True) & f.local_names
+    f.local_names = names = {*map(str, f.env), *assigned_names(*body)} - nonlocal_names(definition, False)
+    f.shared = nonlocal_names(definition, True) & names
     borrowed = caller.shared_variables() if caller else {}
     f.env |= borrowed
     f.start()
     end = _run_body(f)
-    if caller and any(end[key] is not old for key, old in borrowed.items()):
-        caller.check_assignable()
-        caller.env.update({key: end[key] for key in borrowed})
-    value = end[VALUE]
+    is_kept = bool(f.shared) and holds_code(end)
+    value, f.env = end[VALUE], end  # an inner function that it returns will read those
+    for closure in f.closures:
+        closure.scope = f.cx.b.scope
+    if caller:
+        shared = {key: x for key, x in f.shared_variables().items() if is_kept or not f.owns(key)}
+        caller.check_assignable(key for key, x in borrowed.items() if shared[key] is not x)
+        caller.env.update(shared)
+    else:
+        value = heap.present(f.cx, value)
     return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
 
 
 def _run_body(f: Frame) -> flow.Env:
-    """The result and the shared variables."""
+    """The result, and the variables that outlive the call."""
     if isinstance(f.definition, ast.Lambda):
-        return {VALUE: expressions.evaluate(f, f.definition.body), **f.shared_variables()}
+        return f.outgoing(expressions.evaluate(f, f.definition.body))
 
     def fall_off(env: flow.Env) -> flow.State:
         f.enter(env)
-        return flow.leave(RETURN, {VALUE: None, **f.shared_variables()})
+        return flow.leave(RETURN, f.outgoing(None))
 
     state = flow.sequence(f.cx, statements.block(f, f.definition.body, f.env), [fall_off])
     if not state:

@@ -64,7 +64,7 @@ class Context:
     @property
     def reserve_size(self) -> int:
         """It grows with the arrays that the kernel is given, since scratch tends to follow them."""
-        given = jax.tree.leaves(self.frames[0].env) if self.frames else ()
+        given = jax.tree.leaves([*self.frames[0].env.values()]) if self.frames else ()
         sizes = [x.size for x in given if isinstance(x, np.ndarray | jax.Array) and isinstance(x.size, int)]
         largest = max([0, *sizes, *(x.buffer.size for x in self.inputs)])
         return max(limits.RESERVE, min(2 * largest, limits.LARGEST_BOUND))

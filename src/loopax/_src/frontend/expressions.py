@@ -11,15 +11,17 @@ from loopax._src import ir
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
+    attributes,
     calls,
+    comprehensions,
     flow,
     fusing,
     indexing,
     iteration,
-    library,
     lists,
     numba_types,
     operators,
+    protocols,
     records,
     statements,
     traced,
@@ -29,15 +31,15 @@ from loopax._src.frontend.context import run_static
 from loopax._src.frontend.flow import NEXT, VALUE
 from loopax._src.frontend.frame import Closure, Frame
 from loopax._src.frontend.library.prelude import sequences
-from loopax._src.frontend.source import Definition, assigned_names
+from loopax._src.frontend.source import Definition
 from loopax._src.frontend.values import (
     DEAD,
     KEEP_IN_NUMBA,
     Access,
     Array,
-    Dynamic,
     Num,
     Opaque,
+    Pair,
     Stack,
     Storage,
     Unreachable,
@@ -66,7 +68,6 @@ _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "g
 _INSTEAD = {
     ast.Set: f"Use a tuple. {KEEP_IN_NUMBA}",
     ast.SetComp: "Fill a local array in a loop.",
-    ast.DictComp: "Write the dict out.",
 }
 
 
@@ -85,8 +86,8 @@ def _finished(f: Frame, node: ast.expr, value: Any) -> Any:
     cx = f.cx
     if isinstance(value, Opaque) and value.scope is None:
         value.scope = cx.b.scope
-    if type(value) is list and (name := lists.sites(f.definition).get(node)):
-        value = lists.new(cx, (f.definition, name, f.caller), value)
+    if type(value) is list and node in lists.sites(f.definition):
+        value = lists.new(cx, cx.b.location, value)
     value = cx.lift(value)
     if isinstance(value, Array) and value.access != Access.MUTABLE:
         _note_origin(f, node, value.storage)
@@ -110,7 +111,7 @@ def condition(f: Frame, node: ast.expr) -> ir.Value:
     """The truth of `node`. Only that matters here, so the operands of `and` and `or` may differ in type."""
     if isinstance(node, ast.BoolOp):
         steps = [functools.partial(condition, f, value) for value in node.values]
-        return _connect(f, steps, isinstance(node.op, ast.And))
+        return connect(f, steps, isinstance(node.op, ast.And))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return f.cx.b.op("not", condition(f, node.operand))
     with f.at(node):
@@ -140,22 +141,19 @@ def _choose(f: Frame, c: ir.Value, then: Callable[[], Any], other: Callable[[], 
 def _named(f: Frame, node: ast.NamedExpr) -> Any:
     value = evaluate(f, node.value)
     if node.target.id in f.local_names:
-        f.check_assignable()
+        f.check_assignable([node.target.id])
     statements.assign(f, node.target, value)
     return f.lookup(node.target.id)
 
 
 def _attribute(f: Frame, node: ast.Attribute) -> Any:
     owner = evaluate(f, node.value)
-    if isinstance(owner, records.Member):
-        found = tuple(run_static(getattr, member, node.attr) for member in owner.cls)
-        return indexing.read(f.cx, found, owner.position)
     if node.attr == "value" and isinstance(owner, Num) and owner.weak:  # a member of an IntEnum
         return owner
-    return library.attribute(f.cx, owner, node.attr)
+    return attributes.get(f.cx, owner, node.attr)
 
 
-def _connect(f: Frame, steps: Sequence[Callable[[], ir.Value]], conjunction: bool) -> ir.Value:
+def connect(f: Frame, steps: Sequence[Callable[[], ir.Value]], conjunction: bool) -> ir.Value:
     result = steps[0]()
     for step in steps[1:]:
         arms = [lambda step=step: Num(step()), lambda: Num(ir.Const(BOOL, not conjunction))]
@@ -221,17 +219,13 @@ def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
         are_bools = all(isinstance(z, bool) or (isinstance(z, Num) and z.dtype == BOOL) for z in (x, y))
         if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and f.cx.numba)):
             return operators.binary(f.cx, "eq" if isinstance(op, ast.Is) else "ne", x, y)
-        if x is not None and y is not None and (isinstance(x, Dynamic) or isinstance(y, Dynamic)):
+        if x is not None and y is not None and any(isinstance(z, Num | Array | Pair | Stack) for z in (x, y)):
             raise KernelError("`is` can compare a run-time value only with None.", "Use `==`.")
-        return (x is y) == isinstance(op, ast.Is)
+        return protocols.is_same(x, y) == isinstance(op, ast.Is)
     if isinstance(op, ast.In | ast.NotIn):
         found = operators.contains(f.cx, y, x)
         return _bool(found if isinstance(op, ast.In) else f.cx.b.op("not", found))
-    name = _ORDER[type(op)]
-    if name not in ("eq", "ne") and isinstance(x, tuple) and isinstance(y, tuple) and not is_static((x, y)):
-        pair = (x, y) if name in ("lt", "le") else (y, x)
-        return calls.call(f.cx, sequences.less, [*pair, name in ("le", "ge")], {})
-    return operators.binary(f.cx, name, x, y)
+    return operators.binary(f.cx, _ORDER[type(op)], x, y)
 
 
 def _arithmetic_operands(node: ast.expr) -> list[ast.expr]:
@@ -311,15 +305,19 @@ def _unary(f: Frame, node: ast.UnaryOp) -> Any:
     return _bool(condition(f, node)) if isinstance(node.op, ast.Not) else _arithmetic(f, node)
 
 
+def iterable(f: Frame, node: ast.expr) -> Any:
+    return protocols.iterable(f.cx, evaluate(f, node))
+
+
 def _items(f: Frame, nodes: Sequence[ast.expr], value_of: Callable[..., Any] = evaluate) -> Iterator[Any]:
     for node in nodes:
         if isinstance(node, ast.Starred):
-            yield from iteration.unroll(f.cx, evaluate(f, node.value))
+            yield from iteration.unroll(f.cx, iterable(f, node.value))
         else:
             yield value_of(f, node)
 
 
-def _entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[Any, Any]:
+def entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[Any, Any]:
     """A key of `...` stands for `**node`."""
     entries: dict[Any, Any] = {}
     for key, node in zip(keys, nodes, strict=True):
@@ -334,16 +332,19 @@ def _entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[A
 
 
 def _dict(f: Frame, node: ast.Dict) -> dict[Any, Any]:
-    return _entries(f, [evaluate(f, key) if key else ... for key in node.keys], node.values)
+    return entries(f, [evaluate(f, key) if key else ... for key in node.keys], node.values)
 
 
 def _call(f: Frame, node: ast.Call, is_printed: bool = False) -> Any:
     callee = evaluate(f, node.func)
     makes_text = is_printed and _makes_text(callee)
     args = list(_items(f, node.args, _text if makes_text or callee is print else evaluate))
-    keywords = _entries(
-        f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords]
-    )
+    keywords = entries(f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords])
+    if callee is super and not args:
+        args = [
+            f.lookup("__class__"),
+            f.lookup((*f.definition.args.posonlyargs, *f.definition.args.args)[0].arg),
+        ]
     if makes_text:
         return traced.Text(lambda args, keywords: callee(*args, **keywords), (args, keywords))
     return calls.call(f.cx, callee, args, keywords)
@@ -354,69 +355,12 @@ def closure(f: Frame, node: Definition) -> Closure:
     defaults = tuple(evaluate(f, default) for default in node.args.defaults)
     made = Closure(node, f, defaults, {word.arg: evaluate(f, default) for word, default in words if default})
     made.scope = f.cx.root if is_static((defaults, made.keyword_defaults)) else f.cx.b.scope
+    f.adopt(made)
     return made
 
 
-def _comprehension(f: Frame, node: ast.ListComp | ast.GeneratorExp) -> Any:
-    """A list of static length is unrolled. A generator with one clause stays a loop, for `sum` to run."""
-    targets = assigned_names(*(clause.target for clause in node.generators))
-    inner = Frame(f.cx, f.source, f.definition, f.name, f, targets, f.caller)
-    first = node.generators[0]
-    iterable = evaluate(f, first.iter)
-
-    def element(item: Any) -> Any:
-        statements.assign(inner, first.target, item)
-        return evaluate(inner, node.elt)
-
-    if isinstance(node, ast.GeneratorExp) and len(node.generators) == 1 and not first.ifs:
-        items = iteration.iterate(f.cx, iterable)
-        return iteration.Iteration(items.count, lambda k: element(items.item(k)), items.unrolled, once=True)
-
-    if (site := (node, f.caller)) in f.cx.hints.lists:
-        stack = lists.new(f.cx, site, [])
-        _collect(inner, stack, node.elt, node.generators, iterable)
-        return stack
-
-    def expand(clauses: list[ast.comprehension], iterable: Any) -> Iterator[Any]:
-        if not isinstance(iteration.iterate(f.cx, iterable).count, int):
-            lists.require_stack(f.cx, site)
-        for item in iteration.unroll(f.cx, iterable):
-            statements.assign(inner, clauses[0].target, item)
-            tests = (condition(inner, test) for test in clauses[0].ifs)
-            verdict = next((test for test in tests if test != ir.TRUE), ir.TRUE)
-            if not isinstance(verdict, ir.Const):
-                lists.require_stack(f.cx, site)
-            if verdict.value and clauses[1:]:
-                yield from expand(clauses[1:], evaluate(inner, clauses[1].iter))
-            elif verdict.value:
-                yield evaluate(inner, node.elt)
-
-    return list(expand(node.generators, iterable))
-
-
-def _collect(
-    f: Frame, stack: Stack, element: ast.expr, clauses: list[ast.comprehension], iterable: Any
-) -> None:
-    """Runs a comprehension whose length only the running kernel knows."""
-    cx, clause, items = f.cx, clauses[0], iteration.iterate(f.cx, iterable)
-
-    def keep() -> None:
-        if clauses[1:]:
-            _collect(f, stack, element, clauses[1:], evaluate(f, clauses[1].iter))
-        else:
-            lists.append(cx, stack, evaluate(f, element))
-
-    def turn(env: flow.Env, k: iteration.Position) -> flow.State:
-        statements.assign(f, clause.target, items.item(k))
-        tests = [functools.partial(condition, f, test) for test in clause.ifs]
-        flow.choose(cx, _connect(f, tests, True) if tests else ir.TRUE, keep, lambda: None)
-        return {NEXT: env}
-
-    if items.unrolled and isinstance(items.count, int):
-        for k in range(items.count):
-            turn({}, k)
-    else:
-        flow.loop(cx, {}, (), iteration.count_of(cx, items), None, turn)
+def _comprehension(f: Frame, node: comprehensions.Comprehension) -> Any:
+    return comprehensions.evaluate(f, node)
 
 
 def text_parts(f: Frame, node: ast.expr) -> list[Any]:
@@ -483,6 +427,8 @@ def _subscript(f: Frame, node: ast.Subscript) -> Any:
     container, key = evaluate(f, node.value), evaluate(f, node.slice)
     if isinstance(container, Stack) and isinstance(key, slice):
         return calls.call(f.cx, sequences.sliced, [container, key], {})
+    if f.is_jax and indexing.is_left_to_jax(container, key):
+        return traced.call(f.cx, operator.getitem, [container, key], {})
     return indexing.read(f.cx, container, key)
 
 
@@ -502,8 +448,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),
     ast.List: lambda f, node: list(_items(f, node.elts)),
     ast.Dict: _dict,
-    ast.ListComp: _comprehension,
-    ast.GeneratorExp: _comprehension,
+    **dict.fromkeys((ast.ListComp, ast.GeneratorExp, ast.DictComp), _comprehension),
     ast.JoinedStr: _string,
     ast.BinOp: _arithmetic,
     ast.UnaryOp: _unary,

@@ -8,22 +8,22 @@ spoils the types of one that goes on.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, merge, widening
+from loopax._src.frontend import aliases, heap, merge, widening
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.frame import MISSING, flag_of
+from loopax._src.frontend.frame import MISSING, VALUE, Cell, Env, Key, flag_of
 from loopax._src.frontend.merge import Template
+from loopax._src.frontend.promotion import Kind
 from loopax._src.frontend.values import DEAD, Num, Unreachable, Unset, clock
 
 NEXT, BREAK, CONTINUE, RETURN = "next", "break", "continue", "return"
-VALUE, _TAKEN, _GO = "<value>", "<taken>", "<go>"
+_TAKEN, _GO = "<taken>", "<go>"
 
-Env = dict[str, Any]
 State = dict[str, Env]
 Step = Callable[[Env], State]  # it owns the variables that it is given
 
@@ -55,13 +55,13 @@ def _taken(cx: Context, state: State, exit_: str) -> ir.Value:
     return cx.b.op("not", left)
 
 
-def _holds(cx: Context, state: State, exit_: str, name: str) -> ir.Value:
+def _holds(cx: Context, state: State, exit_: str, name: Key) -> ir.Value:
     """Whether the variable has a value, and not garbage."""
     is_set = state.get(exit_, {}).get(flag_of(name), Num(ir.TRUE))
     return cx.b.op("and", _taken(cx, state, exit_), is_set.value)
 
 
-def _lookup(state: State, exit_: str, name: str) -> Any:
+def _lookup(state: State, exit_: str, name: Key) -> Any:
     if exit_ in state:
         return state[exit_].get(name, MISSING)
     return Num(ir.FALSE) if name == _TAKEN and state else DEAD
@@ -70,7 +70,7 @@ def _lookup(state: State, exit_: str, name: str) -> Any:
 class _Meeting:
     """Templates for variables of a state, by exit and name."""
 
-    def __init__(self, templates: dict[tuple[str, str], Template]) -> None:
+    def __init__(self, templates: dict[tuple[str, Key], Template]) -> None:
         self.templates = templates
 
     @classmethod
@@ -117,6 +117,8 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State
         one = _attempt(lambda: then(dict(env)))
     with cx.b.inside() as second:
         two = _attempt(lambda: other(dict(env)))
+    for exit_ in (exit_ for exit_ in one if exit_ in two):
+        heap.meet(cx, one[exit_], two[exit_])
     if len(one) == 1 and one.keys() == two.keys():
         [only] = one
         widening.widen(cx, (first, one[only]), (second, two[only]), start)
@@ -181,10 +183,18 @@ def resume(cx: Context, state: State, exit_: str) -> State:
     return branch(cx, _taken(cx, state, exit_), state[NEXT], lambda _: {NEXT: resumed}, lambda _: without)
 
 
+def _guess(cx: Context, key: Key, value: Any, earlier: Mapping[tuple[str, Key], Template]) -> Template:
+    """A loop carries every shared variable, but most never change, and those stay static if they are."""
+    template = earlier.get((NEXT, key))
+    if isinstance(key, Cell) and not (template and any(isinstance(x, Kind) for x in template.leaves)):
+        return merge.template(cx, value, value, ())
+    return merge.guess(cx, value, template)
+
+
 def loop(
     cx: Context,
     env: Env,
-    assigned: Collection[str],
+    assigned: Collection[Key],
     count: ir.Value,
     test: Callable[[Env], ir.Value] | None,
     body: Callable[[Env, ir.Value], State],
@@ -199,8 +209,14 @@ def loop(
     if go == ir.FALSE or (isinstance(count, ir.Const) and count.value <= 0):
         return {NEXT: env}
     guesses = cx.guesses.next_loop(b.location)
-    carried = [(NEXT, name) for name in assigned if name in env]
-    header = _Meeting({slot: merge.guess(cx, env[slot[1]], guesses.templates.get(slot)) for slot in carried})
+    env = dict(env)
+    turnover = heap.Turnover(cx, env)
+
+    def first_guess() -> _Meeting:
+        keys = (key for key in env if key in assigned or getattr(key, "owner", None) in turnover.stand_ins)
+        return _Meeting({(NEXT, key): _guess(cx, key, env[key], guesses.templates) for key in keys})
+
+    header = first_guess()
     unset = {name: MISSING for name in assigned if name not in env}
     retest: list[Step] = [lambda env: {NEXT: {_GO: Num(test(env))} | env}] if test else []  # it may assign
     steps, assumed = cx.steps, len(cx.assumed_apart)
@@ -216,9 +232,13 @@ def loop(
             header.note_aliases(cx, start, {NEXT: env}, end)
             end = resume(cx, _attempt(lambda: body(dict(start[NEXT]), counter)), CONTINUE)  # noqa: B023
             end = sequence(cx, end, retest)
+        if NEXT in end and turnover.close(end[NEXT], [key for _, key in header.templates]):
+            header = first_guess()
+            continue
         inner = {scope, *scope.defined}
         settled = {
-            slot: merge.template(cx, _lookup(start, *slot), _lookup(end, *slot), inner) for slot in carried
+            slot: merge.template(cx, _lookup(start, *slot), _lookup(end, *slot), inner)
+            for slot in header.templates
         }
         if settled != header.templates:
             header = _Meeting(settled)

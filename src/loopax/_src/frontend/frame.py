@@ -4,8 +4,9 @@ Note [Unset variables]. Most variables that some path leaves unset are never rea
 When one is, the trace starts again with that variable watched: it begins as DEAD, which merges with anything,
 and a second variable says whether it has been assigned. Each read checks that.
 
-Note [Shared variables]. A variable that an inner function declares `nonlocal` has a key that names its frame.
-Every call takes such variables into its own frame and hands them back, so they merge as that frame's own do.
+Note [Shared variables]. A variable that an inner function declares `nonlocal` has a `Cell` for its key, and
+so has a field of an object that changes. Every call takes all cells into its own frame and hands them back,
+so they merge as that frame's own variables do.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ from __future__ import annotations
 import ast
 import builtins
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError, Location, locate
+from loopax._src.frontend import classes
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Retrace
 from loopax._src.frontend.numba_types import Declarations
@@ -27,12 +29,29 @@ from loopax._src.frontend.source import Definition, Source
 from loopax._src.frontend.values import DEAD, Missing, Num, Opaque, Unreachable, Unset
 
 MISSING = Missing("may be unset here: not every path assigns it.", "Give it a value first.")
-_SHARED = "<shared "
+VALUE = "<value>"
 
 
-def flag_of(key: str) -> str:
+@dataclass(frozen=True)
+class Cell:
+    """The key of a shared variable."""
+
+    owner: int  # the number of a frame or an object
+    name: str
+    birthplace: ir.Scope | None = field(default=None, compare=False)  # of an object
+
+
+Key = str | Cell
+Env = dict[Key, Any]
+
+
+def holds_code(variables: Env) -> bool:
+    return any(isinstance(x, Opaque) for x in classes.within(list(variables.values())))
+
+
+def flag_of(key: Key) -> Key:
     """The key of the variable that says whether a watched one is set."""
-    return f"{key} is set"
+    return Cell(key.owner, f"{key.name} is set") if isinstance(key, Cell) else f"{key} is set"
 
 
 @dataclass(eq=False)
@@ -44,12 +63,16 @@ class Frame:
     outer: Frame | types.FunctionType  # what holds the names that are not local
     local_names: Collection[str]
     caller: Location | None
+    call: Callable[..., Any]  # the walker's, for the layers below it
     numba: Declarations | None = None  # of an `@njit` function
     identity: Any = None  # the function or the closure
+    is_jax: bool = False  # see Note [Who reads a function]
     active: list[ast.AST] = field(default_factory=list)  # the nodes being traced, outermost first
-    env: dict[str, Any] = field(default_factory=dict)  # on the path being traced
+    env: Env = field(default_factory=dict)  # on the path being traced
     scope: ir.Scope | None = None  # the block to which `env` belongs
     shared: Collection[str] = ()  # of the local names
+    number: int = 0  # of the cells of those
+    closures: list[Closure] = field(default_factory=list)  # those that read its names
     last_return: Location | None = None
 
     @contextmanager
@@ -68,7 +91,7 @@ class Frame:
             b.location = outer
             self.active.pop()
 
-    def enter(self, env: dict[str, Any]) -> None:
+    def enter(self, env: Env) -> None:
         self.env, self.scope = env, self.cx.b.scope
 
     def _owner(self, name: str) -> Frame:
@@ -80,17 +103,17 @@ class Frame:
         """Whether `name` is a variable of the kernel's own code."""
         return name in self._owner(name).local_names
 
-    def _place(self, name: str) -> tuple[Frame, str]:
+    def _place(self, name: str) -> tuple[Frame, Key]:
         """The frame that holds this local now, and its key there."""
         if name in self.shared:
-            return self.cx.frames[-1], f"{_SHARED}{self.cx.frames.index(self)}> {name}"
+            return self.cx.frames[-1], Cell(self.number, name)
         return self, name
 
     def lookup(self, name: str) -> Any:
         owner = self._owner(name)
         if name not in owner.local_names:
             assert not isinstance(owner.outer, Frame)
-            return _enclosing(owner.outer, name)
+            return enclosing(owner.outer, name)
         holder, key = owner._place(name)
         value = holder.env.get(key, MISSING)
         if isinstance(value, Missing) and (owner.definition, name) not in self.cx.hints.unset:
@@ -120,21 +143,25 @@ class Frame:
         """Assigns a variable, or with MISSING unsets it."""
         holder, key = self._owner(name)._place(name)
         if holder is not self:
-            holder.check_assignable()
+            holder.check_assignable([key])
         holder.env[key] = value
         if flag_of(key) in holder.env:
             holder.env[key] = DEAD if value is MISSING else value
             holder.env[flag_of(key)] = Num(ir.FALSE if value is MISSING else ir.TRUE)
 
-    def check_assignable(self) -> None:
+    def check_assignable(self, keys: Iterable[Key]) -> None:
         """A loop or a branch that the library makes, as for `sum`, does not carry the frame's variables."""
-        if self.scope is not self.cx.b.scope:
+        here = self.cx.b.scope
+        if self.scope is not here and any(getattr(key, "birthplace", None) is not here for key in keys):
             raise KernelError(
-                "This assigns a variable from within a generator or a comprehension.", "Write a `for` loop."
+                "This assigns a variable or a field from within a generator or a comprehension.",
+                "Write a `for` loop.",
             )
 
     def start(self) -> None:
         """Sets up the shared and the watched variables. The frame must be the innermost."""
+        if self.shared:
+            self.number = self.cx.guesses.next_site(self.cx.hints, self.caller)
         for name in sorted(self.local_names):
             key = self._place(name)[1]
             if name in self.shared:
@@ -145,10 +172,23 @@ class Frame:
                 self.env[flag_of(key)] = Num(ir.TRUE if is_set else ir.FALSE)
         self.enter(self.env)
 
-    def shared_variables(self) -> dict[str, Any]:
-        return {key: value for key, value in self.env.items() if key.startswith(_SHARED)}
+    def shared_variables(self) -> Env:
+        return {key: value for key, value in self.env.items() if isinstance(key, Cell)}
 
-    def carried(self, assigned: Iterable[str]) -> list[str]:
+    def adopt(self, closure: Closure) -> None:
+        self.closures.append(closure)
+        if isinstance(self.outer, Frame):
+            self.outer.adopt(closure)
+
+    def owns(self, key: Key) -> bool:
+        return isinstance(key, Cell) and bool(self.shared) and key.owner == self.number
+
+    def outgoing(self, value: Any) -> Env:
+        """What a `return` hands on. A function or a generator that outlives the call needs its variables."""
+        kept = {VALUE: value, **self.shared_variables()}
+        return self.env | kept if holds_code(kept) else kept
+
+    def carried(self, assigned: Iterable[str]) -> list[Key]:
         """The keys that a loop may change, if it assigns these names."""
         own = [name for name in assigned if name in self.local_names and name not in self.shared]
         return [*own, *(key for key in map(flag_of, own) if key in self.env), *self.shared_variables()]
@@ -163,6 +203,9 @@ class Closure(Opaque):
     defaults: tuple[Any, ...]
     keyword_defaults: dict[str, Any]
 
+    def describe(self) -> str:
+        return f"the function `{getattr(self.definition, 'name', '<lambda>')}`"
+
 
 @dataclass(eq=False)
 class Method(Opaque):
@@ -171,17 +214,22 @@ class Method(Opaque):
     name: str
     owner: Any
 
+    def describe(self) -> str:
+        return f"the method `{self.name}`"
+
 
 @dataclass(eq=False)
 class Deferred(Opaque):
-    """A function that a call such as `jax.grad(f)` made. The call is repeated when that is traced."""
+    """A step of `x.at[i].set`, which JAX takes when the whole of it is called."""
 
     function: Any
     args: tuple[Any, ...]
-    keywords: dict[str, Any]
+
+    def describe(self) -> str:
+        return "an update by `.at`"
 
 
-def _enclosing(function: types.FunctionType, name: str) -> Any:
+def enclosing(function: types.FunctionType, name: str) -> Any:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     try:
         if name in cells:

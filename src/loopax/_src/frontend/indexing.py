@@ -7,8 +7,8 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import lists, merge, ndarrays, slices, ufuncs
-from loopax._src.frontend.arrays import elements, gathers, indices, lazy, maps, views
+from loopax._src.frontend import lists, merge, ndarrays, protocols, slices, ufuncs
+from loopax._src.frontend.arrays import elements, gathers, indices, lazy, maps, overlap, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
 from loopax._src.frontend.promotion import cast, kind_of
@@ -25,13 +25,29 @@ from loopax._src.frontend.values import (
     describe,
     extents_of,
     is_number,
+    is_ragged,
     is_static,
     most,
     static_int,
 )
 
 
+def is_left_to_jax(container: Any, key: Any) -> bool:
+    """Whether JAX code reads this as JAX does, where a position that is out of range is clamped."""
+    keys = key if isinstance(key, tuple) else (key,)
+    positions = [part for part in keys if not (part is None or part is ... or isinstance(part, slice))]
+    are_static = all(is_static(part) for part in keys if isinstance(part, slice))
+    is_jaxs = isinstance(container, Array) and not (container.access.may_change or is_ragged(container))
+    return (
+        is_jaxs and are_static and bool(positions) and not any(_is_mask(x) or is_ragged(x) for x in positions)
+    )
+
+
 def read(cx: Context, container: Any, key: Any) -> Any:
+    if protocols.method(container, "getitem"):
+        return protocols.invoke(cx, container, "getitem", key)
+    if isinstance(container, Array) and _is_everything(key) and _is_ref(cx, container):
+        return ndarrays.freeze(lazy.copy(cx, container))
     if isinstance(container, Flat) and not is_number(key):  # it gives a copy
         return read(cx, views.reshape(cx, lazy.copy(cx, container.base), container.shape), key)
     if isinstance(container, Array):
@@ -44,17 +60,36 @@ def read(cx: Context, container: Any, key: Any) -> Any:
     if isinstance(container, Stack):
         return lists.read(cx, container, list_position(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
-        return Deferred(operator.getitem, (container, key), {})
+        return Deferred(operator.getitem, (container, key))
     if isinstance(container, Dynamic):
         raise KernelError(f"{describe(container).capitalize()} cannot be indexed.", "Use the value itself.")
     key = _known(key)
     if isinstance(key, Num) and isinstance(container, tuple | list | range) and container:
         return _pick(cx, container, key)
-    if not is_static(key) or (isinstance(key, slice) and not is_static([key.start, key.stop, key.step])):
+    if (
+        isinstance(container, dict)
+        and hasattr(container, "__missing__")
+        and is_static(key)
+        and key not in container
+    ):
+        raise KernelError(f"A `{type(container).__name__}` would make up the item {key!r}.", "Use `.get`.")
+    if not is_static(key):
         raise KernelError(
             f"{describe(container).capitalize()} cannot be indexed like this at run time.", "Use an array."
         )
     return run_static(operator.getitem, container, key)
+
+
+def _is_everything(key: Any) -> bool:
+    return key is ... or (isinstance(key, tuple) and all(part is ... for part in key))
+
+
+def _is_ref(cx: Context, a: Array) -> bool:
+    """Whether `a` is the whole of a Ref, which `[...]` reads as JAX does."""
+    return any(
+        (a.shape, a.strides) == (local.shape, local.strides) and overlap.may_be_same(a.storage, local.storage)
+        for _, local in cx.refs
+    )
 
 
 def target(cx: Context, container: Any, key: Any) -> Array:
@@ -69,7 +104,9 @@ def target(cx: Context, container: Any, key: Any) -> Array:
 
 
 def write(cx: Context, container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, Stack):
+    if protocols.method(container, "setitem"):
+        protocols.invoke(cx, container, "setitem", key, value)
+    elif isinstance(container, Stack):
         lists.write(cx, container, list_position(cx, container, key), value)
     elif _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
         whole = target(cx, container, ...)

@@ -4,7 +4,8 @@ Note [Lists]. Such a list is a `Stack`: an array for each number in an item, and
 its changes are stores, which every name for it sees, and names for it meet as those of arrays do.
 
 Other lists stay Python's, so the syntax of a function tells which of its lists may change: see `sites`. What
-their items are is learnt from what is put into them, and the kernel is traced again when that is news.
+their items are is learnt from what is put into them and from the lists that they meet, and the kernel is
+traced again when that is news. Each copy that inlining or unrolling makes of a site learns for itself.
 """
 
 import ast
@@ -16,7 +17,7 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import ndarrays
+from loopax._src.frontend import classes, ndarrays
 from loopax._src.frontend.arrays import indices, lazy, overlap
 from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.guesses import Retrace
@@ -48,8 +49,8 @@ def _is_new(node: ast.expr) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def sites(definition: Definition) -> dict[ast.AST, str]:
-    """The expressions whose new lists may change, each with one name for all the lists that it may meet."""
+def sites(definition: Definition) -> set[ast.AST]:
+    """The expressions whose new lists may change."""
     bound: list[tuple[str, ast.expr]] = []
     changed: list[ast.expr] = []
     lent: list[ast.expr] = []  # to a call that is made for its effect
@@ -77,13 +78,14 @@ def sites(definition: Definition) -> dict[ast.AST, str]:
     empty = {name for name, x in bound if getattr(x, "elts", getattr(x, "args", None)) == [] and _is_new(x)}
     names = {x.id for x in changed if isinstance(x, ast.Name)}
     names |= {x.id for x in lent if isinstance(x, ast.Name)} & empty
-    return {value: min(groups[name]) for name, value in bound if _is_new(value) and groups[name] & names}
+    return {value for name, value in bound if _is_new(value) and groups[name] & names}
 
 
-def new(cx: Context, site: Hashable, given: list[Any], dtype: Any = None) -> Any:
+def new(cx: Context, place: Hashable, given: list[Any], dtype: Any = None) -> Any:
     """A stack with these items, or the list itself if a stack cannot hold them."""
     if not all(_is_item(cx, x) for x in given):
         return given
+    site = cx.guesses.next_site(cx.hints, place)
     items = functools.reduce(functools.partial(_holding, cx), given, cx.hints.lists.get(site, Items(site)))
     items = items if dtype is None else _holding(cx, items, Num(ir.Const(dtype, 0)))
     room = max(cx.reserve_size, 2 * len(given))
@@ -94,6 +96,20 @@ def new(cx: Context, site: Hashable, given: list[Any], dtype: Any = None) -> Any
         cx.step()
         _put(cx, stack, indices.value(cx, k), x)
     return stack
+
+
+def meet(cx: Context, one: Stack, two: Stack) -> None:
+    """Two lists meet in one name, so each must hold the items of both."""
+    known = [stack.items for stack in (one, two) if stack.items.tree is not None]
+    if one.items == two.items or known[0].tree != known[-1].tree:
+        return
+    kinds = tuple(
+        unify(cx, *both)._replace(span=None) for both in zip(known[0].kinds, known[-1].kinds, strict=True)
+    )
+    joined = {x.items.site: Items(x.items.site, kinds, known[0].tree) for x in (one, two)}
+    if any(cx.hints.lists.get(site) != items for site, items in joined.items()):
+        cx.hints.lists.update(joined)
+        raise Retrace
 
 
 def require_stack(cx: Context, site: Hashable) -> NoReturn:
@@ -132,6 +148,13 @@ def _holding(cx: Context, items: Items, x: Any) -> Items:
             f"This list cannot hold {describe(x)}: one that changes holds numbers, or like tuples of them.",
             "Keep rows in a local array, as from np.zeros((n, m)), and a count beside it.",
         )
+    for part in classes.within(x):
+        if any(classes.own_method(type(part), f"__{name}__") for name in ("eq", "lt", "gt")):
+            raise KernelError(
+                f"A list that changes cannot hold a `{type(part).__name__}`, "
+                "which has comparisons of its own.",
+                "Put plain tuples in it, with the key to order them by in front.",
+            )
     kinds = [kind_of(cx, leaf) for leaf in leaves]
     kinds = [unify(cx, *both) for both in zip(items.kinds or kinds, kinds, strict=True)]
     return Items(items.site, tuple(kind._replace(span=None) for kind in kinds), tree)

@@ -2,13 +2,27 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, lists, ndarrays, records, reductions, scalars, traced, ufuncs
+from loopax._src.frontend import (
+    classes,
+    flow,
+    heap,
+    iteration,
+    lists,
+    ndarrays,
+    protocols,
+    records,
+    reductions,
+    scalars,
+    traced,
+    ufuncs,
+)
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.values import (
     Array,
@@ -25,9 +39,15 @@ from loopax._src.frontend.values import (
     static_int,
 )
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_NUMBERS = (Num, Array, int, float)
+
 
 def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     """`name` is the operator's name in Python's `operator` module."""
+    are_plain = type(x) in _NUMBERS and type(y) in _NUMBERS
+    if not are_plain and (result := _on_objects(cx, name, x, y)) is not NotImplemented:
+        return result
     if isinstance(x, Array) or isinstance(y, Array):
         x, y = ndarrays.from_sequence(cx, x), ndarrays.from_sequence(cx, y)
         if name == "matmul":
@@ -39,7 +59,13 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
         return scalars.binary(cx, name, x, y)
     if name in ("eq", "ne") and (isinstance(x, records.Member) or isinstance(y, records.Member)):
         return records.equal(cx, x, y, negated=name == "ne")
-    if name in ("eq", "ne") and isinstance(x, tuple | list) and type(x) is type(y) and not is_static((x, y)):
+    are_sequences = any(isinstance(x, kind) and isinstance(y, kind) for kind in (tuple, list))
+    if are_sequences and name in _COMPARISONS:  # a subclass's own `len` and `iter` have no part in these
+        x, y = (tuple(tuple.__iter__(z)) if isinstance(z, tuple) else z for z in (x, y))
+    is_compiled = not is_static((x, y)) or any(map(protocols.is_object, classes.within((x, y))))
+    if name in ("lt", "le", "gt", "ge") and are_sequences and is_compiled:
+        return _ordered(cx, name, x, y)
+    if name in ("eq", "ne") and are_sequences and is_compiled:
         same: ir.Value = ir.Const(BOOL, len(x) == len(y))
         for pair in zip(x, y, strict=False):
             same = cx.b.op("and", same, truth(cx, binary(cx, "eq", *map(cx.lift, pair))))
@@ -56,16 +82,53 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     return run_static(getattr(operator, name), x, y)
 
 
+def _on_objects(cx: Context, name: str, x: Any, y: Any) -> Any:
+    """NotImplemented, unless a class decides what the operator does."""
+    if (result := protocols.binary(cx, name, x, y)) is not NotImplemented:
+        return result
+    inverts = name == "ne" and all(
+        heap.class_of(z).__ne__ is object.__ne__ for z in (x, y) if protocols.method(z, "eq")
+    )
+    if inverts and (same := protocols.binary(cx, "eq", x, y)) is not NotImplemented:
+        return Num(cx.b.op("not", truth(cx, same)), weak=True)
+    if not (protocols.is_object(x) or protocols.is_object(y)):
+        return NotImplemented
+    if fields := protocols.compared_fields(cx, name, x, y):
+        return binary(cx, name, *fields)
+    if name in ("eq", "ne") and not (isinstance(x, Array) or isinstance(y, Array)):
+        return protocols.is_same(x, y) == (name == "eq")
+    raise KernelError(
+        f"This operator does not take {describe(x)} and {describe(y)}.",
+        f"Give the class a method `__{name.rstrip('_')}__`, or use the fields themselves.",
+    )
+
+
+def _ordered(cx: Context, name: str, xs: Sequence[Any], ys: Sequence[Any]) -> Any:
+    """The first items that differ decide."""
+    if not (xs and ys):
+        return getattr(operator, name)(len(xs), len(ys))
+    x, y = cx.lift(xs[0]), cx.lift(ys[0])
+    rest = functools.partial(_ordered, cx, name, xs[1:], ys[1:])
+    return flow.choose(cx, truth(cx, binary(cx, "eq", x, y)), rest, lambda: binary(cx, name, x, y))
+
+
 def _on_pairs(cx: Context, name: str, *xs: Any) -> Any:
     """JAX does the arithmetic of complex numbers, and refuses that of keys."""
     return cx.lift(traced.call_as_numpy(cx, name, getattr(operator, name), xs, {}))
 
 
 def unary(cx: Context, name: str, x: Any) -> Any:
+    if (result := protocols.invoke(cx, x, name)) is not NotImplemented:
+        return result
     return ufuncs.apply(cx, functools.partial(_on_pairs if has_pairs(x) else scalars.unary, cx, name), x)
 
 
 def truth(cx: Context, x: Any) -> ir.Value:
+    for name in ("bool", "len"):
+        if (result := protocols.invoke(cx, x, name)) is not NotImplemented:
+            return truth(cx, result)
+    if protocols.is_object(x):
+        return ir.TRUE
     x = lists.length(cx, x) if isinstance(x, Stack) else x
     if isinstance(x, Array):
         if is_ragged(x) or x.size != 1:
@@ -81,9 +144,15 @@ def truth(cx: Context, x: Any) -> ir.Value:
 
 
 def contains(cx: Context, container: Any, x: Any) -> ir.Value:
+    if (result := protocols.invoke(cx, container, "contains", x)) is not NotImplemented:
+        return truth(cx, result)
+    container = protocols.iterable(cx, container)
     if isinstance(container, Stack) and container.items.tree is None:
         return ir.FALSE
-    if is_static(x) and (isinstance(container, dict) or is_static(container)):
+    is_searched = isinstance(container, tuple | list) and any(
+        map(protocols.is_object, classes.within(container))
+    )
+    if is_static(x) and (isinstance(container, dict) or is_static(container)) and not is_searched:
         return ir.Const(BOOL, run_static(operator.contains, container, x))
     if isinstance(container, Stack):
         equal = binary(cx, "eq", ndarrays.from_nested(cx, container), x)

@@ -1,9 +1,8 @@
-"""Python objects that hold run-time numbers where paths meet: dataclasses, members of enums, and ranges.
+"""Python objects that hold run-time numbers where paths meet: plain objects, members of enums, and ranges.
 
 For the meeting, each is opened into a pytree of its parts. It is closed again afterwards.
 """
 
-import dataclasses
 import enum
 import functools
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, scalars
+from loopax._src.frontend import classes, iteration, scalars
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Num, Opaque, is_static
+from loopax._src.frontend.values import Num, Opaque, describe, is_static
 
 
 @dataclass(eq=False)
@@ -24,6 +23,9 @@ class Member(Opaque):
 
     cls: type[enum.Enum]
     position: Any
+
+    def describe(self) -> str:
+        return f"a member of {self.cls.__name__}"
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["cls"])
@@ -37,14 +39,7 @@ def _is_member(x: Any) -> bool:
     return isinstance(x, enum.Enum) and not isinstance(x, int | float | enum.Flag)
 
 
-def is_plain_dataclass(x: Any) -> bool:
-    """Whether `x` is an instance that its fields describe in full."""
-    return dataclasses.is_dataclass(type(x)) and not (
-        hasattr(x, "__post_init__") or type(x).__module__.startswith("loopax.")
-    )
-
-
-def _open(x: Any) -> Any:
+def _open(x: Any, around: tuple[int, ...] = ()) -> Any:
     if _is_member(x):
         return _Open(type(x), (list(x.__class__).index(x),))
     if isinstance(x, Member):
@@ -53,14 +48,18 @@ def _open(x: Any) -> Any:
         return _Open(range, (x.start, x.stop, x.step))
     if isinstance(x, iteration.Iteration | iteration.Range) and x.bounds:
         return _Open(range, x.bounds)
-    if is_plain_dataclass(x):
-        return _Open(type(x), opened(tuple(getattr(x, field.name, None) for field in dataclasses.fields(x))))
+    if id(x) in around:
+        raise KernelError(
+            f"Paths meet here with {describe(x)} that refers to itself.", "Keep its fields in variables."
+        )
+    if found := classes.opaque_parts(x):
+        return _Open(found[0], opened(tuple(found[1]), (*around, id(x))))
     return x
 
 
-def opened(value: Any) -> Any:
+def opened(value: Any, around: tuple[int, ...] = ()) -> Any:
     leaves, tree = jax.tree.flatten(value)
-    new = list(map(_open, leaves))
+    new = [_open(leaf, around) for leaf in leaves]
     return value if all(x is y for x, y in zip(leaves, new, strict=True)) else jax.tree.unflatten(tree, new)
 
 
@@ -69,12 +68,9 @@ def _close(x: Any) -> Any:
         return x
     if x.cls is range:
         return range(*x.parts) if is_static(x.parts) else iteration.Range(x.parts)
-    if issubclass(x.cls, enum.Enum):
-        return list(x.cls)[x.parts[0]] if is_static(x.parts) else Member(x.cls, *x.parts)
-    made = object.__new__(x.cls)
-    for field, part in zip(dataclasses.fields(x.cls), closed(x.parts), strict=True):
-        object.__setattr__(made, field.name, part)
-    return made
+    if isinstance(x.cls, classes.Form):
+        return x.cls.build(closed(x.parts))
+    return list(x.cls)[x.parts[0]] if is_static(x.parts) else Member(x.cls, *x.parts)
 
 
 def closed(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import importlib.machinery
 import importlib.util
@@ -188,28 +187,3 @@ def assigned_names(*nodes: ast.AST) -> list[str]:
         elif not isinstance(node, ast.Lambda | ast.comprehension):
             pending.extend(reversed(list(ast.iter_child_nodes(node))))
     return list(names)
-
-
-def may_print(helper: Any) -> bool:
-    """Whether it names the built-in `print`, or a function of its own module that may."""
-    functions = [getattr(helper, "__func__", helper)]
-    for function in functions:
-        codes = [function.__code__]
-        for code in codes:
-            codes += (x for x in code.co_consts if isinstance(x, types.CodeType))
-        named = [x for code in codes for x in _globals_in(code)]
-        if "print" in named and "print" not in function.__globals__:
-            return True
-        for x in map(function.__globals__.get, named):
-            if (
-                isinstance(x, types.FunctionType)
-                and x.__globals__ is function.__globals__
-                and x not in functions
-            ):
-                functions.append(x)
-    return False
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> list[str]:
-    return [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]

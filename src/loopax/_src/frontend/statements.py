@@ -14,9 +14,10 @@ from loopax._src import ir
 from loopax._src.base import limits
 from loopax._src.base.errors import KernelError, printable
 from loopax._src.frontend import (
+    aliases,
+    attributes,
     calls,
     expressions,
-    fields,
     flow,
     fusing,
     indexing,
@@ -26,20 +27,19 @@ from loopax._src.frontend import (
     numba_types,
     operators,
     origins,
-    records,
+    protocols,
     ufuncs,
     updates,
 )
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import run_static
-from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, VALUE, Env, State, Step
+from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, Env, State, Step
 from loopax._src.frontend.frame import MISSING, Frame, Method
 from loopax._src.frontend.source import assigned_names
 from loopax._src.frontend.values import (
     KEEP_IN_NUMBA,
     Array,
     Num,
-    Opaque,
     Stack,
     Unreachable,
     Unset,
@@ -112,7 +112,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
             indexing.write(cx, container, key, value)
     elif isinstance(target, ast.Tuple | ast.List):
-        items, parts = _unpacked(f, value, target.elts), target.elts
+        items, parts = _unpacked(f, protocols.iterable(cx, value), target.elts), target.elts
         for position, part in enumerate(parts):
             if isinstance(part, ast.Starred) and len(items) >= len(parts) - 1:
                 rest = slice(position, len(items) - len(parts) + position + 1)
@@ -126,7 +126,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
     else:
         assert isinstance(target, ast.Attribute)
         with f.at(target):
-            fields.assign(f, target, keepable(value))
+            attributes.assign(cx, expressions.evaluate(f, target.value), target.attr, keepable(value))
 
 
 def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
@@ -157,44 +157,61 @@ def _assign(f: Frame, node: ast.Assign | ast.AnnAssign) -> None:
 
 def _augment(f: Frame, node: ast.AugAssign) -> None:
     cx, target, name = f.cx, node.target, expressions.BINARY[type(node.op)]
-    combine = functools.partial(operators.binary, cx, name)
-    if isinstance(target, ast.Subscript):
-        with f.at(target):
-            place = [expressions.evaluate(f, part) for part in (target.value, target.slice)]
-            is_copy = indexing.has_arrays(place[1]) or isinstance(place[0], Stack)
-            view = (indexing.read if is_copy else indexing.target)(cx, *place)
-        old = ndarrays.settle(cx, view) if isinstance(view, Array) else view
-    else:
-        old = expressions.evaluate(f, target)
+    with f.at(target):
+        old, store = _place(f, target)
     value = (expressions.term if name in ("add", "sub") else expressions.evaluate)(f, node.value)
     value = fusing.resolve(cx, value, old)
-    if isinstance(old, list | dict | set):
+    combine = functools.partial(operators.binary, cx, name)
+    if (result := protocols.invoke(cx, old, f"i{name}", value)) is not NotImplemented:
+        store(result)
+    elif isinstance(old, list | dict | set):
         raise KernelError(
             "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."
         )
-    if isinstance(old, Stack) and name == "add":
+    elif isinstance(old, Stack) and name == "add":
         calls.call(cx, Method("extend", old), [value], {})
     elif isinstance(old, Array) and old.access.may_change:
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
             _check_product(f, old, value)
         ufuncs.update(cx, old, combine, ndarrays.from_sequence(cx, value))
-        if isinstance(target, ast.Subscript) and is_copy:
-            indexing.write(cx, place[0], place[1], old)
-    elif isinstance(old, Array) and isinstance(target, ast.Name):
+        store(old)
+    elif isinstance(old, Array):
         result = ndarrays.freeze(combine(old, value))
-        if isinstance(result, Array):
+        if isinstance(result, Array) and isinstance(target, ast.Name):
             updates.check_rebinding(f, target.id, old, result)
-        assign(f, target, result)
+        elif aliases.is_numpys(cx, old):  # other names for it cannot be followed
+            ufuncs.check_writable(old)
+        store(result)
     else:
-        result = combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value)
-        if isinstance(target, ast.Subscript) and is_copy:
-            indexing.write(cx, place[0], place[1], result)
-        elif isinstance(target, ast.Subscript):
-            ufuncs.assign(cx, view, result)
-        else:
+        if not isinstance(target, ast.Subscript):
             updates.check_accumulator(cx, name, old, value)
-            assign(f, target, result)
+        store(combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value))
+
+
+def _place(f: Frame, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
+    """What the target of an augmented assignment holds, and the way to store its new value."""
+    cx = f.cx
+    if isinstance(target, ast.Name):
+        old = expressions.evaluate(f, target)
+        return old, lambda new: None if new is old else assign(f, target, new)
+    assert isinstance(target, ast.Attribute | ast.Subscript)
+    owner = expressions.evaluate(f, target.value)
+    if isinstance(target, ast.Attribute):
+        old = cx.lift(attributes.get(cx, owner, target.attr))
+        is_kept = isinstance(old, Array) and attributes.is_simple(owner, target.attr)
+        return (
+            old,
+            lambda new: None if is_kept and new is old else attributes.assign(cx, owner, target.attr, new),
+        )
+    key = expressions.evaluate(f, target.slice)
+    if indexing.has_arrays(key) or isinstance(owner, Stack) or protocols.method(owner, "getitem"):
+        return cx.lift(indexing.read(cx, owner, key)), functools.partial(indexing.write, cx, owner, key)
+    if isinstance(owner, list | dict):  # an array in it is updated in place
+        old = cx.lift(indexing.read(cx, owner, key))
+        return old, lambda new: None if new is old else indexing.write(cx, owner, key, new)
+    view = indexing.target(cx, owner, key)
+    return ndarrays.settle(cx, view), lambda new: None if new is view else ufuncs.assign(cx, view, new)
 
 
 def _check_product(f: Frame, target: Array, product: Any) -> None:
@@ -224,7 +241,7 @@ def _while(f: Frame, node: ast.While) -> State:
     def loop(env: Env) -> State:
         return flow.loop(cx, env, keys, ir.FOREVER, test, lambda env, _: block(f, node.body, env), origin)
 
-    cx, names = f.cx, _changed(f, node.test, *node.body)
+    cx, names = f.cx, assigned_names(node.test, *node.body)
     keys, origin = f.carried(names), ir.Origin(cx.b.location, variables=tuple(names))
     state, unrolls = {NEXT: f.env}, _is_unrolled(f, node)
     tested: list[ir.Value] = []  # a test that has been run, for the loop that takes over
@@ -234,15 +251,6 @@ def _while(f: Frame, node: ast.While) -> State:
         else:
             tested.append(go)
     return _after_loop(f, node, flow.sequence(cx, state, [loop]))
-
-
-def _changed(f: Frame, *nodes: ast.AST) -> list[str]:
-    """The variables that these statements assign, or set a field of."""
-    attributes = (x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Attribute))
-    owners = (
-        x.value.id for x in attributes if isinstance(x.ctx, ast.Store) and isinstance(x.value, ast.Name)
-    )
-    return list(dict.fromkeys([*assigned_names(*nodes), *owners]))
 
 
 def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
@@ -257,7 +265,7 @@ def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
 def _for(f: Frame, node: ast.For) -> State:
     cx, env = f.cx, f.env
     with f.at(node.iter):
-        items = iteration.iterate(cx, expressions.evaluate(f, node.iter))
+        items = iteration.iterate(cx, expressions.iterable(f, node.iter))
 
     def body(env: Env, k: iteration.Position) -> State:
         f.env, f.scope = env, None  # the loop does not carry what a generator might assign
@@ -274,7 +282,7 @@ def _for(f: Frame, node: ast.For) -> State:
     ):
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
-        names = _changed(f, node.target, *node.body)
+        names = assigned_names(node.target, *node.body)
         origin = origins.of_for(node, cx.b.location, functools.partial(expressions.evaluate, f))
         state = flow.loop(cx, env, f.carried(names), iteration.count_of(cx, items), None, body, origin)
     return _after_loop(f, node, state)
@@ -290,15 +298,11 @@ def _after_loop(f: Frame, node: ast.For | ast.While, state: State) -> State:
 
 def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
-    if any(
-        isinstance(leaf, Opaque) and not isinstance(leaf, records.Member) for leaf in jax.tree.leaves(value)
-    ):
-        raise KernelError("A kernel can return only numbers, arrays and pytrees of them.", "Use it in place.")
     if len(f.cx.frames) == 1:
         for leaf in jax.tree.leaves(value, lambda x: isinstance(x, Stack)):
             ndarrays.check_result(leaf)
     f.last_return = f.cx.b.location
-    return flow.leave(RETURN, {VALUE: value, **f.shared_variables()})
+    return flow.leave(RETURN, f.outgoing(value))
 
 
 def _fail(f: Frame, error: str, message: Sequence[ast.expr]) -> None:

@@ -7,9 +7,10 @@ other pytrees hold any of these.
 from __future__ import annotations
 
 import enum
+import inspect
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError, Location
+from loopax._src.frontend import classes
 
 
 class Dynamic:
@@ -26,6 +28,10 @@ class Dynamic:
 
     def __bool__(self) -> bool:
         raise KernelError("Python cannot branch on a run-time value here.", "Decorate it with loopax.kernel.")
+
+    def describe(self) -> str:
+        """Names it in a message, in the user's terms."""
+        return "an iterator"
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,14 +261,8 @@ def has_pairs(x: Any) -> bool:
 
 
 def is_static(x: Any) -> bool:
-    # JAX does not look inside the views of a dict, and warns about those and iterators.
-    leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, MappingView | Iterator))
-    return all(
-        is_static([*leaf])
-        if isinstance(leaf, MappingView)
-        else not isinstance(leaf, Dynamic | jax.core.Tracer)
-        for leaf in leaves
-    )
+    """Whether no run-time value is in `x`, however deep."""
+    return not any(isinstance(part, Dynamic | jax.core.Tracer) for part in classes.within(x))
 
 
 def static_int(x: Any) -> int | None:
@@ -316,4 +316,6 @@ def describe(x: Any) -> str:
         return f"{type(x).__name__}.{x.name}"
     if x is None or isinstance(x, int | float | str):
         return repr(x)
-    return f"an object of type {type(x).__name__}"
+    if isinstance(x, Dynamic):
+        return x.describe()
+    return f"the function `{x.__name__}`" if inspect.isroutine(x) else f"an object of type {type(x).__name__}"

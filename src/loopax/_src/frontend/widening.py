@@ -4,19 +4,16 @@ The narrower one must be copied, which cuts it off from its views. So it is wide
 and nothing else refers to it.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 
 from loopax._src import ir
 from loopax._src.frontend import ndarrays, records
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.frame import flag_of
+from loopax._src.frontend.frame import Env, flag_of
 from loopax._src.frontend.values import Access, Array, Storage, has_pairs
 
-Side = tuple[ir.Scope, dict[str, Any]]
+Side = tuple[ir.Scope, Env]
 
 
 def widen(cx: Context, one: Side, two: Side, start: int) -> None:
@@ -34,7 +31,7 @@ def widen(cx: Context, one: Side, two: Side, start: int) -> None:
                     env[name] = ndarrays.copy(cx, a, dtype)
 
 
-def _is_private(a: Array, env: Mapping[str, Any], start: int) -> bool:
+def _is_private(a: Array, env: Env, start: int) -> bool:
     arrays = (x for x in jax.tree.leaves(records.opened(list(env.values()))) if isinstance(x, Array))
     return _is_new(a.storage, start) and sum(overlap.may_be_same(a.storage, x.storage) for x in arrays) == 1
 

@@ -1,22 +1,20 @@
 """One call from a kernel to a JAX function: its arguments, its results and its errors."""
 
 import dataclasses
-import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import Literal
 
 from loopax._src.base import dtypes, jaxprs, side_effect
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, pairs, records
+from loopax._src.frontend import classes, layouts, ndarrays, pairs
 from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Deferred
-from loopax._src.frontend.traced import closures, interpreter, objects
+from loopax._src.frontend.traced import closures, interpreter, state
+from loopax._src.frontend.traced.closures import Call, Made, Replay
 from loopax._src.frontend.values import (
     Access,
     Array,
@@ -28,15 +26,13 @@ from loopax._src.frontend.values import (
 _AS_KERNEL = "Decorate it with loopax.kernel"
 
 
-class HiddenStateError(KernelError):
-    """A function gave other numbers on a second trace. Inlining it would not help."""
-
-
 @dataclasses.dataclass(frozen=True)
 class _Trace:
     jaxpr: Any
     tree: Any
-    statics: dict[int, Any]  # the leaves of the result that are not JAX's arrays
+    statics: dict[Any, Any]  # the leaves of the result that are not JAX's arrays
+    replayed: Collection[int | None]  # the positions of those that cannot outlive it, or None for the whole
+    changed: Collection[int]  # the calls in its history whose results it changes
 
 
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -51,38 +47,33 @@ def call_as_numpy(cx: Context, name: str, callee: Any, args: Sequence[Any], keyw
 
 def _name(callee: Any) -> str:
     if isinstance(callee, Deferred):
-        return callee.args[1] if callee.function is getattr else f"{_name(callee.function)}(...)"
+        return callee.args[1]
+    if isinstance(callee, Made):
+        return f"{callee.call.name}(...)"
     return getattr(callee, "__name__", None) or getattr(callee, "name", type(callee).__name__)
 
 
 def _call(
     cx: Context, name: str, callee: Any, args: Sequence[Any], keywords: dict[str, Any], as_numpy: bool
 ) -> Any:
-    export = closures.Export(name)
-    make = export.add((callee, tuple(args), keywords))
-    parts = [pairs.part_dtype(ndarrays.dtype_of(cx, x)) for x in export.values]
+    this = Call(cx, name, callee, args, keywords)
+    history = this.history()
+    exported = [x for call in history for x in call.values]
+    parts = [pairs.part_dtype(ndarrays.dtype_of(cx, x)) for x in exported]
     in_numbas_integers = cx.numba and not any(map(dtypes.is_float, parts))
     wide = as_numpy and (in_numbas_integers or any(part.itemsize == 8 for part in parts))
     with jax.enable_x64(cx.x64 or wide):
-        types = [type_of(cx, x) for x in export.values]
-        key = (wide, *export.key, *types)
+        types = [type_of(cx, x) for x in exported]
+        key = (wide, *types, *((*call.key, *map(history.index, call.needs)) for call in history))
         if key not in cx.jaxprs:
-            cx.jaxprs[key] = _trace(name, make, types)
-            if _is_users(callee) and _numbers(cx.jaxprs[key]) != _numbers(_trace(name, make, types)):
-                raise HiddenStateError(
-                    f"`{name}` gives other numbers each time it runs, but JAX would trace it only once.",
-                    "For random numbers, pass a key and use jax.random. Pass other values as arguments.",
-                )
+            cx.jaxprs[key] = _trace(history, types, is_checked=not as_numpy)
     trace = cx.jaxprs[key]
-    statics, again = trace.statics, Deferred(callee, tuple(args), keywords)
-    if export.values or export.has_closures:  # what holds the trace's tracers is made anew where it is used
-        is_function = jax.tree_util.treedef_is_leaf(trace.tree) and callable(statics.get(0))
-        if is_function or objects.captures(trace.tree):
-            return again
-        statics = {
-            k: Deferred(_leaf, (again, k), {}) if objects.captures(x) else x for k, x in statics.items()
-        }
-    given = [ndarrays.converted(cx, x, type_.dtype) for x, type_ in zip(export.values, types, strict=True)]
+    statics = trace.statics | {k: Made(this, k) for k in trace.replayed}
+    if trace.replayed or trace.changed:
+        _keep(cx, this, [history[k] for k in trace.changed], [statics[k] for k in trace.replayed])
+    if None in trace.replayed:
+        return statics[None]
+    given = [ndarrays.converted(cx, x, type_.dtype) for x, type_ in zip(exported, types, strict=True)]
     start = next(clock)
     with cx.compiling(cx.callee._replace(name=cx.callee.name or name)):  # errors name what the user called
         results = interpreter.run(cx, trace.jaxpr, given)
@@ -97,13 +88,30 @@ def _call(
         x = x if is_new and layouts.is_whole(x) else lazy.copy(cx, x)
         return views.with_access(x, Access.MUTABLE if as_numpy else Access.FROZEN)
 
-    kept = _kept_arguments(trace.jaxpr, export.values) if isinstance(callee, type) else {}
+    kept = _kept_arguments(trace.jaxpr, exported) if isinstance(callee, type) else {}
     values = (
         kept[k] if k in kept else handed_over(x, aval)
         for k, (x, aval) in enumerate(zip(results, trace.jaxpr.out_avals, strict=True))
     )
     leaves = [statics[k] if k in statics else next(values) for k in range(trace.tree.num_leaves)]
     return trace.tree.unflatten(leaves)
+
+
+def _keep(cx: Context, call: Call, changed: Sequence[Call], made: Sequence[Made]) -> None:
+    """Readies `call` to be repeated. See Note [Replays] in closures.py."""
+    call.values = [
+        lazy.copy(cx, x) if isinstance(x, Array) and x.access.may_change else x for x in call.values
+    ]
+    for x in made:
+        x.scope = cx.b.scope
+    for earlier in changed:
+        if earlier.scope is not cx.b.scope:
+            raise KernelError(
+                f"`{call.name}` changes what `{earlier.name}` made, which is outside this loop or branch. "
+                "But it is JAX code, which runs only once, when it is traced.",
+                "Make the two calls side by side, with no loop, branch or early return between them.",
+            )
+        earlier.changes.append(call)
 
 
 def _kept_arguments(closed: Any, args: Sequence[Any]) -> dict[int, Array]:
@@ -113,52 +121,63 @@ def _kept_arguments(closed: Any, args: Sequence[Any]) -> dict[int, Array]:
     return {k: arrays[id(atom)] for k, atom in enumerate(jaxpr.outvars) if id(atom) in arrays}
 
 
-def _leaf(result: Any, position: int) -> Any:
-    return closures.flatten(result)[0][position]
-
-
 def type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(ndarrays.dtype_of(cx, x), allow_extended_dtype=True)
     weak = all(not isinstance(z, Num | Array) or (isinstance(z, Num) and z.weak) for z in jax.tree.leaves(x))
     return jax.ShapeDtypeStruct(shape_of(x), dtype, weak_type=weak and dtype != dtypes.BOOL)
 
 
-def _trace(name: str, make: Callable[[Sequence[Any]], Any], types: Sequence[Any]) -> _Trace:
+def _trace(history: Sequence[Call], types: Sequence[Any], is_checked: bool) -> _Trace:
+    """Traces the last call of `history`. The library's own functions need not be checked for state."""
+    name = history[-1].name
     found: list[Any] = []
 
     def flat(*tracers: Any) -> list[Any]:
-        given = make(tracers)
-        before = _contents(given)
-        leaves, tree = closures.flatten(closures.invoke(*given))
-        if _contents(given) != before:
-            raise KernelError(
-                f"`{name}` changes one of its arguments, but JAX traces it on copies of them.",
-                "Return the new value instead.",
-            )
-        found.extend([tree, {k: x for k, x in enumerate(leaves) if not isinstance(x, jax.Array)}])
+        replay, rest = Replay(), iter(tracers)
+        for call in history:
+            replay.tracers = [next(rest) for _ in call.values]
+            callee, args, keywords = given = call.arguments(replay)
+            watch = _Watch(history, given, replay) if is_checked and call is history[-1] else None
+            replay.results[call] = callee(*args, **keywords)
+        leaves, tree = closures.flatten(replay.results[call])
+        statics = {k: x for k, x in enumerate(leaves) if not isinstance(x, jax.Array)}
+        replayed = _replayed(history, isinstance(callee, type), tree, statics) if watch else ()
+        found.extend([tree, statics, replayed, watch.changed_calls() if watch else ()])
         return [x for x in leaves if isinstance(x, jax.Array)]
 
     flat.__name__ = flat.__qualname__ = name
     return _Trace(jaxpr_of(name, flat, types), *found)
 
 
-def _is_users(callee: Any) -> bool:
-    return inspect.isfunction(callee) and (callee.__module__ or "").partition(".")[0] not in ("jax", "loopax")
+class _Watch:
+    """Sees what the last call of `history` changes."""
+
+    def __init__(self, history: Sequence[Call], given: Any, replay: Replay) -> None:
+        self.name, self.given = history[-1].name, state.Snapshot(given)
+        self.given.refuse_hidden_sources(self.name)
+        self.made = [state.Snapshot(replay.results[call], is_own=True) for call in history[:-1]]
+        self.outside = state.Snapshot([call.statics for call in history] if self.made else None)
+
+    def changed_calls(self) -> list[int]:
+        """A replay repeats a change to what an earlier call made. Any other would be lost."""
+        for x in self.given.changed():
+            if id(x) in self.outside.held or not any(id(x) in made.held for made in self.made):
+                raise state.changed_once(self.name, x)
+        return [k for k, made in enumerate(self.made) if made.changed()]
 
 
-def _numbers(trace: _Trace) -> list[Any]:
-    """What a trace took from Python and NumPy, where a hidden state such as np.random's would show."""
-    jaxpr, constants = jaxprs.opened(trace.jaxpr)
-    atoms = (*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars)
-    found = (*(atom.val for atom in atoms if isinstance(atom, Literal)), *constants, *trace.statics.values())
-    plain = (x for x in found if isinstance(x, int | float | np.number | np.ndarray))
-    return [int(x) if isinstance(x, int) else np.asarray(x).tobytes() for x in plain]
-
-
-def _contents(call: Any) -> tuple[Any, list[closures.Identity]]:
-    owner = call[0].__self__ if inspect.ismethod(call[0]) else None
-    leaves, tree = closures.flatten(records.opened((call, owner)))
-    return tree, [closures.Identity(leaf) for leaf in leaves]
+def _replayed(
+    history: Sequence[Call], constructs: bool, tree: Any, statics: dict[int, Any]
+) -> list[int | None]:
+    has_tracers = any(call.values or call.has_closures for call in history)
+    if has_tracers and state.captures(tree):
+        return [None]
+    given = {id(x) for call in history for x in call.statics}
+    new = {k: x for k, x in statics.items() if id(x) not in given and not state.is_inert(x)}
+    is_object = constructs and any(not (classes.is_record(x) or state.is_jaxs_own(x)) for x in new.values())
+    if history[1:] or is_object or state.remembers(list(new.values())):  # which its other results may share
+        return [k for k, x in statics.items() if k in new or state.captures(x)]
+    return [k for k, x in statics.items() if has_tracers and state.captures(x)]
 
 
 def jaxpr_of(name: str, function: Callable[..., Any], types: Sequence[Any]) -> Any:

@@ -1,4 +1,13 @@
-"""Hands the kernel's values to a JAX function. Whatever is known only at run time becomes a tracer."""
+"""Hands the kernel's values to a JAX function. Whatever is known only at run time becomes a tracer.
+
+Note [Replays]. JAX code may return a function or an object that holds its tracers, or that has a state, as
+`init, sample = hmc(potential)` does. That cannot outlive the trace, so the kernel holds a `Made` in its
+place, and each later trace that needs it first repeats the call that made it, and the calls that have changed
+it since. They get the values that they had then. What the later trace does not use is dropped, as any dead
+code is.
+"""
+
+from __future__ import annotations
 
 import ast
 import builtins
@@ -6,59 +15,82 @@ import dis
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
+from loopax._src.frontend import classes, heap
+from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Closure, Deferred, Method
-from loopax._src.frontend.traced import objects
+from loopax._src.frontend.traced import state
 from loopax._src.frontend.values import (
     Array,
     Complex,
+    Dynamic,
     Num,
     Opaque,
     Pair,
+    clock,
     describe,
     is_ragged,
     is_static,
     needs_static_shape,
 )
 
-Maker = Callable[[Sequence[Any]], Any]
+
+@dataclass
+class Replay:
+    """One trace, as far as it has run."""
+
+    tracers: Sequence[Any] = ()  # of the call that is being made
+    results: dict[Call, Any] = field(default_factory=dict)
+    functions: dict[Closure, types.FunctionType] = field(default_factory=dict)
+
+    def function(self, closure: Closure) -> types.FunctionType:
+        if closure not in self.functions:
+            names = {"__builtins__": builtins, state.FROM_KERNEL: None}
+            self.functions[closure] = types.FunctionType(_compile(closure), names)
+        return self.functions[closure]
+
+
+Maker = Callable[[Replay], Any]
 """Builds a Python object from the tracers."""
 
 
-class _InOrder(dict[Any, Any]):
-    """Flattens in its own order, where JAX would sort a dict, and unflattens to a plain dict."""
+@dataclass(eq=False)
+class Made(Opaque):
+    """The result of a call, or the leaf of it at `position`."""
+
+    call: Call
+    position: int | None
+
+    def describe(self) -> str:
+        return f"what `{self.call.name}` made"
 
 
-def _as_dict(keys: Any, values: Any) -> Any:
-    return dict(zip(keys, values, strict=True))
+@jax.tree_util.register_pytree_node_class
+@dataclass
+class _Parts:
+    """Flattens what JAX would take for a leaf, and a dict in its own order. It unflattens to the original."""
 
+    form: classes.Form
+    parts: Sequence[Any]
 
-jax.tree_util.register_pytree_node(_InOrder, lambda d: (list(map(_in_order, d.values())), tuple(d)), _as_dict)
+    def tree_flatten(self) -> tuple[list[Any], classes.Form]:
+        return list(map(_in_order, self.parts)), self.form
 
-
-class _Fields:
-    """Flattens as the fields of a plain object, and unflattens to such an object."""
-
-    def __init__(self, instance: Any) -> None:
-        self.instance = instance
-
-    def flatten(self) -> tuple[list[Any], Any]:
-        return [_InOrder(vars(self.instance))], type(self.instance)
-
-
-jax.tree_util.register_pytree_node(
-    _Fields, _Fields.flatten, lambda cls, fields: objects.assemble(cls, *fields)
-)
+    @classmethod
+    def tree_unflatten(cls, form: classes.Form, parts: Sequence[Any]) -> Any:
+        return form.build(parts)
 
 
 def _in_order(x: Any) -> Any:
     def wrapped(z: Any) -> Any:
-        return _InOrder(z) if type(z) is dict else _Fields(z) if objects.has_run_time_fields(z) else z
+        found = classes.parts_of(z) if type(z) is dict else classes.opaque_parts(z)
+        return _Parts(*found) if found and (type(z) is dict or not is_static(z)) else z
 
     tree: Any
     leaves, tree = jax.tree.flatten(x, lambda node: type(node) is dict)
@@ -70,19 +102,47 @@ def flatten(x: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(_in_order(x), is_leaf=lambda node: isinstance(node, Pair))
 
 
-class Export:
-    def __init__(self, name: str) -> None:
-        self.name = name  # of the function
-        self.values: list[Any] = []  # each gets a tracer
-        self.key: list[Hashable] = []  # all that the trace depends on, besides their types
-        self.has_closures = False
-        self._open: list[Closure] = []
+class Call:
+    """A call to JAX code, as the kernel made it."""
 
-    def add(self, x: Any) -> Maker:
-        leaves, tree = flatten(x)
+    def __init__(
+        self, cx: Context, name: str, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
+    ) -> None:
+        self.cx, self.name, self.scope, self.birth = cx, name, cx.b.scope, next(clock)
+        self.values: list[Any] = []  # each gets a tracer
+        self.statics: list[Any] = []  # the objects that it is given as they are
+        self.key: list[Hashable] = []  # all that the trace depends on, besides the types of the values
+        self.needs: list[Call] = []  # those that made something that it is given
+        self.changes: list[Call] = []  # the later ones that changed what it made
+        self._closures: dict[Closure, Maker] = {}
+        self._make = self._add((callee, tuple(args), keywords))
+        # A function from the kernel reads its names when it is called, also where something has kept it.
+        for earlier in self.history()[:-1]:
+            for closure in earlier._closures:
+                self._leaf(closure)
+
+    @property
+    def has_closures(self) -> bool:
+        return bool(self._closures)
+
+    def history(self) -> list[Call]:
+        """The calls that a trace of this one runs, in order."""
+        found = [self]
+        for call in found:
+            found += (x for x in (*call.needs, *call.changes) if x not in found)
+        return sorted(found, key=lambda call: call.birth)
+
+    def arguments(self, replay: Replay) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+        """The callee and what it is given."""
+        for make in self._closures.values():
+            make(replay)
+        return self._make(replay)
+
+    def _add(self, x: Any) -> Maker:
+        leaves, tree = flatten(heap.present(self.cx, x))
         self.key.append(tree)
         makers = [self._leaf(leaf) for leaf in leaves]
-        return lambda tracers: tree.unflatten([make(tracers) for make in makers])
+        return lambda replay: tree.unflatten([make(replay) for make in makers])
 
     def _leaf(self, x: Any) -> Maker:
         if isinstance(x, Num) and x.weak and isinstance(x.value, ir.Const):
@@ -95,54 +155,56 @@ class Export:
             position = len(self.values)
             self.values.append(x)
             self.key.append(None)
-            return lambda tracers: tracers[position]
-        if isinstance(x, slice):
-            return self._applied(slice, (x.start, x.stop, x.step))
-        if isinstance(x, types.MethodType) and not is_static(flatten(x.__self__)[0]):
-            return self._applied(types.MethodType, (x.__func__, x.__self__))
+            return lambda replay: replay.tracers[position]
         if isinstance(x, Method):
             return self._applied(getattr, (x.owner, x.name))
         if isinstance(x, Deferred):
-            return self._applied(invoke, (x.function, x.args, x.keywords))
+            return self._applied(x.function, x.args)
+        if isinstance(x, Made):
+            return self._made(x)
         if isinstance(x, Closure):
-            return self._closure(x)
-        if isinstance(x, Opaque):
+            if x not in self._closures:
+                self._closures[x] = lambda _: None  # its names may lead back to it
+                self._closures[x] = self._closure(x)
+            self.key.append(list(self._closures).index(x))
+            return lambda replay: replay.function(x)
+        if isinstance(x, Dynamic):
             raise KernelError(f"A JAX function cannot take {describe(x)}.", "Pass an array or a tuple.")
         self.key.append(repr(x) if type(x) in (bool, int, float, complex, str) else Identity(x))
+        self.statics.append(x)
         return lambda _: x
 
     def _applied(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Maker:
         self.key.append(function)
-        make = self.add(args)
-        return lambda tracers: function(*make(tracers))
+        make = self._add(args)
+        return lambda replay: function(*make(replay))
+
+    def _made(self, x: Made) -> Maker:
+        self.needs.append(x.call)
+        self.key.append((Made, x.position))
+
+        def find(replay: Replay) -> Any:
+            result = replay.results[x.call]
+            return result if x.position is None else flatten(result)[0][x.position]
+
+        return find
 
     def _closure(self, closure: Closure) -> Maker:
         """Python compiles the definition, with the names that it reads from the kernel as its globals."""
         node, frame = closure.definition, closure.frame
-        if closure in self._open:
-            raise KernelError("This function calls itself, so it cannot be passed to JAX.", "Write a loop.")
         if any(isinstance(inner, ast.Nonlocal | ast.Global) for inner in ast.walk(node)):
             raise KernelError("This function assigns a name outside itself.", "Return the new value.")
-        code = _compile(node, frame.source.code.co_filename)
-        self.has_closures = True
-        self._open.append(closure)
         self.key.append(node)
-        names = {name: frame.lookup(name) for name in _globals(code)}
-        make = self.add((names, closure.defaults, closure.keyword_defaults))
-        self._open.pop()
+        names = {name: frame.lookup(name) for name in _globals(_compile(closure))}
+        make = self._add((names, closure.defaults, closure.keyword_defaults))
 
-        def function(tracers: Sequence[Any]) -> Any:
-            names, defaults, keyword_defaults = make(tracers)
-            scope = {**names, "__builtins__": builtins, objects.FROM_KERNEL: None}
-            made = types.FunctionType(code, scope, argdefs=defaults)
-            made.__kwdefaults__ = keyword_defaults
-            return made
+        def define(replay: Replay) -> None:
+            names, defaults, keyword_defaults = make(replay)
+            made = replay.function(closure)
+            made.__globals__.update(names)
+            made.__defaults__, made.__kwdefaults__ = defaults, keyword_defaults
 
-        return function
-
-
-def invoke(function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    return function(*args, **keywords)
+        return define
 
 
 class Identity:
@@ -158,7 +220,8 @@ class Identity:
         return isinstance(other, Identity) and self.x is other.x
 
 
-def _compile(node: ast.FunctionDef | ast.Lambda, file: str) -> types.CodeType:
+def _compile(closure: Closure) -> types.CodeType:
+    node, file = closure.definition, closure.frame.source.code.co_filename
     if isinstance(node, ast.Lambda):
         module = compile(ast.Expression(node), file, "eval")
     else:

@@ -76,7 +76,7 @@ def _needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
 
 def _terms(equations: Sequence[Any], uses: Counter[Any]) -> set[Any]:
     """The variables that only a sum reads, and each element just once."""
-    terms = set()
+    terms: set[Any] = set()
     for eqn in equations:
         if eqn.primitive.name in ("add", "add_any", "sub", "reduce_sum"):
             # A reduction of one term is that term, which anything may read.

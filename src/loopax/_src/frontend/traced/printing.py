@@ -15,12 +15,11 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.frontend import iteration, lists, ndarrays, pairs, records
+from loopax._src.frontend import classes, heap, iteration, lists, ndarrays, pairs, records
 from loopax._src.frontend.arrays import elements, indices, lazy, loops
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.traced import objects
 from loopax._src.frontend.traced.equation import Equation, Rule
-from loopax._src.frontend.values import Array, Complex, Dynamic, Length, Num, Pair, Stack, describe
+from loopax._src.frontend.values import Array, Complex, Dynamic, Length, Num, Pair, Stack, describe, is_static
 
 _Reader = Callable[[io.BytesIO], Any]
 """Rebuilds a value from the bytes that were sent for it."""
@@ -94,20 +93,15 @@ def _send(cx: Context, x: Any) -> _Reader:
         case records.Member() | iteration.Iteration() | iteration.Range() if records.opened(x) is not x:
             parts = _send(cx, records.opened(x))
             return lambda stream: records.closed(parts(stream))
+        case heap.Instance():
+            return _send(cx, heap.present(cx, x))
         case Dynamic():
             return _send(cx, f"<{describe(x)}>")
-    if type(x) is dict:  # which JAX would sort
-        keys, values = list(x), _send(cx, list(x.values()))
-        return lambda stream: dict(zip(keys, values(stream), strict=True))
-    tree: Any
-    children, tree = jax.tree.flatten(x, is_leaf=lambda node: node is not x)
-    if not jax.tree_util.treedef_is_leaf(tree):
-        readers = [_send(cx, child) for child in children]
-        return lambda stream: tree.unflatten([read(stream) for read in readers])
-    if objects.has_run_time_fields(x):
-        cls, fields = type(x), _send(cx, dict(vars(x)))
-        return lambda stream: objects.assemble(cls, fields(stream))
-    return lambda stream: x
+    found = classes.parts_of(x)
+    if not found or (classes.opaque_parts(x) and is_static(x)):
+        return lambda stream: x
+    readers = [_send(cx, part) for part in found[1]]
+    return lambda stream: found[0].build([read(stream) for read in readers])
 
 
 def _send_scalar(cx: Context, x: Num | Pair) -> _Reader:
