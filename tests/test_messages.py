@@ -57,8 +57,8 @@ def test_a_grid_runs_as_python():
 
 
 def test_a_twin_is_advised_only_if_it_works():
-    with pytest.raises(loopax.KernelError, match=r"(?s)`gammaln` from scipy .*Use jax.scipy.special.gammaln"):
-        loopax.kernel(lambda x: scipy.special.gammaln(x))(1.0)
+    with pytest.raises(loopax.KernelError, match=r"(?s)`softmax` from scipy .*Use jax.scipy.special.softmax"):
+        loopax.kernel(lambda x: scipy.special.softmax(x * np.ones(2)))(1.0)
     with pytest.raises(loopax.KernelError, match=r"(?s)`eigvals` from numpy .*Fix: Call it outside"):
         loopax.kernel(lambda a: np.linalg.eigvals(a))(np.eye(2))
 

@@ -18,7 +18,7 @@ from support import library_rows
 from support.oracles import kernel_of_rows
 
 from loopax._src.base import settings
-from loopax._src.frontend.library import matrices, prelude, tables
+from loopax._src.frontend.library import prelude, tables
 
 TABLES = {
     name: getattr(library_rows, name)
@@ -291,16 +291,18 @@ def test_against_python(tmp_path, table, dtypes, mode):
 
 # They run only at trace time, give no number or one of either sign, or are refused. Other tests have them.
 NO_ROW = {
-    *(callable, chr, getattr, hasattr, issubclass, ord, repr, slice, sorted, str, dict),
+    *(callable, chr, getattr, hasattr, issubclass, ord, repr, sorted, str, dict),
     *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
+    *(np.can_cast, np.promote_types),
     *(jnp.finfo, jnp.iinfo, jnp.issubdtype, itertools.product, print, breakpoint),
-    *matrices.FUNCTIONS,
+    *(getattr(np.linalg, name) for name in ("svd", "svdvals", "qr", "eigh", "eigvalsh", "pinv", "lstsq")),
+    *(np.i0, tables.is_static),
 }
 
 
 def test_every_function_has_a_row():
     called = set()
-    for row in itertools.chain(*TABLES.values()):
+    for row in itertools.chain(*TABLES.values(), library_rows.OPTIONS):
         for callee in (node.func for node in ast.walk(ast.parse(row)) if isinstance(node, ast.Call)):
             path = ast.unparse(callee).split(".")
             if all(map(str.isidentifier, path)) and path[0] in {**MODULES, **vars(builtins)}:

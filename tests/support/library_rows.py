@@ -121,6 +121,15 @@ _SUMMARY = "(lambda r: (r.size, (r.flatten() * np.arange(1, r.size + 1)).sum()))
 _NANS = "nanprod nancumsum nancumprod nanvar nanstd nanargmin nanargmax nanmedian"
 _SPLITS = "np.split(v, 2); np.array_split(v, 3); np.hsplit(m, [1]); np.vsplit(m, 3); np.dsplit(m[None], 2)"
 
+SELECTIONS = _lines("""
+    np.nonzero(m)[1]; v.nonzero()[0]; np.flatnonzero(m); np.argwhere(m); np.where(v > 0)[0]
+    np.unique(s); np.unique(v, return_counts=True)[1]; np.unique(m, True, True)[2]
+    np.trim_zeros(s[0])
+    np.extract(s > 9, s); np.compress(s[0] > 9, s, 1); np.delete(s, [0, 2])
+    np.bincount(v > 0, s[0, [0] * 4])
+    np.union1d(s[0], s[1]); np.intersect1d(s[0], s[1]); np.setdiff1d(s, s[1]); np.setxor1d(s[0], s[1])
+""")
+
 PRELUDE = [
     *_each("{}(v)", "np.", f"{_NANS} isposinf isneginf atleast_3d diagflat ediff1d trapezoid"),
     *_each("{}(m, 0)", "np.", _NANS),
@@ -144,18 +153,66 @@ PRELUDE = [
         [m[i] for i in np.ndindex(2, 3)]; sum(i * j * (x > 0) for (i, j), x in np.ndenumerate(m))
         (lambda x: (np.add.at(x, [1, 1, 0], a), x)[1])(v.copy())
     """),
-    *map(
-        _SUMMARY.format,
-        _lines("""
-            np.nonzero(m)[1]; v.nonzero()[0]; np.flatnonzero(m); np.argwhere(m); np.where(v > 0)[0]
-            np.unique(s); np.unique(v, return_counts=True)[1]; np.unique(m, True, True)[2]
-            np.trim_zeros(s[0])
-            np.extract(s > 9, s); np.compress(s[0] > 9, s, 1); np.delete(s, [0, 2])
-            np.bincount(v > 0, s[0, [0] * 4])
-            np.union1d(s[0], s[1]); np.intersect1d(s[0], s[1]); np.setdiff1d(s, s[1]); np.setxor1d(s[0], s[1])
-        """),
-    ),
+    *map(_SUMMARY.format, SELECTIONS),
 ]
+
+# NumPy's keywords, and the other forms of a call. Only test_lengths.py runs these.
+OPTIONS = _lines("""
+    m.sum(1, where=m > 1, initial=3); np.prod(v, where=v < 3); m.max(0, initial=1, where=w > 0)
+    np.min(m, (0, 1), keepdims=True); m.any(1, where=w > 1); np.all(v, where=w > 0); m.mean(1, where=m > 0)
+    np.mean(m, 0, np.float32); m.argmax(keepdims=True); np.nanargmin(m, 1, keepdims=True)
+    np.amax(v, initial=2); m.var(0, ddof=1, keepdims=True); np.std(m, where=w > 0, correction=1)
+    np.var(v, mean=np.mean(v) + 1); np.nanvar(m, 1, ddof=1); np.nanstd(m, where=m != 1)
+    np.nanmean(m, (0, 1), keepdims=True); np.var(a); np.nansum(m, 1, initial=1, where=w > 0)
+    np.nanmax(m, 0, initial=0); np.nanmin(m, 1, keepdims=True); np.ptp(m, 1, keepdims=True)
+    np.count_nonzero(m, (0,)); np.cumsum(m, 0, np.float32); np.cumprod(m[:2]); np.average(m, 1, w, True)
+    np.average(m[None], (2, 1), m.T > 0); np.average(m, 0, returned=True, keepdims=True)
+    np.median(m, (0, 1), keepdims=True); np.nanmedian(m, 1, keepdims=True)
+    np.quantile(m[None], [0.3], (0, 2)); np.nanquantile(m, [0, 0.6], 1)
+    np.percentile(v, [20, 60], method='higher'); np.nanpercentile(m, 50, 0); np.linalg.norm(m, -1)
+    np.linalg.norm(m, np.inf, keepdims=True); np.linalg.norm(m, 0, 1); np.linalg.norm(s, 2)
+    np.linalg.norm(m, 'fro', (1, 0)); np.linalg.norm(v, -np.inf); np.linalg.norm(s, 'nuc')
+    np.linalg.norm(v, 3); np.cov(m, rowvar=False, bias=True); np.cov(v, w); np.corrcoef(v, w)
+    np.trapezoid(v, w); np.trapezoid(m, dx=2); np.diff(m, 2, 0); np.diff(m, 0); np.diff(m, 1, 1, a, m[:, :1])
+    np.ediff1d(v, v[:1], v[:2]); np.sort(m, None); np.sort(m, 0); np.argsort(m, 0, stable=True)
+    np.searchsorted(np.sort(v), w, 'right'); np.searchsorted(v, w, sorter=np.argsort(v))
+    np.searchsorted(np.sort(m, None), w); np.isin(v, w, invert=True); np.digitize(w, np.sort(v[v == v]))
+    np.union1d(v, w); np.intersect1d(v, w); np.setdiff1d(v, w); np.setxor1d(v, w)
+    np.unique(m > 0, True, True, True, 0); np.unique(m, axis=1); np.unique(v, equal_nan=False)
+    np.interp(w, np.unique(s), np.unique(s)[::-1], -1, 7); np.interp(s[0], np.arange(len(v)), v)
+    np.interp(s[0] / 2, [1, 7, 3], [2, 0, 1], period=5); np.array_equal(v, v, True)
+    np.isclose(v, w, 0.5, 0, True); np.histogram(v, 4); np.histogram(m, 10, (0, 5), True)
+    np.histogram(v, np.sort(w[w == w])); np.bincount(m[0] > 0); np.concatenate((m, w), None)
+    np.concatenate(m[None].T, 1); np.concatenate((v, w), dtype=complex); np.vstack(m); np.stack(m, 1)
+    np.stack((a, b)); np.append(m, [w], 0); np.block([[m, m], [v, w]]); np.block([a, v])
+    np.roll(m, (1, n), (0, 1)); np.roll(m, -7); np.roll(v, True); np.tile(m, (2, 1, 2)); np.tile(v, n)
+    np.tile(a, 2); np.repeat(m, n, 0); np.repeat(v[:3], [2, 0, 1]); np.repeat(a, True); m.repeat(w > 0, 1)
+    np.repeat([1, 2], 2); np.take(v, [-9, 9, 1], mode='wrap'); np.take(m, [-9, 9], 1, mode='clip')
+    np.take(v, w > 0); np.insert(m, 1, v, 0); np.insert(m, [0, 2], a, 1); np.insert(m, 1, m[:, 0], 1)
+    np.insert(v, w > 0, a); np.insert(m, [1], m[:, :2], 1); np.insert(v, slice(1, 3), v[:2])
+    np.delete(m, w > 0, 1); np.delete(m, n, 0); np.diag(v, -1); np.diag(v, n); np.diag(m, 1)
+    np.diagflat(m[:2, :2], 1); np.trace(m, n); np.tril(m, n); np.triu(v, True); np.eye(len(v), k=True)
+    np.linspace(0, 1, True); np.arange(True, 3); np.diagonal(m, n, 1, 0); np.rot90(m, 3, (1, 0))
+    np.moveaxis(m[None], (0, 1), (-1, 0)); np.expand_dims(m, (0, 2)); np.atleast_2d(a, v, m)
+    np.squeeze(m[None, :, :1], (0, 2)); np.broadcast_to(v, (2, len(v))); np.flip(m, (0, -1)); m.mT
+    np.lib.stride_tricks.sliding_window_view(v, 3)
+    np.lib.stride_tricks.sliding_window_view(m, (2, n), (1, 0)); np.array(v, copy=None, ndmin=2)
+    np.asarray(v, copy=True); np.array(m, order='F'); m.flatten('F'); np.reshape(m.copy(), (-1, len(m)), 'F')
+    v.conj(); np.conj(v); np.real(v); v.imag; np.round(v); np.clip(v, 0, None)
+    np.pad(m, ((1, 0), (2, 1)), constant_values=(a, 3)); np.pad(v, (n, 7), 'wrap'); np.pad(m, 5, 'reflect')
+    np.pad(v, [9, 1], 'symmetric'); np.pad(m, 1, 'edge'); np.pad(s, 1, 'mean'); np.pad(v, 2, 'maximum')
+    np.pad(s, 2, 'linear_ramp', end_values=1); np.kron(m[:2], w); np.inner(m, m[None]); np.tensordot(m, m)
+    np.cross(m[:, :3], w[:3]); np.cross(m[:3], m[:3, ::-1], axis=0); np.polyval(m, w); np.float_power(s, 2)
+    np.positive(v); np.nan_to_num(v); np.frexp(s); np.where(v > w, v, w); np.maximum(v, w); np.clip(v, w, 3)
+    np.add.reduce(m, 1, keepdims=True); np.add.accumulate(m); np.multiply.outer(v, w); np.hypot.reduce(s)
+    (lambda x: (np.copyto(x, v, where=w > 0), x)[1])(m.copy()); (lambda x: (np.copyto(x, 1), x)[1])(v.copy())
+    (lambda x: (np.add.at(x, (1, w > 0), a), x)[1])(m.copy())
+    (lambda x: (np.add.at(x, m > 0, a), x)[1])(m.copy())
+    (lambda x: (np.maximum.at(x, (slice(None), [0, 0]), m[:, -2:]), x)[1])(m.copy())
+    (lambda x: (np.negative.at(x, (..., [1, 1, 0])), x)[1])(m.copy())
+    (lambda x: (np.add.at(x, [0, 0], v), x)[1])(m.copy()); (lambda x: (np.put(x, w > 0, v), x)[1])(m.copy())
+    (lambda x: (np.add.at(x, ([[0], [0]], np.flatnonzero(w)), a), x)[1])(m.copy())
+""")
 
 # For `x` and `y`, vectors of one run-time length, `z`, a matrix with two such axes, and `n`, a small integer.
 RUN_TIME_LENGTHS = _lines("""

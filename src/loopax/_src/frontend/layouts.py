@@ -28,6 +28,22 @@ def is_packed(shape: Shape) -> bool:
     return any(isinstance(most(n), Reserve) for n in shape)
 
 
+def is_padded(storage: Storage) -> bool:
+    """Whether its rows may lie further apart than NumPy's, since each has room for its bound."""
+    if storage.made is None:
+        return any(
+            source is not None and source.made and is_padded(source) for source in storage.sources or ()
+        )
+    shape, strides = storage.made
+    if is_packed(shape):
+        return False
+    return any(
+        not isinstance(n, int) and m != 1 and axis != other and step <= outer  # type: ignore[operator]
+        for axis, (n, step) in enumerate(zip(shape, strides, strict=True))
+        for other, (m, outer) in enumerate(zip(shape, strides, strict=True))
+    )
+
+
 def room(shape: Shape) -> int:
     """How many elements a new array of this shape has room for."""
     return max((most(n) for n in shape if isinstance(most(n), Reserve)), default=capacity(shape))
@@ -73,18 +89,20 @@ _ORIGIN = np.empty(2, np.int8)
 def order_of(*arrays: Array) -> Order:
     """The order that NumPy gives a result of these arrays, which have one rank. It also suits a loop nest."""
     rank = arrays[0].ndim
-    known = [a for a in arrays if is_static(a)]
-    if rank < 2 or all(map(_descends, known)):
+    known = [steps for a in arrays if rank > 1 and (steps := _steps(a))]
+    if all(map(_descends, known)):
         return range(rank)
-    shape = [min(max(most(n), 1), 2) for n in arrays[0].shape]
-    result = np.nditer([*(model(shape, a.strides) for a in known), None]).operands[-1]
+    result = np.nditer([*(model([2] * rank, steps) for steps in known), None]).operands[-1]
     return sorted(range(rank), key=lambda axis: -result.strides[axis])
 
 
-def _descends(a: Array) -> bool:
-    steps = [
-        abs(stride)
-        for n, stride in zip(a.shape, a.strides, strict=True)
-        if isinstance(stride, int) and stride and n != 1
-    ]
-    return all(x >= y for x, y in itertools.pairwise(steps))
+def _steps(a: Array) -> list[int] | None:
+    """Numbers in the order of the strides of `a`, if that is known, with 0 for an axis that has no say."""
+    steps: list[Any] = [0 if n == 1 else stride for n, stride in zip(a.shape, a.strides, strict=True)]
+    if {abs(x) for x in steps if isinstance(x, int)} - {0} == {pairs.width(a.dtype)}:  # none is smaller
+        return [x if isinstance(x, int) else 3 + a.ndim - axis for axis, x in enumerate(steps)]
+    return steps if all(isinstance(x, int) for x in steps) else None
+
+
+def _descends(steps: Sequence[int]) -> bool:
+    return all(x >= y for x, y in itertools.pairwise(abs(step) for step in steps if step))

@@ -130,17 +130,6 @@ def converted(cx: Context, x: Any, dtype: Any) -> Array:
     return x if x.dtype == dtype else copy(cx, x, dtype)
 
 
-def reshape(cx: Context, a: Array, shape: Shape) -> Array:
-    view = views.reshape(cx, a, shape)
-    is_decided = layouts.is_static(a) and is_known(a.shape + shape)
-    if view.storage is not a.storage and not is_decided and a.access.may_change:
-        raise KernelError(
-            "Whether this reshape copies depends on run-time lengths.",
-            "Reshape a copy of the array, as from `.flatten()`.",
-        )
-    return view
-
-
 def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
     """What `np.array` makes of numbers, arrays, and tuples and lists of them."""
     if isinstance(x, Array):

@@ -9,23 +9,22 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import ndarrays, scalars, ufuncs
-from loopax._src.frontend.arrays import folds, indices, maps, products, views
+from loopax._src.frontend import ndarrays, pairs
+from loopax._src.frontend.arrays import elements, folds, indices, maps, products, views
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import Kind, inexact, kind_of
-from loopax._src.frontend.values import Array, describe, static_int
+from loopax._src.frontend.values import Array, Element, describe, static_int
 
-_OPS = {"sum": "add", "prod": "mul", "mean": "add", "min": "min", "max": "max", "any": "or", "all": "and"}
+_OPS = {"sum": "add", "prod": "mul", "min": "min", "max": "max", "any": "or", "all": "and"}
 
 NAMES = tuple(_OPS)
 
 
-def _dtype(cx: Context, name: str, dtype: DType) -> DType:
+def result_dtype(cx: Context, name: str, dtype: DType) -> DType:
     """The dtype of the result."""
     if name in ("any", "all"):
         return BOOL
-    if name == "mean":
-        return inexact(cx, Kind(dtype)).dtype
+    if pairs.is_complex(dtype):
+        return dtype
     if name in ("min", "max") or dtypes.is_float(dtype) or dtype.itemsize >= cx.int.itemsize:
         return dtype
     return dtypes.int_type(cx.int.itemsize, dtypes.KINDS[dtype] != "u")
@@ -35,8 +34,10 @@ def axes_of(a: Array, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(a.shape)))
     known = [static_int(item) for item in (axis if isinstance(axis, tuple) else (axis,))]
-    if None in known:
-        raise KernelError("The axis must be known at trace time.", "Write it as a literal.")
+    if None in known or any(isinstance(item, bool) for item in known):
+        raise KernelError(
+            "The axis must be an integer that is known at trace time.", "Write it as a literal."
+        )
     return run_static(np.lib.array_utils.normalize_axis_tuple, known, len(a.shape))
 
 
@@ -48,37 +49,94 @@ def _require_elements(cx: Context, name: str, a: Array, axes: Sequence[int]) -> 
         cx.b.check(indices.test(cx, "lt", 0, a.shape[axis]), failure)
 
 
-def reduce(
-    cx: Context, name: str, a: Any, axis: Any = None, dtype: DType | None = None, keepdims: bool = False
-) -> Any:
-    """With a `dtype`, the elements are converted to it first."""
+def _numbers(cx: Context, name: str, a: Any) -> Array:
     a = ndarrays.as_array(cx, a)
-    axes, natural = axes_of(a, axis), _dtype(cx, name, kind_of(cx, a).dtype)
-    a, dtype = (a, natural) if dtype is None else (maps.convert(cx, a, dtype), dtype)
-    if name in ("min", "max"):
-        _require_elements(cx, name, a, axes)
-    result = folds.reduce(cx, _OPS[name], a, axes, folds.accumulator(dtype))
-    if name == "mean":
-        count = ndarrays.size(cx, [a.shape[k] for k in axes])
-        result = ufuncs.apply(cx, lambda total: scalars.binary(cx, "truediv", total, count), result)
-    result = maps.convert(cx, result, dtype)
+    if pairs.is_key(a.dtype) or (pairs.is_complex(a.dtype) and name.endswith(("min", "max"))):
+        raise KernelError(f"In a kernel, {describe(a)} has no {name}.", "Use real numbers, such as abs(z).")
+    return a
+
+
+def _mask(cx: Context, where: Any, a: Array) -> Array:
+    where = ndarrays.as_array(cx, where)
+    if where.dtype != BOOL or where.ndim > a.ndim:
+        raise KernelError(
+            f"`where` cannot be {describe(where)}.", "Give a mask that broadcasts to the array."
+        )
+    return views.broadcast(cx, where, a.shape)
+
+
+def _finished(cx: Context, result: Array, a: Array, axes: Sequence[int], keepdims: bool) -> Any:
     if keepdims:
         shape = tuple(1 if k in axes else n for k, n in enumerate(a.shape))
         result = views.expand(cx, result, shape, indices.other_axes(a.ndim, axes))
     return ndarrays.settle(cx, result)
 
 
-def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None) -> Any:
+def _totals(cx: Context, name: str, a: Array, axes: Sequence[int], dtype: DType, where: Any) -> Array:
+    """In the dtype that accumulates `dtype`."""
+    if where is not None:
+        nothing = folds.identity(_OPS[name], a.dtype)
+        a = maps.elementwise(cx, lambda c, x: elements.select(cx.b, c, x, nothing), _mask(cx, where, a), a)
+    return folds.reduce(cx, _OPS[name], a, axes, folds.accumulator(dtype))
+
+
+def reduce(
+    cx: Context,
+    name: str,
+    a: Any,
+    axis: Any = None,
+    dtype: DType | None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Any:
+    """With a `dtype`, the elements are converted to it first."""
+    a = _numbers(cx, name, a)
+    axes, natural = axes_of(a, axis), result_dtype(cx, name, a.dtype)
+    a, dtype = (a, natural) if dtype is None else (ndarrays.converted(cx, a, dtype), dtype)
+    if name in ("any", "all") and where is not None:
+        a = maps.convert(cx, a, BOOL)
+    if name in ("min", "max") and initial is None:
+        if where is not None:
+            raise KernelError(f"With `where`, {name} may have nothing to choose from.", "Give `initial` too.")
+        _require_elements(cx, name, a, axes)
+    result = _totals(cx, name, a, axes, dtype, where)
+    if initial is not None:
+        start = elements.convert(cx.b, ndarrays.element_of(cx, initial, dtype), result.dtype)
+        result = maps.elementwise(cx, lambda x: elements.combine(cx.b, _OPS[name], x, start), result)
+    return _finished(cx, maps.convert(cx, result, dtype), a, axes, keepdims)
+
+
+def mean(cx: Context, a: Any, axis: Any, dtype: DType | None, keepdims: bool, where: Any) -> Any:
+    """That of integers is taken in float64, and gives the default float."""
+    a = _numbers(cx, "mean", a)
+    axes, is_whole = axes_of(a, axis), dtype is None and dtypes.KINDS.get(a.dtype) in ("b", "i", "u")
+    a = a if dtype is None else ndarrays.converted(cx, a, dtype)
+    totals = _totals(cx, "sum", a, axes, dtypes.FLOAT64 if is_whole else a.dtype, where)
+    if where is None:
+        counts = ndarrays.converted(cx, ndarrays.size(cx, [a.shape[k] for k in axes]), dtypes.INT64)
+    else:
+        counts = folds.reduce(cx, "add", _mask(cx, where, a), axes, cx.index)
+
+    def divide(total: Element, count: ir.Value) -> Element:
+        parts = (
+            x if dtypes.is_float(x.dtype) else cx.b.convert(x, dtypes.FLOAT64) for x in elements.parts(total)
+        )
+        return elements.element([cx.b.op("div", x, cx.b.convert(count, x.dtype)) for x in parts])
+
+    result = maps.convert(cx, maps.elementwise(cx, divide, totals, counts), cx.float if is_whole else a.dtype)
+    return _finished(cx, result, a, axes, keepdims)
+
+
+def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """`argmin` or `argmax`: the first extreme, or the first NaN."""
-    a = ndarrays.as_array(cx, a)
-    if axis is None and a.ndim != 1:
-        a = views.flat(cx, a)
     if isinstance(axis, tuple):
         raise KernelError(f"`{name}` takes one axis.", "Give an integer, or no axis.")
-    kind_of(cx, a)  # refuses complex numbers and keys
-    axes = axes_of(a, axis)
-    _require_elements(cx, name, a, axes)
-    return ndarrays.settle(cx, folds.search(cx, name, a, axes[0], cx.int))
+    a = _numbers(cx, name, a)
+    source = views.flat(cx, a) if axis is None else a
+    axes = axes_of(source, axis)
+    _require_elements(cx, name, source, axes)
+    return _finished(cx, folds.search(cx, name, source, axes[0], cx.int), a, axes_of(a, axis), keepdims)
 
 
 def matmul(cx: Context, x: Any, y: Any) -> Any:
@@ -94,4 +152,4 @@ def matmul(cx: Context, x: Any, y: Any) -> Any:
     if y.ndim > 2:  # otherwise a stack on the left is one tall matrix
         batch = indices.common_shape(cx, x.shape[:-2], y.shape[:-2])
         x, y = (views.broadcast(cx, z, batch + z.shape[-2:]) for z in (x, y))
-    return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, scalars.common(cx, x, y).dtype))
+    return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, ndarrays.common_dtype(cx, [x, y])))

@@ -171,6 +171,7 @@ class Storage:
     scope: ir.Scope
     buffer: ir.Value | None
     expression: Expression | None = None
+    made: tuple[Shape, tuple[Int, ...]] | None = None  # the shape and the strides of a new array
     # Where paths meet, the storage that it is on each path, or None if unknown. See Note [Aliases].
     sources: Sequence[Storage | None] | None = ()
     meeting: object = None

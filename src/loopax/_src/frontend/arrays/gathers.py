@@ -78,7 +78,7 @@ def nonzero(cx: Context, mask: Array, dtype: Any) -> list[Array]:
     )
 
 
-def concatenate(cx: Context, pieces: Sequence[Array], axis: int) -> Array:
+def concatenate(cx: Context, pieces: Sequence[Array], axis: int, order: layouts.Order | None = None) -> Array:
     length = lengths.total(cx, [x.shape[axis] for x in pieces])
     counts = (indices.count(x.shape[axis]) for x in pieces[:-1])
     starts = itertools.accumulate([0, *counts], functools.partial(indices.op, cx, "add"))
@@ -94,7 +94,21 @@ def concatenate(cx: Context, pieces: Sequence[Array], axis: int) -> Array:
         return elements.choose(cx.b, indices.test(cx, "lt", index[axis], candidates[half][0]), *sides)
 
     e = Expression(functools.partial(among, placed), pieces, _PICK_COST)
-    return lazy.define(cx, shape, dtype, e)
+    return lazy.define(cx, shape, dtype, e, order)
+
+
+def roll(cx: Context, a: Array, axis: int, shift: Int) -> Array:
+    """The last `shift` elements along `axis`, which has as many, and then the others."""
+    rest = indices.op(cx, "sub", indices.count(a.shape[axis]), shift)
+
+    def at(index: Index) -> Element:
+        def moved(op: str, by: Int) -> Element:
+            return lazy.read(cx, a, indices.replaced(index, axis, indices.op(cx, op, index[axis], by)))
+
+        is_first = indices.test(cx, "lt", index[axis], shift)
+        return elements.choose(cx.b, is_first, lambda: moved("add", rest), lambda: moved("sub", shift))
+
+    return lazy.define(cx, a.shape, a.dtype, Expression(at, [a], _PICK_COST), layouts.order_of(a))
 
 
 def pad(cx: Context, a: Array, widths: Sequence[tuple[int, int, int]], filler: Element) -> Array:

@@ -58,7 +58,8 @@ _DEEPEST = 32  # expressions fused into one loop; Python's stack holds them all
 
 def new(cx: Context, dtype: Any, shape: Shape, order: Order | None = None, zeroed: bool = False) -> Array:
     buffer, strides = _allocate(cx, dtype, shape, order, zeroed), lengths.strides(cx, shape, dtype, order)
-    return Array(shape, dtype, Storage(buffer.buffer, cx.b.scope, buffer), 0, strides, Access.MUTABLE)
+    storage = Storage(buffer.buffer, cx.b.scope, buffer, made=(shape, strides))
+    return Array(shape, dtype, storage, 0, strides, Access.MUTABLE)
 
 
 def _allocate(cx: Context, dtype: Any, shape: Shape, order: Order | None, zeroed: bool = False) -> ir.Value:
@@ -184,6 +185,7 @@ def _pending(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order 
         raise too_large(dtype, shape)
     storage = Storage(pairs.buffer(dtype, layouts.room(shape), "local"), cx.b.scope, None, e)
     strides, e.order = lengths.strides(cx, shape, dtype, order), order
+    storage.made = shape, strides
     e.array, e.place = Array(shape, dtype, storage, 0, strides, Access.MUTABLE, None, e.guards), cx.reserve()
     return e.array
 

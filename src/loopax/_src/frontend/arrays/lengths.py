@@ -19,7 +19,7 @@ from loopax._src.base.dtypes import INT64
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Extent, Int, Length, Reserve, Shape, capacity, is_known, most
+from loopax._src.frontend.values import Array, Extent, Int, Length, Reserve, Shape, capacity, is_known, most
 
 Span = tuple[int, int]
 
@@ -127,6 +127,38 @@ def strides(cx: Context, shape: Shape, dtype: Any, order: layouts.Order | None =
     if layouts.is_packed(shape):
         return packed_strides(cx, shape, dtype, order)
     return layouts.dense_strides(shape, dtype, order)
+
+
+def _numpys_strides(cx: Context, a: Array) -> Sequence[Int] | None:
+    """What the strides of `a` would be, if its storage had no room to spare in its rows."""
+    if not layouts.is_padded(a.storage):
+        return a.strides
+    if a.storage.made is None or not layouts.is_static(a):
+        return None
+    shape, padded = a.storage.made
+    order = sorted(range(len(shape)), key=lambda axis: (-padded[axis], most(shape[axis]) == 1))  # type: ignore[operator]
+    # Its dtype may be that of a part, so the least stride gives the width of an element.
+    width, packed = padded[order[-1]], packed_strides(cx, shape, cx.index, order)
+
+    def unpadded(stride: Any) -> Int:
+        axis = next((axis for axis in order if padded[axis] and stride % padded[axis] == 0), order[-1])
+        return indices.advance(cx, 0, stride // max(padded[axis], 1) * width, packed[axis])  # type: ignore[type-var]
+
+    return [*map(unpadded, a.strides)]
+
+
+def is_contiguous(cx: Context, a: Array) -> ir.Value | None:
+    """Whether the elements of `a` would follow one another in NumPy, row by row, if that is known."""
+    if layouts.is_dense(a) or not a.size:
+        return ir.TRUE
+    if (found := _numpys_strides(cx, a)) is None:
+        return None
+    result: ir.Value = ir.TRUE
+    for n, stride, wanted in zip(a.shape, found, packed_strides(cx, a.shape, a.dtype), strict=True):
+        if stride != wanted:
+            fits = cx.b.op("or", indices.test(cx, "le", n, 1), indices.test(cx, "eq", stride, wanted))
+            result = cx.b.op("and", result, fits)
+    return result
 
 
 def scalars_used(cx: Context, shape: Shape, dtype: Any, order: layouts.Order | None) -> ir.Value | None:

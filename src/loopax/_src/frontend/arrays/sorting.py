@@ -2,17 +2,23 @@
 
 A short row goes through a network: its indices do not depend on the data, so all SIMD lanes move in step.
 A long one is sorted by radix, which finds the order from the keys' bits, and then moves each array once.
+So is a row of run-time length, but while it is short, each element counts those that precede it instead.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.frontend.arrays import elements, indices, lazy, loops, maps, views
+from loopax._src.frontend import pairs
+from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, Element, Index, Int
+from loopax._src.frontend.values import Array, Element, Expression, Extent, Index, Int, Length, is_known, most
 
 _LONGEST_NETWORK = 256
+_LONGEST_COUNTED = 96
+_TURN_COST = 20  # of a search
 
 
 def sort(cx: Context, xs: Sequence[Array], axis: int, keys: int) -> list[Array]:
@@ -20,7 +26,7 @@ def sort(cx: Context, xs: Sequence[Array], axis: int, keys: int) -> list[Array]:
     shape = xs[0].shape
     results = [lazy.new(cx, x.dtype, shape) for x in xs]
     others = indices.other_axes(len(shape), [axis])
-    method = _by_network if shape[axis] <= _LONGEST_NETWORK else _by_radix
+    method = _by_network if is_known([shape[axis]]) and shape[axis] <= _LONGEST_NETWORK else _by_order
 
     def row(index: Index) -> None:
         positions = dict(zip(others, index, strict=True))
@@ -30,6 +36,34 @@ def sort(cx: Context, xs: Sequence[Array], axis: int, keys: int) -> list[Array]:
     if xs[0].size:
         loops.each_in_one_map(cx, tuple(shape[k] for k in others), row)
     return results
+
+
+def search(
+    cx: Context, a: Array, xs: Array, goes_after: Callable[[Element, Element], ir.Value], dtype: Any
+) -> Array:
+    """For each of `xs`, how many items of the sorted vector `a` it goes after."""
+    b, (n,) = cx.b, a.shape
+
+    def bisect(x: Element) -> ir.Value:
+        def halve(k: ir.Value, low: ir.Value) -> list[ir.Value]:
+            size = b.op("shr", indices.value(cx, n), b.convert(k, cx.index))
+            half = b.op("shr", size, 1)
+            is_after = goes_after(x, lazy.read(cx, a, [b.op("add", low, half)]))
+            return [b.op("select", is_after, b.op("add", low, b.op("sub", size, half)), low)]
+
+        bits: Extent = most(n).bit_length()
+        if not isinstance(n, int):
+            bits = Length(b.op("sub", 8 * cx.index.itemsize, b.op("clz", n.value)), most(bits))
+        return loops.serial(cx, bits, halve, [indices.value(cx, 0)])[0]
+
+    def at(index: Index) -> Element:
+        x = lazy.read(cx, xs, index)
+        if lazy.is_small(a.shape):
+            return folds.total(cx, "add", dtype, a.shape, lambda i: goes_after(x, lazy.read(cx, a, i)))
+        return b.convert(bisect(x), dtype)
+
+    cost = _TURN_COST * most(n).bit_length()
+    return lazy.define(cx, xs.shape, dtype, Expression(at, [a, xs], cost, guards=lazy.guards_of(cx, xs)))
 
 
 # Networks
@@ -43,7 +77,7 @@ def _passes(n: int) -> Iterator[tuple[int, int, int]]:
         yield from ((mask, mask, larger - mask) for larger in powers if larger > mask)
 
 
-def _precedes(b: ir.Builder, xs: Sequence[ir.Value], ys: Sequence[ir.Value]) -> ir.Value:
+def precedes(b: ir.Builder, xs: Sequence[ir.Value], ys: Sequence[ir.Value]) -> ir.Value:
     """Lexicographic order."""
 
     def less(x: ir.Value, y: ir.Value) -> ir.Value:
@@ -64,7 +98,7 @@ def _by_network(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys
 
     def exchange(low: Int, high: Int) -> None:
         lows, highs = ([lazy.read(cx, column, [i]) for column in columns] for i in (low, high))
-        swap = _precedes(b, elements.parts(*highs[: keys + 1]), elements.parts(*lows[: keys + 1]))
+        swap = precedes(b, elements.parts(*highs[: keys + 1]), elements.parts(*lows[: keys + 1]))
         for column, x, y in zip(columns, lows, highs, strict=True):
             lazy.write(cx, column, [low], elements.select(b, swap, y, x))
             lazy.write(cx, column, [high], elements.select(b, swap, x, y))
@@ -103,14 +137,43 @@ def _unsigned(b: ir.Builder, x: ir.Value) -> ir.Value:
     return b.op("select", b.op("eq", x, x), ordered, highest)
 
 
-def _by_radix(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: int) -> None:
+def _digits(key: Array) -> tuple[int, int]:
+    """How many bits a digit has, and how many digits a part of the key."""
+    (n,), size = key.shape, pairs.part_dtype(key.dtype).itemsize
+    bits = 11 if isinstance(n, int) and n > 2**13 and size > 2 else 8
+    return bits, -(-8 * size // bits)
+
+
+def _halves(cx: Context, dtype: Any, n: Extent) -> Array:
+    """Two rows. Each pass reads one and writes the other."""
+    return views.along(cx, lazy.new(cx, dtype, (2, int(most(n)))), 1, 0, n)
+
+
+def _by_order(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: int) -> None:
     (n,) = xs[0].shape
-    order = lazy.new(cx, cx.index, (2, n))  # each pass reads one half and writes the other
-    lazy.fill(cx, views.row(cx, order, [0]), maps.iota(cx, (n,), 0))
-    half = 0
-    for key in reversed(xs[:keys]):
-        for k in reversed(range(len(elements.parts(elements.constant(key.dtype, 0))))):
-            half = _sort_order(cx, order, half, key, k)
+    order = _halves(cx, cx.index, n)
+    passes = [(key, k) for key in reversed(xs[:keys]) for k in reversed(range(pairs.width(key.dtype)))]
+    half = sum(_digits(key)[1] for key, _ in passes) % 2  # where the last pass leaves the order
+
+    def by_radix() -> list[ir.Value]:
+        lazy.fill(cx, views.row(cx, order, [0]), maps.iota(cx, (n,), 0))
+        functools.reduce(lambda start, next_: _sort_order(cx, order, start, *next_), passes, 0)
+        return []
+
+    def by_counting() -> list[ir.Value]:
+        def ranked(index: Index) -> list[ir.Value]:
+            return [*elements.parts(*(lazy.read(cx, x, index) for x in xs[:keys])), indices.value(cx, *index)]
+
+        def place(index: Index) -> None:
+            own = ranked(index)
+            rank = folds.total(cx, "add", cx.index, (n,), lambda other: precedes(cx.b, ranked(other), own))
+            lazy.write(cx, order, [half, rank], own[-1])
+
+        loops.in_order(cx, (n,), place)
+        return []
+
+    is_short = ir.TRUE if most(n) <= _LONGEST_COUNTED else indices.test(cx, "le", n, _LONGEST_COUNTED)
+    cx.b.if_(is_short, by_counting, by_radix)
 
     def move(index: Index) -> None:
         source = lazy.read(cx, order, [half, *index])
@@ -123,9 +186,8 @@ def _by_radix(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: 
 def _sort_order(cx: Context, order: Array, half: int, key: Array, part: int) -> int:
     """Sorts a half of `order` by one part of `key`, digit by digit. Returns the half that it ends in."""
     b, (n,) = cx.b, key.shape
-    dtype = dtypes.int_type(elements.parts(elements.constant(key.dtype, 0))[0].dtype.itemsize, signed=False)
-    digit_bits = 11 if n > 2**13 and dtype.itemsize > 2 else 8
-    passes, words = -(-8 * dtype.itemsize // digit_bits), lazy.new(cx, dtype, (2, n))
+    dtype = dtypes.int_type(pairs.part_dtype(key.dtype).itemsize, signed=False)
+    (digit_bits, passes), words = _digits(key), _halves(cx, dtype, n)
 
     def encode(index: Index) -> None:
         x = lazy.read(cx, key, [lazy.read(cx, order, [half, *index])])

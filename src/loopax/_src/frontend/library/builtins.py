@@ -29,7 +29,7 @@ from loopax._src.frontend import (
 from loopax._src.frontend.arrays import folds
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
-from loopax._src.frontend.library import creation, rounding
+from loopax._src.frontend.library import rounding, sharing
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import cast, kind_of
 from loopax._src.frontend.values import (
@@ -94,7 +94,7 @@ def _bool(cx: Context, x: Any = False) -> Any:
 
 def item(cx: Context, a: Any) -> Any:
     """The one element of `a`, as a Python number."""
-    x = creation.METHODS["reshape"](cx, a, ())
+    x = sharing.reshape(cx, a, ())
     if isinstance(x, Complex):
         return Complex(_float(cx, x.first), _float(cx, x.second))
     return {"b": _bool, "f": _float}.get(dtypes.KINDS[kind_of(cx, x).dtype], to_int)(cx, x)

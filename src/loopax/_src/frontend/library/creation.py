@@ -1,6 +1,5 @@
-"""Making, converting and reshaping arrays."""
+"""Making and converting arrays."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +11,11 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, iteration, layouts, ndarrays, pairs, reductions, scalars, ufuncs
-from loopax._src.frontend.arrays import indices, lazy, lengths, maps, views
+from loopax._src.frontend import iteration, layouts, ndarrays, pairs, scalars, ufuncs
+from loopax._src.frontend.arrays import lazy, lengths, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.layouts import Order
-from loopax._src.frontend.promotion import cast, inexact, kind_of
+from loopax._src.frontend.promotion import cast, kind_of
 from loopax._src.frontend.values import (
     Array,
     Extent,
@@ -26,7 +25,6 @@ from loopax._src.frontend.values import (
     describe,
     is_known,
     is_static,
-    most,
     static_int,
 )
 
@@ -55,23 +53,33 @@ def as_dtype(cx: Context, x: Any, default: DType | None = None) -> Any:
     return dtype
 
 
-def _sizes(cx: Context, shape: Any) -> list[Any]:
-    given = iteration.unroll(cx, shape) if isinstance(shape, tuple | list | Array) else [cx.lift(shape)]
+def sizes_of(cx: Context, shape: Any) -> list[Any]:
+    given = (
+        iteration.unroll(cx, shape) if isinstance(shape, tuple | list | range | Array) else [cx.lift(shape)]
+    )
     return [size if static_int(size) is None else static_int(size) for size in given]
 
 
-def _extent(cx: Context, size: Any) -> Extent:
+def integer(cx: Context, x: Any) -> Any:
+    """A count, a shift or an offset, for which NumPy takes a bool too. A constant becomes Python's."""
+    if not isinstance(x, Num | int) or dtypes.is_float(kind_of(cx, x).dtype):
+        raise KernelError(f"An integer is needed here, not {describe(x)}.", "Convert it, with int(...).")
+    x = Num(cast(cx, x, cx.int), weak=True) if kind_of(cx, x).dtype == dtypes.BOOL else x
+    return x if static_int(x) is None else static_int(x)
+
+
+def extent(cx: Context, size: Any) -> Extent:
     if isinstance(size, Num) and dtypes.is_int(size.dtype):
         return lengths.of(cx, size.value)
-    if not isinstance(size, int) or size < 0:
+    if not isinstance(size, int) or isinstance(size, bool) or size < 0:
         raise KernelError(
             f"{describe(size).capitalize()} is not a length.", "Give integers that are not negative."
         )
-    return size
+    return int(size)
 
 
-def _shape(cx: Context, shape: Any) -> Shape:
-    return lengths.affordable(cx, tuple(_extent(cx, size) for size in _sizes(cx, shape)))
+def shape_of(cx: Context, shape: Any) -> Shape:
+    return lengths.affordable(cx, tuple(extent(cx, size) for size in sizes_of(cx, shape)))
 
 
 def as_number(cx: Context, x: int | float) -> Num:
@@ -102,7 +110,7 @@ def _full(cx: Context, shape: Shape, fill_value: Any, dtype: Any, order: Order |
 def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     if not isinstance(order, str) or order not in ("C", "F"):
         raise KernelError(f"{describe(order).capitalize()} is not an order.", 'Give "C" or "F".')
-    if not (shape := _shape(cx, shape)):
+    if not (shape := shape_of(cx, shape)):
         raise KernelError(
             "A local array needs an axis: without one it would be a scalar, which `+=` does not share.",
             "Use a number, or an array of shape (1,).",
@@ -112,7 +120,7 @@ def _new(cx: Context, shape: Any, fill_value: Any, dtype: Any = None, order: str
 
 def _full_like(cx: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     a = ndarrays.as_array(cx, a)
-    shape = a.shape if shape is None else _shape(cx, shape)
+    shape = a.shape if shape is None else shape_of(cx, shape)
     order = layouts.order_of(a) if len(shape) == a.ndim else None
     return _full(cx, shape, fill_value, a.dtype if dtype is None else dtype, order)
 
@@ -125,23 +133,6 @@ def _constant_like(value: float) -> Rule:
     return lambda cx, a, dtype=None, *, shape=None: _full_like(cx, a, value, dtype, shape=shape)
 
 
-def _array(cx: Context, x: Any, dtype: Any = None) -> Any:
-    return ndarrays.settle(cx, ndarrays.from_nested(cx, x, as_dtype(cx, dtype)))
-
-
-def _asarray(cx: Context, a: Any, dtype: Any = None) -> Any:
-    return a if isinstance(a, Array) and as_dtype(cx, dtype, a.dtype) == a.dtype else _array(cx, a, dtype)
-
-
-def _astype(cx: Context, a: Any, dtype: Any, *, copy: Any = True) -> Any:
-    return convert(cx, a, dtype) if copy or not isinstance(a, Array) else _asarray(cx, a, dtype)
-
-
-def _contiguous(cx: Context, a: Any, dtype: Any = None) -> Any:
-    a = ndarrays.as_array(cx, _asarray(cx, a, dtype))
-    return views.reshape(cx, a, a.shape or (1,)) if layouts.is_dense(a) else lazy.copy(cx, a)
-
-
 def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]) -> Array:
     def element(*index: ir.Value) -> Any:
         return ndarrays.element_of(
@@ -152,20 +143,26 @@ def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]
 
 
 def _affine(cx: Context, i: Any, start: Any, step: Any) -> Any:
-    offset = scalars.binary(cx, "mul", i, step)
-    if dtypes.is_float(offset.dtype):  # fused with the sum, it would give other edges of bins than NumPy's
-        offset = scalars.apply(cx, "signed_like", kind_of(cx, offset), offset, offset)
-    return scalars.binary(cx, "add", offset, start)
+    return scalars.binary(cx, "add", scalars.binary(cx, "mul", i, step), start)
+
+
+def _in_double(cx: Context, *xs: Any) -> list[Any]:
+    """As float64, in which NumPy spaces points, unless one of them has a float dtype of its own."""
+    kind = scalars.common(cx, *xs)
+    is_numpys = dtypes.is_float(kind.dtype) and not kind.weak
+    return list(xs) if is_numpys else [Num(cast(cx, x, dtypes.FLOAT64)) for x in xs]
 
 
 def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Array:
-    start, stop, step = bounds = _sizes(cx, (0, start, step) if stop is None else (start, stop, step))
+    start, stop, step = bounds = sizes_of(cx, (0, start, step) if stop is None else (start, stop, step))
     kind = scalars.common(cx, *bounds)
     dtype = as_dtype(cx, dtype, kind.dtype if dtypes.is_float(kind.dtype) else _wide_int(cx, kind.dtype))
     if is_static(bounds):
         count: Any = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
     else:
-        count = _extent(cx, _count_steps(cx, start, stop, step))
+        count = extent(cx, _count_steps(cx, start, stop, step))
+    if dtypes.is_float(kind.dtype) and not dtypes.is_int(dtype):
+        start, stop, step = _in_double(cx, *bounds)
     if dtypes.is_int(dtype):  # NumPy converts the first two elements, and goes on by their difference
         second = scalars.binary(cx, "add", *(_as_python(cx, x) for x in (start, step)))
         start, second = (
@@ -200,12 +197,13 @@ def _count_steps(cx: Context, *bounds: Any) -> Num:
 def _linspace(
     cx: Context, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
 ) -> Array:
-    shape = _shape(cx, [num])
-    last = scalars.binary(cx, "sub", ndarrays.size(cx, shape), bool(endpoint))
-    length = scalars.apply(cx, "sub", inexact(cx, scalars.common(cx, start, stop)), stop, start)
-    divisor = scalars.extreme(cx, "max", last, 1)
+    shape, natural = shape_of(cx, [integer(cx, num)]), scalars.common(cx, start, stop, 0.0).dtype
+    dtype, (start, stop) = as_dtype(cx, dtype, natural), _in_double(cx, start, stop)
+    length = scalars.apply(cx, "sub", scalars.common(cx, start, stop), stop, start)
+    divisor = scalars.extreme(
+        cx, "max", scalars.binary(cx, "sub", ndarrays.size(cx, shape), bool(endpoint)), 1
+    )
     step = scalars.binary(cx, "truediv", length, divisor)
-    dtype = as_dtype(cx, dtype, kind_of(cx, step).dtype)
 
     def entry(i: Num) -> Any:
         is_end = scalars.binary(cx, "eq", i, divisor).value if endpoint else ir.FALSE
@@ -217,82 +215,16 @@ def _linspace(
 
 
 def _eye(cx: Context, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
-    shape, dtype = _shape(cx, (N, N if M is None else M)), as_dtype(cx, dtype, cx.float)
+    shape, dtype = shape_of(cx, (N, N if M is None else M)), as_dtype(cx, dtype, cx.float)
+    k = integer(cx, k)
     return _tabulate(
-        cx, shape, dtype, lambda i, j: scalars.binary(cx, "eq", scalars.binary(cx, "add", i, k), j)
+        cx, shape, dtype, lambda i, j: scalars.binary(cx, "eq", scalars.binary(cx, "sub", j, i), k)
     )
-
-
-def _reshape(cx: Context, a: Any, shape: Any, *more: Any) -> Any:
-    a, sizes = ndarrays.as_array(cx, a), _sizes(cx, (shape, *more) if more else shape)
-    if is_known(a.shape) and is_static(sizes):
-        shape = run_static(np.broadcast_to(np.int8(0), a.shape).reshape, sizes).shape
-        if a.access.may_change and a.size > 1 and a.shape != shape and not layouts.is_static(a):
-            # Its order in memory depends on the path taken, and so does whether NumPy copies.
-            is_view, view = views.reshape_in_place(cx, a, shape)
-            return flow.choose(cx, is_view, lambda: view, lambda: views.reshape(cx, lazy.copy(cx, a), shape))
-    else:
-        shape = _fitting_shape(cx, lengths.product(cx, a.shape), sizes)
-    return ndarrays.settle(cx, ndarrays.reshape(cx, a, shape))
-
-
-def _fitting_shape(cx: Context, size: Extent, sizes: list[Any]) -> Shape:
-    """`sizes`, with what -1 stands for. The item fails unless the shape has `size` elements."""
-    free = [axis for axis, n in enumerate(sizes) if isinstance(n, int) and n == -1][:1]
-    shape = [_extent(cx, n) for axis, n in enumerate(sizes) if axis not in free]
-    if free and all(n == 1 for n in shape):
-        return (*shape[: free[0]], size, *shape[free[0] :])
-    if free:
-        rest = lengths.product(cx, tuple(shape))
-        cx.b.check(
-            indices.test(cx, "ne", rest, 0), ir.Failure("ValueError", ("cannot reshape with -1 beside 0",))
-        )
-        bound = (
-            most(size) // max(rest, 1)
-            if isinstance(rest, int) and not layouts.is_packed((size,))
-            else most(size)
-        )
-        shape.insert(
-            free[0], indices.extent(indices.op(cx, "floordiv", *map(indices.count, (size, rest))), bound)
-        )
-    failure = ir.Failure("ValueError", ("cannot reshape an array of size ", " into a shape of size ", ""))
-    indices.require_equal(cx, size, lengths.product(cx, tuple(shape)), failure)
-    return lengths.affordable(cx, tuple(shape))
-
-
-def _ravel(cx: Context, a: Any) -> Any:
-    a = ndarrays.as_array(cx, a)
-    return _reshape(cx, _contiguous(cx, a) if is_known(a.shape[1:]) else a, -1)
-
-
-def _flatten(cx: Context, a: Any) -> Array:
-    return views.flat(cx, lazy.copy(cx, ndarrays.as_array(cx, a)))
-
-
-def _transpose(cx: Context, a: Any, axes: Any = None, *more: Any) -> Any:
-    a = ndarrays.as_array(cx, a)
-    order = range(len(a.shape))[::-1] if axes is None else _sizes(cx, (axes, *more) if more else axes)
-    if not is_static(order):
-        raise KernelError("The axes must be known at trace time.", "Write them as literals.")
-    run_static(np.empty((0,) * len(a.shape)).transpose, order)
-    return ndarrays.settle(cx, views.transpose(cx, a, order))
 
 
 def _fill(cx: Context, a: Any, value: Any) -> None:
     ufuncs.check_writable(a := ndarrays.as_array(cx, a))
     ufuncs.assign(cx, a, ndarrays.scalar(ndarrays.element_of(cx, value, a.dtype)))
-
-
-def _dot(cx: Context, a: Any, b: Any) -> Any:
-    a, b = ndarrays.as_array(cx, a), ndarrays.as_array(cx, b)
-    if not a.shape or not b.shape:
-        product = functools.partial(scalars.binary, cx, "mul")
-        return ufuncs.apply(cx, product, ndarrays.settle(cx, a), ndarrays.settle(cx, b))
-    if len(b.shape) > 2:
-        raise KernelError(
-            "In a kernel, `dot` takes a vector or a matrix on its right.", "Use `@` or jnp.tensordot."
-        )
-    return reductions.matmul(cx, a, b)
 
 
 def _view(cx: Context, x: Any, dtype: Any) -> Num:
@@ -304,42 +236,9 @@ def _view(cx: Context, x: Any, dtype: Any) -> Num:
     return Num(cx.b.bitcast(x.value, dtype))
 
 
-def _reduction(name: str) -> Rule:
-    def plain(cx: Context, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return reductions.reduce(cx, name, a, axis, None, keepdims)
-
-    def typed(cx: Context, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        if (dtype := as_dtype(cx, dtype)) is not None and dtypes.KINDS.get(dtype, "b") == "b":
-            raise KernelError(f"In a kernel, `{name}` cannot work in {dtype}.", "Convert the array first.")
-        return reductions.reduce(cx, name, a, axis, dtype, keepdims)
-
-    return typed if name in ("sum", "prod", "mean") else plain
-
-
-def _arg_extreme(name: str) -> Rule:
-    return lambda cx, a, axis=None: reductions.arg_extreme(cx, name, a, axis)
-
-
-_BOTH: dict[str, Rule] = {
-    **{name: _reduction(name) for name in reductions.NAMES},
-    **{name: _arg_extreme(name) for name in ("argmin", "argmax")},
-    "reshape": _reshape,
-    "ravel": _ravel,
-    "transpose": _transpose,
-    "dot": _dot,
-}
-
-METHODS: dict[str, Rule] = {
-    **_BOTH,
-    "astype": _astype,
-    "copy": lambda cx, a: ndarrays.settle(cx, lazy.copy(cx, ndarrays.as_array(cx, a))),
-    "flatten": _flatten,
-    "fill": _fill,
-    "view": _view,
-}
+METHODS: dict[str, Rule] = {"fill": _fill, "view": _view}
 
 FUNCTIONS: dict[Any, Rule] = {
-    **{getattr(np, name): rule for name, rule in _BOTH.items()},
     np.zeros: _constant(0.0),
     np.empty: _constant(0.0),
     np.ndarray: _constant(0.0),
@@ -349,15 +248,8 @@ FUNCTIONS: dict[Any, Rule] = {
     np.empty_like: _constant_like(0),
     np.ones_like: _constant_like(1),
     np.full_like: _full_like,
-    np.array: _array,
-    np.copy: lambda cx, a: _array(cx, a),
-    np.asarray: _asarray,
-    np.ascontiguousarray: _contiguous,
     np.arange: _arange,
     np.linspace: _linspace,
     np.eye: _eye,
     np.identity: lambda cx, n, dtype=None: _eye(cx, n, dtype=dtype),
-    np.amin: _reduction("min"),
-    np.amax: _reduction("max"),
-    np.matmul: reductions.matmul,
 }

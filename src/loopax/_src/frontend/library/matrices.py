@@ -1,4 +1,4 @@
-"""The decompositions of `np.linalg`, where their twins in `jax.numpy` have other defaults."""
+"""`np.linalg` and `np.einsum`, which go through their twins in `jax.numpy`, and need fixed shapes."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -7,10 +7,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import ndarrays, traced
+from loopax._src.frontend.context import Context
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.library.routed import twin
 
 _EPSILON = float(np.finfo(np.float64).eps)
+
+
+def _twin(name: str, function: Callable[..., Any], count: int = 1) -> Rule:
+    """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
+
+    def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
+        given = [ndarrays.as_array(cx, x) for x in args[:count]]
+        if name != "matrix_power":  # JAX would take integers for float32
+            given = [ndarrays.converted(cx, x, cx.float) if x.dtype.kind in "biu" else x for x in given]
+        return traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
+
+    return rule
+
+
+def _einsum(cx: Context, subscripts: str, *operands: Any, **options: Any) -> Any:
+    if len(operands) < 2:
+        raise KernelError("With one array, np.einsum may give a view.", "Use jnp.einsum, or a.sum() or a.T.")
+    return traced.call_as_numpy(cx, "einsum", jnp.einsum, [subscripts, *operands], options)
+
+
+def _cholesky(a: Any) -> Any:
+    """NumPy reads only the lower triangle, where JAX averages the two."""
+    return jnp.linalg.cholesky(jnp.tril(a) + jnp.tril(a, -1).conj().mT)
 
 
 def _eigh(a: Any, UPLO: str = "L") -> Any:
@@ -50,13 +75,15 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     return _in_double(solve, a, b)
 
 
+_SAME = ("det", "inv", "matrix_power", "slogdet", "svd", "svdvals", "qr")
+
 FUNCTIONS: dict[Hashable, Rule] = {
-    np.linalg.svd: twin("linalg.svd", jnp.linalg.svd, 1),
-    np.linalg.svdvals: twin("linalg.svdvals", jnp.linalg.svdvals, 1),
-    np.linalg.qr: twin("linalg.qr", jnp.linalg.qr, 1),
-    np.linalg.eigh: twin("linalg.eigh", _eigh, 1),
-    np.linalg.eigvalsh: twin("linalg.eigvalsh", _eigvalsh, 1),
-    np.linalg.pinv: twin("linalg.pinv", _pinv, 1),
-    np.linalg.lstsq: twin("linalg.lstsq", _lstsq, 2),
-    np.i0: twin("i0", jnp.i0, 1),
+    **{getattr(np.linalg, name): _twin(name, getattr(jnp.linalg, name)) for name in _SAME},
+    np.linalg.solve: _twin("solve", jnp.linalg.solve, 2),
+    np.linalg.cholesky: _twin("cholesky", _cholesky),
+    np.linalg.eigh: _twin("eigh", _eigh),
+    np.linalg.eigvalsh: _twin("eigvalsh", _eigvalsh),
+    np.linalg.pinv: _twin("pinv", _pinv),
+    np.linalg.lstsq: _twin("lstsq", _lstsq, 2),
+    np.einsum: _einsum,
 }

@@ -1,8 +1,9 @@
-"""NumPy's and cmath's functions that kernels compile through their `jax.numpy` twins, or as views."""
+"""The functions of numbers, in NumPy, SciPy, math and cmath, that are compiled through their twins in JAX."""
 
 import cmath
-import functools
+import importlib
 import math
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,188 +12,43 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, operators, pairs, scalars, traced, ufuncs
-from loopax._src.frontend.arrays import lazy, views
+from loopax._src.frontend import ndarrays, operators, pairs, scalars, traced, ufuncs
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.library import builtins, numeric
+from loopax._src.frontend.library import builtins, creation, numeric
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import inexact
-from loopax._src.frontend.values import Access, Array, Complex, is_ragged, is_static, shape_of, static_int
+from loopax._src.frontend.values import Complex, is_static
 
-# Only those that mean the same in both libraries, and return new arrays. By how many arrays they take first.
-_TWINS = {
-    1: """angle average conj conjugate count_nonzero diff frexp median nanmax nanmean
-        nanmin nansum pad ptp repeat roll std tile trace tril triu var iscomplex isreal
-        linalg.det linalg.inv linalg.matrix_power linalg.norm linalg.slogdet""",
-    2: """allclose append array_equal cross float_power heaviside inner isclose kron nextafter outer
-        searchsorted tensordot vdot linalg.solve""",
-}
-# These give their results the order in memory that their arguments have.
-_ORDER_KEEPING = """angle append column_stack concatenate conj conjugate cumprod cumsum diff float_power frexp
-    heaviside hstack isclose isreal modf nan_to_num nextafter pad reciprocal roll sinc sort vstack"""
-_ARRAY_KEYWORDS = ("prepend", "append", "values", "weights", "v", "x")
-_JOINS = "column_stack concatenate hstack stack vstack"
-_VIEWS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip fliplr flipud matrix_transpose
-    moveaxis squeeze swapaxes"""
+_ELEMENTWISE = "angle conj heaviside i0 iscomplex isreal nextafter"
 _CMATH = "exp sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
 
 
-def _find(module: Any, path: str) -> Any:
-    return getattr(module.linalg, path.removeprefix("linalg.")) if "." in path else getattr(module, path)
+def _of_scalars(name: str, function: Callable[..., Any]) -> Rule:
+    return lambda cx, *args, **keywords: traced.call_as_numpy(cx, name, function, args, keywords)
 
 
-def twin(name: str, function: Callable[..., Any], count: int) -> Rule:
-    """Calls `function`, which unlike NumPy takes no list for its first `count` arguments."""
+def elementwise(name: str, function: Callable[..., Any]) -> Rule:
+    """JAX traces `function` on one element, so the arrays may have any lengths."""
 
     def rule(cx: Context, *args: Any, **keywords: Any) -> Any:
-        if any(map(is_ragged, args)) and _is_elementwise(name):
-            return ufuncs.apply(
-                cx,
-                lambda *xs: rule(cx, *xs, **keywords),
-                *map(functools.partial(ndarrays.from_sequence, cx), args),
-            )
-        words = [word for word in keywords if word in _ARRAY_KEYWORDS]
-        given = [*args[:count], *map(keywords.get, words)]
-        is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-        given = (
-            [ndarrays.from_sequence(cx, x) for x in given] if is_ufunc else ndarrays.as_operands(cx, given)
-        )
-        keywords |= {word: given.pop() for word in reversed(words)}
-        return _ordered(
-            cx, name, given, traced.call_as_numpy(cx, name, function, [*given, *args[count:]], keywords)
+        given = (ndarrays.from_sequence(cx, x) for x in args)
+        return ufuncs.apply(
+            cx, lambda *xs: cx.lift(traced.call_as_numpy(cx, name, function, xs, keywords)), *given
         )
 
     return rule
 
 
-def _is_elementwise(name: str) -> bool:
-    function = getattr(np, name, None)
-    if isinstance(function, np.ufunc):
-        return function.nout == 1 and function.signature is None
-    return name in ("angle", "isclose", "iscomplex", "isreal", "nan_to_num", "sinc", "where")
+def _float_power(cx: Context, x: Any, y: Any) -> Any:
+    """It works in 64 bits, and gives the default float unless it is given a wider one."""
+    given = [ndarrays.as_array(cx, z) for z in (x, y)]
+    dtype = np.result_type(cx.float, *(z.dtype for z in given if z.dtype.kind in "fc"))
+    wide = [ndarrays.settle(cx, ndarrays.converted(cx, z, np.result_type(dtype, np.float64))) for z in given]
+    return creation.convert(cx, operators.binary(cx, "pow", *wide), dtype)
 
 
-def _ordered(cx: Context, name: str, given: Any, result: Any) -> Any:
-    """`result` in NumPy's order, which decides whether a reshape of it is a view."""
-
-    def reorder(x: Any) -> Any:
-        models = [
-            a
-            for a in jax.tree.leaves(given)
-            if isinstance(x, Array) and isinstance(a, Array) and a.ndim == x.ndim
-        ]
-        order = list(layouts.order_of(*models)) if models else []
-        return x if order == sorted(order) else lazy.copy(cx, x, order=order)
-
-    return jax.tree.map(reorder, result) if name in _ORDER_KEEPING.split() else result
-
-
-def _join(name: str) -> Rule:
-    def rule(cx: Context, pieces: Any, *args: Any, **keywords: Any) -> Any:
-        pieces = ndarrays.as_operands(cx, pieces) if isinstance(pieces, tuple | list) else pieces
-        return _ordered(
-            cx, name, pieces, traced.call_as_numpy(cx, name, getattr(jnp, name), [pieces, *args], keywords)
-        )
-
-    return rule
-
-
-def _view(function: Callable[..., Any]) -> Rule:
-    """NumPy itself works out the view, on a model for each axis of the array, which moves only along it."""
-
-    def rule(cx: Context, a: Any, *args: Any, **keywords: Any) -> Any:
-        a, args = ndarrays.as_array(cx, a), tuple(x if static_int(x) is None else static_int(x) for x in args)
-        if not is_static((args, keywords)):
-            raise KernelError(
-                f"`{function.__name__}` needs its options at trace time.",
-                "Give it one array, and literal axes.",
-            )
-        models = [layouts.model(shape_of(a), unit) for unit in np.eye(a.ndim + 1, a.ndim, dtype=int).tolist()]
-        *found, like = (run_static(function, model, *args, **keywords) for model in models)
-        if not like.shape:
-            return ndarrays.get(cx, a, [0] * a.ndim)
-        starts = [(view.ctypes.data - like.ctypes.data) * bool(like.size) for view in found]
-        steps = [
-            {axis: step for axis, step in enumerate(view.strides) if step and like.shape[axis] > 1}
-            for view in found
-        ]
-        view = views.affine(cx, a, like.shape, starts, steps)
-        return (
-            views.with_access(view, Access.MIXED)
-            if a.access == Access.MUTABLE and not like.flags.writeable
-            else view
-        )
-
-    return rule
-
-
-def _diag(cx: Context, v: Any, k: Any = 0) -> Any:
-    v = ndarrays.as_array(cx, v)
-    return (_view(np.diagonal) if len(v.shape) == 2 else twin("diag", jnp.diag, 1))(cx, v, k)
-
-
-def _running(function: Callable[..., Any]) -> Callable[..., Any]:
-    """NumPy widens small integers here, as both libraries do in `sum`."""
-
-    def widening(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-        return function(a, axis, jnp.sum(a).dtype if dtype is None else dtype)
-
-    return widening
-
-
-def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Every kind of sort is the stable one."""
-    return lambda a, axis=-1, kind=None, **options: function(a, axis, **options)
-
-
-def _convolve(a: Any, v: Any, mode: str = "full", *, late: bool = False) -> Any:
-    """JAX's takes integers for floats, and multiplies an infinity by its padding, which gives NaN.
-
-    Where "same" has two middles, `late` takes the second.
-    """
-    dtype = jnp.result_type(a, v)
-    long, short = sorted((jnp.atleast_1d(x).astype(dtype) for x in (a, v)), key=len, reverse=True)
-    if long.ndim > 1 or short.ndim > 1 or not short.size:
-        raise ValueError("it takes two vectors that are not empty")
-    extra = len(short) - 1
-    middle = (extra + 1 - late) // 2
-    before, after = {"full": (extra, extra), "same": (middle, extra - middle), "valid": (0, 0)}[mode]
-    padded = jnp.pad(long, (before, after))
-
-    def entry(start: Any) -> Any:
-        places = start - before + jnp.arange(len(short))
-        terms = jax.lax.dynamic_slice(padded, [start], short.shape) * short[::-1]
-        return jnp.sum(terms, where=(places >= 0) & (places < len(long))).astype(dtype)
-
-    return jax.lax.map(entry, jnp.arange(len(padded) - extra))
-
-
-def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    return _convolve(a, jnp.conj(v)[::-1], mode, late=len(v) > len(a))
-
-
-def _polyval(p: Any, x: Any) -> Any:
-    """JAX's would take integers for floats."""
-    start = jnp.zeros(jnp.broadcast_shapes(p.shape[1:], jnp.shape(x)), jnp.result_type(p, x))
-    return jax.lax.scan(lambda y, coefficient: (y * x + coefficient, None), start, p, unroll=16)[0]
-
-
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
-    """JAX would round integers in `fp` to float32, even for a result of float64."""
-    if not jnp.issubdtype(fp.dtype, jnp.inexact):
-        fp = fp.astype(jnp.result_type(x, xp, fp, 0.0))
-    return jnp.interp(x, xp, fp, left, right, period)
-
-
-def _cholesky(a: Any) -> Any:
-    """NumPy reads only the lower triangle, where JAX averages the two."""
-    return jnp.linalg.cholesky(jnp.tril(a) + jnp.tril(a, -1).conj().mT)
-
-
-def _einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
-    if len(operands) < 2:
-        raise KernelError("With one array, np.einsum may give a view.", "Use jnp.einsum, or a.sum() or a.T.")
-    return jnp.einsum(subscripts, *operands, **options)
+def _frexp(cx: Context, x: Any) -> Any:
+    return tuple(elementwise("frexp", lambda z, k=k: jnp.frexp(z)[k])(cx, x) for k in (0, 1))
 
 
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
@@ -260,22 +116,6 @@ def _remainder(x: Any, y: Any) -> Any:
     return sign * jnp.where((2 * rest > size) & (2 * once >= size), once - size, once)
 
 
-_OTHERS: dict[Any, tuple[Callable[..., Any], int]] = {
-    np.cumsum: (_running(jnp.cumsum), 1),
-    np.cumprod: (_running(jnp.cumprod), 1),
-    np.sort: (_sorting(jnp.sort), 1),
-    np.argsort: (_sorting(jnp.argsort), 1),
-    np.convolve: (_convolve, 2),
-    np.correlate: (_correlate, 2),
-    np.interp: (_interp, 3),
-    np.polyval: (_polyval, 2),
-    np.linalg.cholesky: (_cholesky, 1),
-    np.einsum: (_einsum, 0),
-    np.nan_to_num: (_nan_to_num, 1),
-    np.sinc: (_sinc, 1),
-    np.reciprocal: (_reciprocal, 1),
-}
-
 _OF_PYTHON_NUMBERS: dict[Any, Callable[..., Any]] = {
     math.frexp: jnp.frexp,
     math.nextafter: jnp.nextafter,
@@ -289,32 +129,42 @@ _OF_PYTHON_NUMBERS: dict[Any, Callable[..., Any]] = {
 }
 
 FUNCTIONS: dict[Hashable, Rule] = {
+    **{getattr(np, name): elementwise(name, getattr(jnp, name)) for name in _ELEMENTWISE.split()},
+    np.nan_to_num: elementwise("nan_to_num", _nan_to_num),
+    np.sinc: elementwise("sinc", _sinc),
+    np.reciprocal: elementwise("reciprocal", _reciprocal),
+    np.frexp: _frexp,
+    np.float_power: _float_power,
     **{
-        _find(np, path): twin(path, _find(jnp, path), count)
-        for count, paths in _TWINS.items()
-        for path in paths.split()
-    },
-    **{getattr(np, name): _join(name) for name in _JOINS.split()},
-    **{getattr(np, name): _view(getattr(np, name)) for name in _VIEWS.split()},
-    **{function: twin(function.__name__, *row) for function, row in _OTHERS.items()},
-    **{
-        function: numeric.of_python_floats(twin(function.__name__, ours, 0))
+        function: numeric.of_python_floats(_of_scalars(function.__name__, ours))
         for function, ours in _OF_PYTHON_NUMBERS.items()
     },
-    np.diag: _diag,
     np.divmod: builtins.FUNCTIONS[divmod],
     complex: _complex,
 }
 
 
-def _sort(cx: Context, a: Any, axis: Any = -1, kind: Any = None) -> None:
-    ufuncs.check_writable(a := ndarrays.as_array(cx, a))
-    ufuncs.assign(cx, a, FUNCTIONS[np.sort](cx, a, axis))
+# Those whose twins in `jax.scipy.special` mean the same, and are made of primitives that kernels know.
+_SPECIAL = """betainc betaln digamma entr erf erfc erfinv expit gamma gammainc gammaincc gammaln i0 i0e i1 i1e
+    log_ndtr logit ndtr ndtri rel_entr xlog1py xlogy"""
 
 
-_METHODS = "argsort cumprod cumsum diagonal repeat searchsorted squeeze std swapaxes trace var"
+def of_scipy(callee: Any) -> Rule | None:
+    """The rule for a function of `scipy.special`. Whoever holds one has imported that module."""
+    module = sys.modules.get("scipy.special")
+    if not isinstance(callee, np.ufunc) or module is None:
+        return None
+    name = next((name for name in _SPECIAL.split() if getattr(module, name) is callee), None)
+    if name is None:
+        return None
+    twin = getattr(importlib.import_module("jax.scipy.special"), name)
 
-METHODS: dict[str, Rule] = {
-    **{name: FUNCTIONS[getattr(np, name)] for name in _METHODS.split()},
-    "sort": _sort,
-}
+    def rule(cx: Context, *args: Any) -> Any:
+        def of_floats(*xs: Any) -> Any:
+            return traced.call_as_numpy(cx, name, twin, [numeric.as_python_float(cx, x) for x in xs], {})
+
+        return ufuncs.apply(
+            cx, lambda *xs: cx.lift(of_floats(*xs)), *(ndarrays.from_sequence(cx, x) for x in args)
+        )
+
+    return rule

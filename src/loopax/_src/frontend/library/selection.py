@@ -1,12 +1,16 @@
-"""Positions in arrays, and joins, for any lengths. The prelude builds on these."""
+"""Positions in arrays, joins and rolls, for any lengths. The prelude builds on these."""
 
 from typing import Any
 
+import numpy as np
+
 from loopax._src import ir
+from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, operators, reductions
-from loopax._src.frontend.arrays import gathers, indices, views
+from loopax._src.frontend import iteration, layouts, ndarrays, operators, reductions, scalars
+from loopax._src.frontend.arrays import gathers, indices, lazy, lengths, views
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.library import builtins, creation
 from loopax._src.frontend.promotion import cast
 from loopax._src.frontend.values import Array, describe
 
@@ -33,13 +37,35 @@ def ndenumerate(cx: Context, arr: Any) -> iteration.Iteration:
     return iteration.Iteration(places.count, item, once=True)
 
 
-def concatenate(cx: Context, arrays: Any, axis: Any = 0) -> Array:
-    if not isinstance(arrays, tuple | list):
-        raise KernelError("With a run-time length, `concatenate` takes a tuple of arrays.", "Use `reshape`.")
-    pieces = [ndarrays.as_array(cx, x) for x in arrays]
+def _joined_dtype(cx: Context, pieces: list[Array]) -> Any:
+    """JAX's, but NumPy's among integers, which loses no sign."""
+    are_whole = all(dtypes.KINDS.get(x.dtype) in ("b", "i", "u") for x in pieces)
+    return np.result_type(*(x.dtype for x in pieces)) if are_whole else ndarrays.common_dtype(cx, pieces)
+
+
+def _join_rows(cx: Context, a: Array, axis: Any) -> Array:
+    """`concatenate` of the rows of one array, however many they are."""
+    if axis is None:
+        return views.flat(cx, lazy.copy(cx, a))
+    (k,) = reductions.axes_of(views.row(cx, a, [0]), axis)
+    a = views.transpose(cx, a, [*range(1, k + 1), 0, *range(k + 1, a.ndim)])
+    shape = (*a.shape[:k], lengths.product(cx, a.shape[k : k + 2]), *a.shape[k + 2 :])
+    return views.reshape(cx, lazy.copy(cx, a), shape)
+
+
+def concatenate(cx: Context, arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
+    dtype = creation.as_dtype(cx, dtype)
+    if isinstance(arrays, Array):
+        return _join_rows(cx, ndarrays.converted(cx, arrays, arrays.dtype if dtype is None else dtype), axis)
+    if not isinstance(arrays, tuple | list) or not arrays or isinstance(axis, tuple):
+        raise KernelError(
+            "`concatenate` takes a tuple of arrays, and one axis.", "Give it at least one array."
+        )
+    pieces = [ndarrays.as_array(cx, cx.lift(x)) for x in arrays]
     if axis is None:
         pieces, axis = [views.flat(cx, x) for x in pieces], 0
-    (axis,), first, dtype = reductions.axes_of(pieces[0], axis), pieces[0], ndarrays.common_dtype(cx, pieces)
+    (axis,), first = reductions.axes_of(pieces[0], axis), pieces[0]
+    dtype = _joined_dtype(cx, pieces) if dtype is None else dtype
 
     def fitted(x: Array) -> Array:
         shape = (*first.shape[:axis], *x.shape[axis : axis + 1], *first.shape[axis + 1 :])
@@ -52,4 +78,22 @@ def concatenate(cx: Context, arrays: Any, axis: Any = 0) -> Array:
             indices.require_equal(cx, n, m, failure)
         return ndarrays.converted(cx, views.resized(cx, x, shape), dtype)
 
-    return gathers.concatenate(cx, [*map(fitted, pieces)], axis)
+    pieces = [*map(fitted, pieces)]
+    return gathers.concatenate(cx, pieces, axis, layouts.order_of(*pieces))
+
+
+def roll(cx: Context, a: Any, shift: Any, axis: Any = None) -> Any:
+    a, shifts = ndarrays.as_array(cx, a), creation.sizes_of(cx, shift)
+    if axis is None:
+        rolled = roll(cx, views.flat(cx, a), shifts, 0)
+        return ndarrays.settle(cx, views.reshape(cx, rolled, a.shape))
+    axes = [k for one in creation.sizes_of(cx, axis) for k in reductions.axes_of(a, one)]
+    if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
+        raise KernelError("`roll` takes one shift, one axis, or as many of each.", "Make their counts agree.")
+    for k in range(max(len(shifts), len(axes))):
+        axis = axes[k % len(axes)]
+        n = scalars.extreme(cx, "max", ndarrays.size(cx, a.shape[axis : axis + 1]), 1)
+        by = builtins.to_int(cx, creation.integer(cx, shifts[k % len(shifts)]))
+        by = scalars.binary(cx, "mod", by, n)
+        a = gathers.roll(cx, a, axis, by if isinstance(by, int) else indices.of(cx, by.value))
+    return a

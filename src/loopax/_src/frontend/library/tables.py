@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from loopax._src.base import limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import lists, ndarrays, pairs, reductions, traced, ufuncs
+from loopax._src.frontend import lists, ndarrays, pairs, traced, ufuncs
 from loopax._src.frontend.arrays import views
-from loopax._src.frontend.context import Context
+from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Method
 from loopax._src.frontend.library import (
     builtins,
@@ -23,19 +24,19 @@ from loopax._src.frontend.library import (
     prelude,
     routed,
     selection,
+    sharing,
+    totals,
 )
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.values import (
     Array,
     Complex,
-    Flat,
     Num,
     Pair,
     Stack,
     describe,
     extents_of,
     has_pairs,
-    is_ragged,
     is_static,
 )
 
@@ -45,8 +46,8 @@ def _real_only(name: str, rule: Rule) -> Rule:
 
     @functools.wraps(rule)
     def either(cx: Context, *args: Any, **keywords: Any) -> Any:
-        leaves = jax.tree.leaves((args, keywords), is_leaf=has_pairs)
-        chosen = routed.twin(name, getattr(jnp, name), 1) if any(map(has_pairs, leaves)) else rule
+        leaves = [cx.lift(x) for x in jax.tree.leaves((args, keywords), is_leaf=has_pairs)]
+        chosen = routed.elementwise(name, getattr(jnp, name)) if any(map(has_pairs, leaves)) else rule
         return chosen(cx, *args, **keywords)
 
     return either
@@ -74,12 +75,6 @@ def _part(k: int, cx: Context, x: Any) -> Any:
     return ndarrays.freeze(creation.FUNCTIONS[np.zeros_like](cx, x)) if k else x
 
 
-def _flat(cx: Context, a: Array) -> Flat:
-    flat = FUNCTIONS[np.ravel](cx, a)
-    flat = flat if flat.storage is a.storage else ndarrays.freeze(flat)  # a write to a copy would be lost
-    return Flat(flat.shape, flat.dtype, flat.storage, flat.offset, flat.strides, flat.access, flat.at, base=a)
-
-
 def _where(choose: Rule, cx: Context, condition: Any, *choices: Any, **keywords: Any) -> Any:
     return (
         choose(cx, condition, *choices, **keywords)
@@ -92,7 +87,6 @@ def _conjugate(cx: Context, x: Any) -> Any:
     return routed.FUNCTIONS[np.conj](cx, x) if has_pairs(x) else x
 
 
-_ARITHMETIC = (*reductions.NAMES, "amin", "amax", "argmin", "argmax", "dot", "matmul")
 _SHORTCUTS = "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"
 
 FACTS: dict[str, Rule] = {
@@ -113,9 +107,15 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **builtins.FUNCTIONS,
     **numeric.FUNCTIONS,
     **creation.FUNCTIONS,
+    **sharing.FUNCTIONS,
+    **totals.FUNCTIONS,
     **routed.FUNCTIONS,
     **matrices.FUNCTIONS,
     **{getattr(jnp, name): _shortcut(name) for name in _SHORTCUTS.split()},
+    **{function: builtins.static_call(function) for function in (np.can_cast, np.promote_types)},
+    np.concatenate: selection.concatenate,
+    np.roll: selection.roll,
+    is_static: lambda cx, x: is_static(x),  # for the prelude
     np.nonzero: selection.nonzero,
     np.ndindex: selection.ndindex,
     np.ndenumerate: selection.ndenumerate,
@@ -124,16 +124,14 @@ FUNCTIONS: dict[Hashable, Rule] = {
     np.real: functools.partial(_part, 0),
     np.imag: functools.partial(_part, 1),
 }
-FUNCTIONS |= {
-    getattr(np, name): _real_only(name, FUNCTIONS[getattr(np, name)])
-    for name in (*numeric.UFUNCS, *_ARITHMETIC)
-}
+FUNCTIONS |= {getattr(np, name): _real_only(name, FUNCTIONS[getattr(np, name)]) for name in numeric.UFUNCS}
 FUNCTIONS[np.where] = functools.partial(_where, FUNCTIONS[np.where])
 
 METHODS: dict[str, Rule] = {
     **creation.METHODS,
-    **routed.METHODS,
-    **{name: FUNCTIONS[getattr(np, name)] for name in (*reductions.NAMES, "dot", "clip", "round")},
+    **sharing.METHODS,
+    **totals.METHODS,
+    **{name: FUNCTIONS[getattr(np, name)] for name in ("clip", "round")},
     "item": builtins.item,
     "conj": _conjugate,
     "conjugate": _conjugate,
@@ -141,9 +139,6 @@ METHODS: dict[str, Rule] = {
 }
 
 _LIST_METHODS: dict[str, Rule] = {"append": lists.append, "pop": lists.pop, "clear": lists.clear}
-
-# Their counts set the shape of the result, so JAX cannot take them at run time.
-_COUNTED = (prelude.FUNCTIONS[np.repeat], prelude.FUNCTIONS[np.tile])
 
 
 def _is_key(callee: Any) -> bool:
@@ -166,44 +161,80 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
         is_native = callee.name in _LIST_METHODS and not (callee.name == "pop" and args)
         return None if is_native else (prelude.LIST_METHODS[callee.name], [callee.owner, *args])
     if isinstance(callee, Method):
-        function, has_rule, args = (
-            prelude.METHODS.get(callee.name),
-            callee.name in METHODS,
-            [callee.owner, *args],
-        )
+        function, args = prelude.METHODS.get(callee.name), [callee.owner, *args]
     elif is_static((args, keywords)):  # NumPy itself can run
         return None
     elif _is_key(callee) and callee in prelude.FUNCTIONS:
-        function, has_rule = prelude.FUNCTIONS[callee], callee in FUNCTIONS
+        function = prelude.FUNCTIONS[callee]
     else:
-        return prelude.of_ufunc(callee, args)
-    has_counts = function in _COUNTED and not is_static((args[1:], keywords))
-    return (
-        (function, args)
-        if function and (not has_rule or has_counts or _has_lengths(args, keywords))
-        else None
-    )
+        function, args = prelude.of_ufunc(callee, args)
+    if function is not None:
+        _check_call(callee, function, args, keywords)
+    return function and (function, args)
 
 
-def _has_lengths(args: Sequence[Any], keywords: dict[str, Any]) -> bool:
-    return any(map(is_ragged, jax.tree.leaves((args, keywords))))
+def _check_call(callee: Any, ours: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+    """Refuses arguments that `ours`, which stands for `callee`, does not take."""
+    signature = inspect.signature(ours)
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as mismatch:
+        name = callee.name if isinstance(callee, Method) else getattr(callee, "__name__", callee)
+        named = [p.name for p in signature.parameters.values() if p.default is not p.empty]
+        lacking = [word for word in keywords if word not in signature.parameters]
+        if lacking and lacking[0] in _numpys_keywords(
+            getattr(np.ndarray, name, None) if isinstance(callee, Method) else callee
+        ):
+            problem = f"NumPy's `{name}` takes `{lacking[0]}=`, but a kernel's does not."
+        else:
+            problem = f"In a kernel, `{name}` does not take these arguments: {mismatch}."
+        fix = (
+            f"Its options here are {', '.join(named)}, best given by name."
+            if named
+            else "Give it no options."
+        )
+        raise KernelError(problem, fix) from None
+
+
+def _numpys_keywords(function: Any) -> Collection[str]:
+    if isinstance(function, np.ufunc):
+        return ("where", "dtype", "casting", "order", "subok", "signature")
+    try:
+        return inspect.signature(function).parameters if _is_numpys(function) else ()
+    except ValueError:  # older versions of NumPy give none for what is written in C
+        return ()
+
+
+def _is_numpys(callee: Any) -> bool:
+    owner = getattr(callee, "__self__", callee)
+    home = getattr(getattr(callee, "__objclass__", callee), "__module__", "")
+    return isinstance(owner, np.ufunc) or str(home).startswith("numpy")
+
+
+def _by_numpy(function: Any, cx: Context, /, *args: Any, **keywords: Any) -> Any:
+    """On literals NumPy itself runs, so that the shape of a result never waits for the kernel to run."""
+
+    def as_local(x: Any) -> Any:
+        if not isinstance(x, np.ndarray) or not x.ndim:
+            return x
+        dtype = cx.int if x.dtype == np.int64 else jax.dtypes.canonicalize_dtype(x.dtype)
+        return ndarrays.from_nested(cx, x.tolist() if 0 < x.size <= limits.SMALL else cx.lift(x), dtype)
+
+    return jax.tree.map(as_local, run_static(function, *args, **keywords))
 
 
 def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments, with arrays in place of lists that change for NumPy, and the reverse for `sorted`."""
     if callee is sorted and not is_static(args):
         return [builtins.as_stack(cx, x) for x in args]
-    is_numpys = isinstance(callee, np.ufunc) or str(getattr(callee, "__module__", "")).startswith("numpy")
-    return [ndarrays.from_nested(cx, x) if is_numpys and isinstance(x, Stack) else x for x in args]
+    return [ndarrays.from_nested(cx, x) if isinstance(x, Stack) and _is_numpys(callee) else x for x in args]
 
 
 def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """The `out` of a call to NumPy, if it has one, and the other arguments and keywords."""
     if isinstance(callee, np.ufunc) and len(args) == callee.nin + 1 and callee.nout == 1:
         return args[-1], args[:-1], keywords
-    if "out" in keywords and (
-        isinstance(callee, Method) or _is_listed(callee) or as_source(callee, args, {})
-    ):
+    if "out" in keywords and (isinstance(callee, Method) or _is_listed(callee) or _is_numpys(callee)):
         return keywords["out"], args, {word: x for word, x in keywords.items() if word != "out"}
     return None
 
@@ -221,19 +252,13 @@ def invoke(cx: Context, callee: Any, rule: Rule, args: Sequence[Any], keywords: 
     try:
         return rule(cx, *map(cx.lift, args), **{word: cx.lift(value) for word, value in keywords.items()})
     except TypeError:
-        try:
-            inspect.signature(rule).bind(cx, *args, **keywords)
-        except TypeError as mismatch:
-            name = getattr(callee, "__name__", callee)
-            raise KernelError(
-                f"In a kernel, `{name}` does not take these arguments: {mismatch}.", "Use its plain form."
-            ) from None
+        _check_call(callee, rule, [cx, *args], keywords)
         raise
 
 
 def call_method(cx: Context, method: Method, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     table = _LIST_METHODS if isinstance(method.owner, Stack) else METHODS
-    return invoke(cx, method.name, table[method.name], [method.owner, *args], keywords)
+    return invoke(cx, method, table[method.name], [method.owner, *args], keywords)
 
 
 def has_method(owner: Any, name: str) -> bool:
@@ -242,9 +267,9 @@ def has_method(owner: Any, name: str) -> bool:
 
 
 def rule_for(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Rule | None:
-    if callee is np.concatenate and _has_lengths(args, keywords):
-        return selection.concatenate
-    return FUNCTIONS[callee] if _is_listed(callee) else None
+    if _is_key(callee) and callee in prelude.FUNCTIONS:
+        return functools.partial(_by_numpy, callee)
+    return FUNCTIONS[callee] if _is_listed(callee) else routed.of_scipy(callee)
 
 
 def attribute(cx: Context, owner: Array | Num | Pair | Stack, name: str) -> Any:
@@ -256,9 +281,9 @@ def attribute(cx: Context, owner: Array | Num | Pair | Stack, name: str) -> Any:
     if name in ("real", "imag"):
         return _part(name == "imag", cx, owner)
     if name == "T":
-        return views.transpose(cx, owner, range(owner.ndim)[::-1]) if isinstance(owner, Array) else owner
+        return sharing.transpose(cx, owner) if isinstance(owner, Array) else owner
     if name == "flat":
-        return _flat(cx, ndarrays.as_array(cx, owner))
+        return sharing.flat(cx, ndarrays.as_array(cx, owner))
     if name == "mT":
-        return FUNCTIONS[np.matrix_transpose](cx, owner)
+        return sharing.transpose(cx, owner, [*range(len(extents_of(owner)) - 2), -1, -2])
     return Method(name, owner) if name in METHODS or name in prelude.METHODS or name == "at" else None

@@ -1,7 +1,7 @@
 """NumPy functions that are written in the kernel language, and inlined as any kernel is.
 
-Each has NumPy's name. One that the library also has a rule for is used only where that rule cannot go: on
-run-time lengths. Their errors and their loops are reported at the line that calls them.
+Each has NumPy's name, and takes fixed and run-time lengths alike. They build on the few functions that have
+rules, such as views, reductions and `sort`. Their errors are reported at the line that calls them.
 """
 
 import heapq
@@ -12,16 +12,25 @@ from typing import Any
 import numpy as np
 
 from loopax._src.frontend import lists
-from loopax._src.frontend.library.prelude import ordering, sequences, shapes, statistics, ufuncs
+from loopax._src.frontend.library.prelude import (
+    distributions,
+    ordering,
+    padding,
+    products,
+    sequences,
+    shapes,
+    statistics,
+    ufuncs,
+)
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     getattr(np.linalg if name == "norm" else np, name): function
-    for module in (shapes, ordering, statistics)
+    for module in (shapes, padding, products, ordering, statistics, distributions)
     for name, function in vars(module).items()
     if isinstance(function, types.FunctionType) and (hasattr(np, name) or name == "norm")
 }
 
-_METHODS = "argpartition argsort cumprod cumsum repeat searchsorted std swapaxes take trace var"
+_METHODS = "argpartition repeat std swapaxes take trace var"
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[getattr(np, name)] for name in _METHODS.split()},
@@ -42,8 +51,7 @@ def owns(callee: Any) -> bool:
     return isinstance(callee, types.FunctionType) and (callee.__module__ or "").startswith(__name__)
 
 
-def of_ufunc(callee: Any, args: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]] | None:
-    """The function and the arguments for a call such as `np.add.outer(a, b)`."""
+def of_ufunc(callee: Any, args: Sequence[Any]) -> tuple[Callable[..., Any] | None, Sequence[Any]]:
+    """The function, if there is one, and the arguments for a call such as `np.add.outer(a, b)`."""
     owner = getattr(callee, "__self__", None)
-    function = getattr(ufuncs, callee.__name__, None) if isinstance(owner, np.ufunc) else None
-    return function and (function, [owner, *args])
+    return getattr(ufuncs, callee.__name__, None) if isinstance(owner, np.ufunc) else None, [owner, *args]

@@ -1,56 +1,20 @@
-"""Sorting, searching and sets. NaN sorts last."""
+"""What is built on sorting and searching: partitions, bins, interpolation and sets. NaN sorts last."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from loopax._src.frontend.library.prelude.shapes import as_rows, with_axis
+from loopax._src.frontend.library.prelude.precision import alike, float_for, widened
+from loopax._src.frontend.library.prelude.shapes import axes_of
 
 
 def _precedes(x: Any, y: Any) -> Any:
     return (x == x) & ~(y <= x)
 
 
-def _order(keys: Any) -> Any:
-    """A stable merge sort from the bottom up, which moves only positions."""
-    n = len(keys)
-    order, spare, width = np.arange(n), np.empty(n, int), 1
-    while width < n:
-        for start in range(0, n, 2 * width):
-            middle, stop = min(start + width, n), min(start + 2 * width, n)
-            i, j = start, middle
-            for k in range(start, stop):
-                if j < stop and (i == middle or _precedes(keys[order[j]], keys[order[i]])):
-                    spare[k] = order[j]
-                    j += 1
-                else:
-                    spare[k] = order[i]
-                    i += 1
-        order, spare, width = spare, order, 2 * width
-    return order[:n]
-
-
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    a, axis = with_axis(a, axis)
-    if a.ndim == 1:
-        result = np.empty(len(a), int)
-        result[:] = _order(a)
-        return result
-    moved = np.moveaxis(a, axis, -1)
-    rows = as_rows(moved)
-    result = np.empty(rows.shape, int)
-    for i, row in enumerate(rows):
-        result[i] = _order(row)
-    return np.moveaxis(result.flatten().reshape(moved.shape), -1, axis)
-
-
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    a, axis = with_axis(a, axis)
-    return a[argsort(a)] if a.ndim == 1 else np.take_along_axis(a, argsort(a, axis), axis)
-
-
-def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    a[...] = sort(a, axis)
+def sort_in_place(a: Any, axis: int = -1, kind: Any = None, **options: Any) -> None:
+    a[...] = np.sort(a, axis, kind, **options)
 
 
 def _check_kth(a: Any, kth: Any, axis: Any) -> None:
@@ -69,70 +33,82 @@ def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
     return np.argsort(a, axis)
 
 
-def _place(a: Any, x: Any, side: str) -> Any:
-    low, high = 0, len(a)
-    while low < high:
-        middle = low + (high - low) // 2
-        if _precedes(a[middle], x) if side == "left" else not _precedes(x, a[middle]):
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    if side not in ("left", "right"):
-        raise ValueError("side must be 'left' or 'right'")
-    a, v = np.asarray(a), np.asarray(v)
-    if v.ndim == 0:
-        return _place(a, v, side)
-    places = np.empty(v.size, int)
-    for k, x in enumerate(with_axis(v, None)[0]):
-        places[k] = _place(a, x, side)
-    return places.reshape(v.shape)
-
-
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins = np.asarray(bins)
     falls = _precedes(bins[1:], bins[:-1]).any()
     if falls and _precedes(bins[:-1], bins[1:]).any():
         raise ValueError("bins must be monotonically increasing or decreasing")
-    rising = np.where(falls, bins[::-1], bins)
-    places = searchsorted(rising, x, "left") if right else searchsorted(rising, x, "right")
+    places = np.searchsorted(np.where(falls, bins[::-1], bins), x, "left" if right else "right")
     return np.where(falls, len(bins) - places, places)
 
 
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    x, xp, fp = np.asarray(x) / 1, np.asarray(xp) / 1, np.asarray(fp) / 1
-    if len(xp) != len(fp) or len(xp) == 0:
-        raise ValueError("xp and fp must have one length, which is not 0")
-    i = np.maximum(searchsorted(xp, x, "right") - 1, 0)
+def _one_period(xp: Any, fp: Any, period: Any) -> Any:
+    """The knots within a period, in order, and one more on each side."""
+    order = np.argsort(xp % period)
+    xp, fp = (xp % period)[order], fp[order]
+    return np.concatenate((xp[-1:] - period, xp, xp[:1] + period)), np.concatenate((fp[-1:], fp, fp[:1]))
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
+    dtype, fp = float_for(x, xp, fp), widened(fp)
+    x, xp = alike(x, widened(xp))
+    if len(xp) != len(fp) or len(xp) == 0 or xp.ndim != 1 or fp.ndim != 1:
+        raise ValueError("xp and fp must be vectors of one length, which is not 0")
+    if period is not None:
+        if period == 0:
+            raise ValueError("the period cannot be 0")
+        x, (xp, fp), left, right = x % abs(period), _one_period(xp, fp, abs(period)), None, None
+    i = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 1)
     j = np.minimum(i + 1, len(xp) - 1)
-    is_knot = (x == xp[i]) | (xp[i] == xp[j])
-    slope = (fp[j] - fp[i]) / np.where(xp[i] == xp[j], 1, xp[j] - xp[i])
-    y = np.where(is_knot & ~np.isfinite(slope), fp[i], fp[i] + slope * (x - xp[i]))
+    x0, x1, y0, y1 = xp[i], xp[j], fp[i], fp[j]
+    slope = (y1 - y0) / np.where(x0 == x1, 1, x1 - x0)
+    # Next to an infinity, NumPy takes the knot itself, or the line from the other end.
+    is_steep = ~np.isfinite(slope)
+    y = np.where(is_steep & np.isinf(y0), y1 + slope * (x - x1), y0 + slope * (x - x0))
+    y = np.where(is_steep & ((x == x0) | (y0 == y1)) & (x == x), y0, y)
     y = np.where(x < xp[0], fp[0] if left is None else left, y)
-    return np.where(x > xp[-1], fp[-1] if right is None else right, y)
+    return np.asarray(np.where(x > xp[-1], fp[-1] if right is None else right, y), dtype)
 
 
 # Sets
 
 
+def _order_of_rows(rows: Any) -> Any:
+    """The order that sorts them by their first column, then by their second, and so on."""
+    order = np.arange(len(rows))
+    for column in rows.T[::-1]:
+        order[:] = order[np.argsort(column[order])]
+    return order
+
+
 def unique(
-    ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
 ) -> Any:
-    values = np.asarray(ar).flatten()
-    order = np.argsort(values) if return_index or return_inverse else None
-    values = np.sort(values) if order is None else values[order]
+    axis = None if axis is None or (np.ndim(ar) == 1 and axes_of(ar, axis)) else axis
+    values = np.asarray(ar).flatten() if axis is None else np.moveaxis(ar, axis, 0)
     is_first = np.ones(len(values), np.bool_)
-    is_first[1:] = _precedes(values[:-1], values[1:])
-    results: Any = (values[is_first],)
+    if axis is None:
+        order = np.argsort(values) if return_index or return_inverse else None
+        values = np.sort(values) if order is None else values[order]
+        is_first[1:] = (values[1:] != values[:-1]) & ((values[:-1] == values[:-1]) | (not equal_nan))
+    else:
+        order = _order_of_rows(values.flatten().reshape(len(values), math.prod(values.shape[1:])))
+        values = values[order]
+        is_first[1:] = np.any(values[1:] != values[:-1], tuple(range(1, values.ndim)))
+    results: Any = (np.moveaxis(values[is_first], 0, axis or 0),)
     if return_index:
         results = (*results, order[is_first])
     if return_inverse:
         inverse = np.empty(len(values), int)
         inverse[order] = np.cumsum(is_first) - 1
-        results = (*results, inverse.reshape(np.shape(ar)))
+        results = (*results, inverse.reshape(np.shape(ar)) if axis is None else inverse)
     if return_counts:
         starts = np.flatnonzero(is_first)
         results = (*results, np.append(starts, len(values))[1:] - starts)
@@ -140,17 +116,22 @@ def unique(
 
 
 def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Any:
-    tests = np.sort(np.asarray(test_elements).flatten())
-    count = searchsorted(tests, element, "right") - searchsorted(tests, element, "left")
-    return ((count > 0) & np.equal(element, element)) != invert
+    element, tests = alike(element, test_elements)
+    tests = np.sort(tests, None)
+    count = np.searchsorted(tests, element, "right") - np.searchsorted(tests, element, "left")
+    return ((count > 0) & (element == element)) != invert
+
+
+def _together(ar1: Any, ar2: Any) -> Any:
+    return np.concatenate(alike(ar1, ar2), None)
 
 
 def union1d(ar1: Any, ar2: Any) -> Any:
-    return unique(np.append(ar1, ar2))
+    return unique(_together(ar1, ar2))
 
 
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
-    both = np.sort(np.append(unique(ar1), unique(ar2)))
+    both = np.sort(_together(unique(ar1), unique(ar2)))
     return both[:-1][both[1:] == both[:-1]]
 
 
@@ -160,4 +141,4 @@ def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
 
 
 def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
-    return np.sort(np.append(setdiff1d(ar1, ar2), setdiff1d(ar2, ar1)))
+    return np.sort(_together(setdiff1d(ar1, ar2), setdiff1d(ar2, ar1)))

@@ -1,6 +1,5 @@
 """Functions that move elements about."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,10 @@ def grids(shape: Any) -> Any:
     return [trailing(np.arange(n), len(shape) - 1 - axis) for axis, n in enumerate(shape)]
 
 
+def axes_of(a: Any, axis: Any) -> Any:
+    return tuple(range(np.ndim(a))) if axis is None else normalize_axis_tuple(axis, np.ndim(a))
+
+
 def with_axis(a: Any, axis: Any) -> Any:
     """The array and the axis to work along, where None stands for all the elements in a row."""
     a = np.asarray(a)
@@ -34,59 +37,80 @@ def with_axis(a: Any, axis: Any) -> Any:
 
 
 def flip(m: Any, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return m[tuple([slice(None, None, -1 if k in axes else 1) for k in range(m.ndim)])]
+    m, axes = np.asarray(m), axes_of(m, axis)
+    return m[tuple([slice(None, None, -1 if k in axes else 1) for k in range(m.ndim)])] if axes else m
 
 
 def flipud(m: Any) -> Any:
-    return m[::-1]
+    return np.asarray(m)[::-1]
 
 
 def fliplr(m: Any) -> Any:
-    return m[:, ::-1]
+    return np.asarray(m)[:, ::-1]
 
 
-def moveaxis(a: Any, source: int, destination: int) -> Any:
-    source, destination = normalize_axis_index(source, a.ndim), normalize_axis_index(destination, a.ndim)
-    others = [k for k in range(a.ndim) if k != source]
-    return a.transpose([*others[:destination], source, *others[destination:]])
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    a = np.asarray(a)
+    sources, places = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
+    order = tuple([k for k in range(a.ndim) if k not in sources])
+    for place, axis in sorted(tuple(zip(places, sources, strict=True))):
+        order = (*order[:place], axis, *order[place:])
+    return a.transpose(order)
 
 
 def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    a = np.asarray(a)
     i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     return a.transpose([j if k == i else i if k == j else k for k in range(a.ndim)])
 
 
-def expand_dims(a: Any, axis: int) -> Any:
-    return a[along(normalize_axis_index(axis, a.ndim + 1), None)]
+def matrix_transpose(x: Any, /) -> Any:
+    return swapaxes(x, -2, -1)
 
 
-def atleast_1d(a: Any) -> Any:
-    return a
+def expand_dims(a: Any, axis: Any) -> Any:
+    a = np.asarray(a)
+    rank = a.ndim + (len(axis) if isinstance(axis, (tuple, list)) else 1)
+    axes = normalize_axis_tuple(axis, rank)
+    if a.ndim == 0:
+        return a.reshape((1,) * rank)
+    return a[tuple([None if k in axes else slice(None) for k in range(rank)])]
 
 
-def atleast_2d(a: Any) -> Any:
-    return a[None] if a.ndim == 1 else a
+def _at_least(arrays: Any, added: Any) -> Any:
+    """`added` has the new axes for each rank that is too low."""
+    results = [
+        expand_dims(a, added[np.ndim(a)]) if np.ndim(a) < len(added) else np.asarray(a) for a in arrays
+    ]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def atleast_3d(a: Any) -> Any:
-    a = np.atleast_2d(a)
-    return a[..., None] if a.ndim == 2 else a
+def atleast_1d(*arys: Any) -> Any:
+    return _at_least(arys, (0,))
 
 
-def asfortranarray(a: Any) -> Any:
-    return np.ascontiguousarray(np.asarray(a).T).T
+def atleast_2d(*arys: Any) -> Any:
+    return _at_least(arys, ((0, 1), 0))
+
+
+def atleast_3d(*arys: Any) -> Any:
+    return _at_least(arys, ((0, 1, 2), (0, 2), 2))
+
+
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return np.asarray(atleast_1d(a), dtype, "F")
 
 
 def broadcast_arrays(*args: Any) -> Any:
-    shape = np.broadcast_shapes(*[np.shape(a) for a in args])
+    shape = np.shape(sum([np.not_equal(a, 0) for a in args]))
     return tuple([np.broadcast_to(a, shape) for a in args])
 
 
-def rot90(m: Any, k: int = 1) -> Any:
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    i, j = axes_of(m, axes)
     if k % 2 == 0:
-        return m[::-1, ::-1] if k % 4 else m[:]
-    return np.swapaxes(m[:, ::-1] if k % 4 == 1 else m[::-1], 0, 1)
+        return flip(m, (i, j)) if k % 4 else np.asarray(m)[:]
+    return swapaxes(flip(m, j) if k % 4 == 1 else flip(m, i), i, j)
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
@@ -128,47 +152,78 @@ def trim_zeros(filt: Any, trim: str = "fb") -> Any:
 
 
 def append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return np.concatenate((np.ravel(arr), np.ravel(values)) if axis is None else (arr, values), axis or 0)
+    return np.concatenate((np.asarray(arr), np.asarray(values)), axis)
 
 
-def hstack(tup: Any) -> Any:
-    pieces = [np.atleast_1d(x) for x in tup]
-    return np.concatenate(pieces, min(pieces[0].ndim - 1, 1))
+def hstack(tup: Any, *, dtype: Any = None) -> Any:
+    pieces = [atleast_1d(x) for x in tup]
+    return np.concatenate(pieces, min(pieces[0].ndim - 1, 1), dtype=dtype)
 
 
-def vstack(tup: Any) -> Any:
-    return np.concatenate([np.atleast_2d(x) for x in tup])
+def vstack(tup: Any, *, dtype: Any = None) -> Any:
+    if isinstance(tup, np.ndarray) and tup.ndim > 1:
+        return np.concatenate(tup[:, None] if tup.ndim == 2 else tup, dtype=dtype)
+    return np.concatenate([atleast_2d(x) for x in tup], dtype=dtype)
 
 
 def dstack(tup: Any) -> Any:
-    return np.concatenate([np.atleast_3d(x) for x in tup], 2)
+    return np.concatenate([atleast_3d(x) for x in tup], 2)
 
 
 def column_stack(tup: Any) -> Any:
-    return np.concatenate([np.atleast_2d(x).T if np.ndim(x) < 2 else x for x in tup], 1)
+    return np.concatenate([atleast_2d(x).T if np.ndim(x) < 2 else x for x in tup], 1)
 
 
-def stack(arrays: Any, axis: int = 0) -> Any:
-    return np.concatenate([np.expand_dims(x, axis) for x in arrays], axis)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+    if isinstance(arrays, np.ndarray):
+        return np.array(moveaxis(arrays, 0, axis), dtype)
+    return np.concatenate([expand_dims(x, axis) for x in arrays], axis, dtype=dtype)
+
+
+def _depth(blocks: Any) -> int:
+    return 1 + _depth(blocks[0]) if isinstance(blocks, list) else 0
+
+
+def _rank(blocks: Any) -> int:
+    return max([_rank(x) for x in blocks]) if isinstance(blocks, list) else np.ndim(blocks)
+
+
+def _joined(blocks: Any, depth: int, rank: int) -> Any:
+    if _depth(blocks) != depth or isinstance(blocks, tuple):
+        raise ValueError("blocks must be nested in lists, all to one depth")
+    if depth == 0:
+        return np.array(blocks, ndmin=rank)
+    return np.concatenate([_joined(x, depth - 1, rank) for x in blocks], -depth)
+
+
+def block(arrays: Any) -> Any:
+    return _joined(arrays, _depth(arrays), max(_depth(arrays), _rank(arrays)))
 
 
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    a, axis = with_axis(np.atleast_1d(a), axis)
+    a, axis = with_axis(atleast_1d(a), axis)
+    if np.any(np.less(repeats, 0)):
+        raise ValueError("repeats may not contain negative values")
+    is_listed = isinstance(repeats, (tuple, list))
+    if np.ndim(repeats) == 0 or (is_listed and len(repeats) == 1):
+        times = int(repeats[0] if is_listed else repeats)
+        return take(a, np.arange(a.shape[axis] * times) // max(times, 1), axis)
     counts = np.zeros(a.shape[axis], int)
     counts[:] = repeats
-    if (counts < 0).any():
-        raise ValueError("repeats may not contain negative values")
-    sources, k = np.empty(counts.sum(), int), 0
+    total = sum([int(count) for count in repeats]) if is_listed else counts.sum()  # literals fix the shape
+    sources, k = np.empty(total, int), 0
     for i, count in enumerate(counts):
         for _ in range(count):
             sources[k] = i
             k += 1
-    return a[along(axis, sources)]
+    return take(a, sources, axis)
 
 
 def tile(A: Any, reps: Any) -> Any:
-    reps = reps if isinstance(reps, (tuple, list)) else (reps,)
-    a = np.atleast_1d(A)[(*[None] * (len(reps) - max(np.ndim(A), 1)), ...)]
+    reps = [int(times) for times in (reps if np.ndim(reps) else (reps,))]
+    if any([times < 0 for times in reps]):
+        raise ValueError("reps may not contain negative values")
+    a = np.array(A, copy=None, ndmin=len(reps))
     shape = [n * times for n, times in zip(a.shape, [*[1] * (a.ndim - len(reps)), *reps], strict=True)]
     return a[tuple([i % max(n, 1) for i, n in zip(grids(shape), a.shape, strict=True)])]
 
@@ -181,32 +236,38 @@ def resize(a: Any, new_shape: Any) -> Any:
     return flat.reshape(result.shape)
 
 
-def roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    source, k = with_axis(a, axis)
-    n = source.shape[k]
-    rolled = source[along(k, (np.arange(n) - shift % max(n, 1)) % max(n, 1))]
-    return rolled.reshape(a.shape) if axis is None else rolled
-
-
 # Selecting
 
 
-def take(a: Any, indices: Any, axis: Any = None) -> Any:
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     a, axis = with_axis(a, axis)
-    return a[along(axis, np.asarray(indices) + 0)].copy()
+    places, n = np.asarray(indices), a.shape[axis]
+    places = places.astype(int) if places.dtype == np.bool_ else places
+    if mode != "raise":
+        places = places.astype(np.int64)
+        places = {"wrap": places % max(n, 1), "clip": np.clip(places, 0, n - 1)}[mode]
+    return a[along(axis, places)].copy()
 
 
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     arr, axis = with_axis(arr, axis)
-    if indices.ndim != arr.ndim:
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    if indices.ndim != arr.ndim or indices.dtype == np.bool_:
+        raise ValueError("`indices` must be integers, with as many axes as `arr`")
     return arr[tuple([indices if k == axis else grid for k, grid in enumerate(grids(arr.shape))])]
 
 
 def put(a: Any, ind: Any, v: Any) -> None:
     places, values = np.asarray(ind).flatten(), np.asarray(v).flatten()
+    places = places.astype(int) if places.dtype == np.bool_ else places
     for k in range(len(places) if len(values) else 0):
         a.flat[places[k]] = values[k % len(values)]
+
+
+def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = None) -> None:
+    is_literal = np.ndim(src) == 0 and (src + dst.dtype.type(0)).dtype == dst.dtype
+    if not is_literal and not np.can_cast(np.asarray(src).dtype, dst.dtype, casting):
+        raise TypeError(f"cannot cast {np.asarray(src).dtype} to {dst.dtype} by the rule '{casting}'")
+    dst[...] = src if where is None else np.where(where, np.asarray(src, dst.dtype), dst)
 
 
 def flatnonzero(a: Any) -> Any:
@@ -238,17 +299,24 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     return arr[along(axis, is_kept)]
 
 
-def insert(arr: Any, obj: Any, values: Any) -> Any:
-    arr, places = np.asarray(arr).flatten(), np.asarray(obj).flatten()
-    values, n = np.asarray(values).astype(arr.dtype).flatten(), np.size(arr)
-    if ((places < -n) | (places > n)).any():
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    arr, axis = with_axis(arr, axis)
+    n, values = arr.shape[axis], np.asarray(values).astype(arr.dtype)
+    places = np.arange(n)[obj] if isinstance(obj, slice) else np.asarray(obj)
+    if places.dtype == np.bool_:
+        places = np.flatnonzero(places)
+    if np.any((places < -n) | (places > n)):
         raise IndexError(f"an index is out of bounds for an axis of size {n}")
+    values = np.array(values, ndmin=arr.ndim)
+    values = values if places.ndim == 0 else moveaxis(values, axis, 0)
+    places = places.astype(int).flatten()
     count = len(values) if len(places) == 1 else len(places)
     places = np.zeros(count, int) + np.where(places < 0, places + n, places)
     places[np.argsort(places)] += np.arange(count)
-    result, is_old = np.empty(n + count, arr.dtype), np.ones(n + count, np.bool_)
-    result[places], is_old[places] = values, False
-    result[is_old] = arr
+    result = np.empty((*arr.shape[:axis], n + count, *arr.shape[axis + 1 :]), arr.dtype)
+    rows, is_old = moveaxis(result, axis, 0), np.ones(n + count, np.bool_)
+    rows[places], is_old[places] = values, False
+    rows[is_old] = moveaxis(arr, axis, 0)
     return result
 
 
@@ -263,22 +331,31 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return (np.arange(N)[:, None] + k >= np.arange(N if M is None else M)).astype(dtype)
+    return (np.arange(N)[:, None] + int(k) >= np.arange(N if M is None else M)).astype(dtype)
 
 
 def tril(m: Any, k: Any = 0) -> Any:
-    return np.where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
+    m = np.asarray(m)
+    return np.where(tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
 
 
 def triu(m: Any, k: Any = 0) -> Any:
-    return np.where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), m.dtype.type(0), m)
+    m = np.asarray(m)
+    return np.where(tri(m.shape[-2:][0], m.shape[-1], int(k) - 1, bool), m.dtype.type(0), m)
 
 
-def diagflat(v: Any, k: int = 0) -> Any:
-    v = np.asarray(v).flatten()
-    result, places = np.zeros((len(v) + abs(k),) * 2, v.dtype), np.arange(len(v))
-    result[places + max(-k, 0), places + max(k, 0)] = v
-    return result
+def diag(v: Any, k: Any = 0) -> Any:
+    v, k = np.asarray(v), int(k)
+    if v.ndim == 2:
+        return np.diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError("diag takes a vector or a matrix")
+    v = np.concatenate((v, np.zeros(abs(k), v.dtype)))
+    return np.where(np.eye(len(v), None, k, bool), np.where(k < 0, v, v[:, None]), v.dtype.type(0))
+
+
+def diagflat(v: Any, k: Any = 0) -> Any:
+    return diag(np.asarray(v).flatten(), k)
 
 
 def fill_diagonal(a: Any, val: Any) -> None:
@@ -289,24 +366,5 @@ def fill_diagonal(a: Any, val: Any) -> None:
         a[(i,) * a.ndim] = values[i % len(values)]
 
 
-def trace(a: Any) -> Any:
-    places = np.arange(min(a.shape[:2]))
-    return a[places, places].sum(0)
-
-
-def outer(a: Any, b: Any) -> Any:
-    return with_axis(a, None)[0][:, None] * with_axis(b, None)[0]
-
-
-def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
-    x = np.asarray(x)
-    result = np.ones((len(x), len(x) if N is None else N), (x[:0] + np.arange(0)).dtype)
-    columns = result.T if increasing else result.T[::-1]
-    for k in range(1, len(columns)):
-        columns[k] = columns[k - 1] * x
-    return result
-
-
-def as_rows(a: Any) -> Any:
-    """A copy of `a` as a matrix, with the same last axis."""
-    return a.flatten().reshape(math.prod(a.shape[:-1]), a.shape[-1])
+def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype)

@@ -1,116 +1,198 @@
-"""Totals, moments, quantiles and histograms. `a / 1` makes floats of integers."""
+"""Totals, moments and norms. See Note [Statistics] in precision.py."""
 
 import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from loopax._src.frontend.library.prelude import ordering, ufuncs
-from loopax._src.frontend.library.prelude.shapes import along, grids, trailing, with_axis
-from loopax._src.frontend.origins import prange
-
-
-def _axes(a: Any, axis: Any) -> Any:
-    return tuple(range(np.ndim(a))) if axis is None else normalize_axis_tuple(axis, np.ndim(a))
-
-
-def _kept(result: Any, a: Any, axis: Any, keepdims: bool) -> Any:
-    """With `keepdims`, the reduced axes of `a` come back at the end of `result`, with length 1."""
-    if not keepdims or np.ndim(a) == 0:
-        return result
-    if np.ndim(result) == 0:
-        return np.full((1,) * np.ndim(a), result)
-    return result[(..., *[None if k in _axes(a, axis) else slice(None) for k in range(np.ndim(a))])]
+from loopax._src.frontend.library.prelude.precision import alike, float_for, is_whole, widened
+from loopax._src.frontend.library.prelude.shapes import along, axes_of, expand_dims, with_axis
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(a != 0, axis, keepdims=keepdims)
+    return np.sum(np.not_equal(a, 0), axis, keepdims=keepdims)
 
 
-def ptp(a: Any, axis: Any = None) -> Any:
-    return a.max(axis) - a.min(axis)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-def average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+def _count(a: Any, axis: Any, keepdims: bool, where: Any = None) -> Any:
+    if where is None:
+        return math.prod([a.shape[k] for k in axes_of(a, axis)])
+    return np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
+
+
+def _weights_for(a: Any, axis: Any, weights: Any) -> Any:
+    axes = axes_of(a, None if weights.ndim == a.ndim else axis)
+    if weights.shape != tuple([a.shape[k] for k in axes]):
+        raise ValueError("the weights must have the shape of the array, or of the axes that are given")
+    in_order = weights.transpose([axes.index(k) for k in sorted(axes)])
+    return expand_dims(in_order, tuple([k for k in range(a.ndim) if k not in axes]))
+
+
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    a = np.asarray(a)
     if weights is None:
-        return a.mean(axis)
-    if np.ndim(weights) != np.ndim(a):
-        weights = trailing(np.asarray(weights), np.ndim(a) - 1 - axis % np.ndim(a))
-    weights = np.zeros(np.shape(a), (np.sum(a) / np.sum(weights)).dtype) + weights
-    if np.any(weights.sum(axis) == 0):
-        raise ZeroDivisionError("the weights sum to zero")
-    return np.sum(a * weights, axis) / weights.sum(axis)
+        result, total = a.mean(axis, keepdims=keepdims), _count(a, axis, keepdims)
+    else:
+        x, w = alike(widened(a), widened(_weights_for(a, axis, np.asarray(weights))))
+        total = w.sum(axis, keepdims=keepdims)
+        if np.any(total == 0):
+            raise ZeroDivisionError("the weights sum to zero")
+        result = np.asarray(np.sum(x * w, axis, keepdims=keepdims) / total, float_for(a, weights))
+    return (result, np.full_like(result, total)) if returned else result
 
 
-def var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    squares = (a - a.mean(axis, keepdims=True)) ** 2
-    count = math.prod([a.shape[k] for k in _axes(a, axis)])
-    return squares.sum(axis, keepdims=keepdims) / max(count - ddof, 0)
+def _squares(x: Any) -> Any:
+    return x.real * x.real + x.imag * x.imag if np.iscomplexobj(x) else x * x
 
 
-def std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
+def _spread(
+    a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: Any, mean: Any, kind: str
+) -> Any:
+    """`kind` is the name of the function."""
+    a = np.asarray(a, dtype)
+    if dtype is not None and is_whole(a):
+        raise TypeError("in a kernel, the dtype of a variance must be a float")
+    skips_nan = kind.startswith("nan") and not is_whole(a)
+    x, where = widened(a), _present(a, where) if skips_nan else where
+    gaps = x - (x.mean(axis, keepdims=True, where=where) if mean is None else mean)
+    gaps = gaps if where is None else np.where(where, gaps, 0)  # before squaring, for the derivative
+    freedom = _count(x, axis, keepdims, where) - ddof
+    result = np.sum(_squares(gaps), axis, keepdims=keepdims) / np.maximum(freedom, 0)
+    if skips_nan:
+        result = np.where(freedom > 0, result, np.nan)
+    return np.asarray(np.sqrt(result) if kind.endswith("std") else result, float_for(a.real))
+
+
+def _of_spread(kind: str) -> Any:
+    def function(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        *,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        where: Any = None,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Any:
+        return _spread(
+            a, axis, dtype, ddof if correction is None else correction, keepdims, where, mean, kind
+        )
+
+    return function
+
+
+var, std, nanvar, nanstd = map(_of_spread, ("var", "std", "nanvar", "nanstd"))
+
+
+def _norm_of_vectors(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
+    if abs(ord) == math.inf:
+        return (
+            abs(x).max(axis, keepdims=keepdims, initial=0) if ord > 0 else abs(x).min(axis, keepdims=keepdims)
+        )
+    if ord == 0:
+        return np.sum(x != 0, axis, keepdims=keepdims).astype(x.real.dtype)
+    if ord == 1:
+        return abs(x).sum(axis, keepdims=keepdims)
+    return np.sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+def _norm_of_matrices(x: Any, ord: Any, axes: Any) -> Any:
+    x = np.moveaxis(x, axes, (-2, -1))
+    if ord == "nuc":
+        return np.linalg.svdvals(x).sum(-1)
+    if abs(ord) not in (1, 2, math.inf):
+        raise ValueError("a matrix has only the norms 'fro', 'nuc', 1, -1, 2, -2, inf and -inf")
+    sizes = np.linalg.svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
+    return sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes, x = _axes(x, axis), x / 1
-    if ord is None or ord == ("fro" if len(axes) == 2 else 2):
-        return np.sqrt(np.sum((abs(x) if np.iscomplexobj(x) else x) ** 2, axis, keepdims=keepdims))
-    sizes = abs(x)
-    if len(axes) > 1:
-        if len(axes) > 2 or ord not in (1, -1, math.inf, -math.inf):
-            raise ValueError("with a run-time length, a matrix has only the norms 'fro', 1, -1, inf and -inf")
-        sizes = sizes.sum(axes[0 if abs(ord) == 1 else 1], keepdims=True)
-        ord = ord * math.inf
-    if abs(ord) == math.inf:
-        if ord > 0 and sizes.size == 0:
-            return sizes.sum(axis, keepdims=keepdims)
-        return sizes.max(axis, keepdims=keepdims) if ord > 0 else sizes.min(axis, keepdims=keepdims)
-    if ord == 0:
-        return (sizes != 0).astype(sizes.dtype).sum(axis, keepdims=keepdims)
-    return np.sum(sizes**ord, axis, keepdims=keepdims) ** (1 / ord)
+    x = np.asarray(x)
+    if x.dtype.kind not in "fc" or x.itemsize == 2:
+        return norm(widened(x), ord, axis, keepdims).astype(float_for(x))
+    if ord is None and axis is None:
+        return np.sqrt(np.sum(_squares(x), keepdims=keepdims))
+    axes = axes_of(x, axis)
+    if len(axes) not in (1, 2):
+        raise ValueError("a norm is of one axis or of two")
+    if ord is None or ord in (("fro", "f") if len(axes) == 2 else (2,)):
+        return np.sqrt(np.sum(_squares(x), axis, keepdims=keepdims))
+    if len(axes) == 1:
+        return _norm_of_vectors(x, ord, axis, keepdims)
+    return expand_dims(_norm_of_matrices(x, ord, axes), axes if keepdims else ())
+
+
+def _covariances(m: Any, y: Any, rowvar: bool, ddof: Any) -> Any:
+    given = [
+        np.atleast_2d(widened(x)) if rowvar or np.ndim(x) < 2 else widened(x).T
+        for x in (m, y)
+        if x is not None
+    ]
+    rows = given[0] if y is None else np.concatenate(given)
+    if rows.ndim > 2:
+        raise ValueError("a covariance is of vectors or matrices")
+    rows = rows - rows.mean(1, keepdims=True)
+    return rows @ rows.T.conj() / max(rows.shape[1] - ddof, 0)
 
 
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    given = [np.asarray(x) / 1 for x in (m, y) if x is not None]
-    given = [np.atleast_2d(x) if rowvar or x.ndim < 2 else x.T for x in given]
-    rows = given[0] if y is None else np.concatenate(given)
-    rows = rows - rows.mean(1, keepdims=True)
-    freedom = rows.shape[1] - ((0 if bias else 1) if ddof is None else ddof)
-    result = rows @ rows.T.conj() / max(freedom, 0)
-    return result[0, 0] if len(rows) == 1 else result
+    c = _covariances(m, y, rowvar, (0 if bias else 1) if ddof is None else ddof)
+    return np.asarray(np.squeeze(c), float_for(m, m if y is None else y))
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    c = cov(x, y, rowvar)
-    if c.ndim == 0:
-        return c / c
-    deviations = np.sqrt(c[np.arange(len(c)), np.arange(len(c))])
-    return np.clip(c / deviations[:, None] / deviations, -1, 1)
+    c = _covariances(x, y, rowvar, 1)
+    deviations = np.sqrt(np.diagonal(c).real)
+    c = c / deviations[:, None] / deviations
+    c = np.clip(c.real, -1, 1) + 1j * np.clip(c.imag, -1, 1) if np.iscomplexobj(c) else np.clip(c, -1, 1)
+    return np.asarray(np.squeeze(c), float_for(x, x if y is None else y))
 
 
-def array_equal(a1: Any, a2: Any) -> Any:
-    return np.shape(a1) == np.shape(a2) and bool(np.all(a1 == a2))
+# Comparisons
+
+
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    x, y = (np.asarray(a1), np.asarray(a2)) if is_whole(a1) and is_whole(a2) else alike(a1, a2)
+    return x.shape == y.shape and bool(np.all((x == y) | ((x != x) & (y != y) & equal_nan)))
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    x, y = [np.asarray(z, np.float64) if is_whole(z) else np.asarray(z) if np.ndim(z) else z for z in (a, b)]
+    is_near = np.less_equal(abs(x - y), np.add(atol, np.multiply(rtol, abs(y)))) & np.isfinite(y)
+    return is_near | (x == y) | (np.isnan(x) & np.isnan(y) & equal_nan)
 
 
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    return bool(np.all(np.isclose(a, b, rtol, atol, equal_nan)))
+    return bool(np.all(isclose(a, b, rtol, atol, equal_nan)))
+
+
+def isposinf(x: Any) -> Any:
+    return np.isinf(x) & np.greater(x, 0)
+
+
+def isneginf(x: Any) -> Any:
+    return np.isinf(x) & np.less(x, 0)
 
 
 # Along an axis
 
 
-def cumsum(a: Any, axis: Any = None) -> Any:
-    return ufuncs.accumulate(np.add, *with_axis(a, axis))
-
-
-def cumprod(a: Any, axis: Any = None) -> Any:
-    return ufuncs.accumulate(np.multiply, *with_axis(a, axis))
-
-
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n < 0:
+        raise ValueError("the order of a difference cannot be negative")
     a, axis = with_axis(a, axis)
+    if n and not (prepend is None and append is None):
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        pieces = [
+            x if np.ndim(x) else np.broadcast_to(x, edge) for x in (prepend, a, append) if x is not None
+        ]
+        a = np.concatenate(pieces, axis)
     for _ in tuple(range(n)):
         later, earlier = a[along(axis, slice(1, None))], a[along(axis, slice(-1))]
         a = later != earlier if a.dtype == np.bool_ else later - earlier
@@ -124,11 +206,12 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
 
 
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    y = np.moveaxis(np.asarray(y), axis, -1)
+    y = np.moveaxis(y, axis, -1)
     if x is not None:
-        x = np.asarray(x)
-        dx = np.diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))
-    return np.sum(dx * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+        dx = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    sides = y[..., 1:] + y[..., :-1]
+    areas = widened(dx * sides) if is_whole(dx) and is_whole(y) else dx * widened(sides)
+    return np.asarray(np.sum(areas / 2, -1), float_for(y, dx))
 
 
 def logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
@@ -141,207 +224,66 @@ def logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: 
 def _filled(a: Any, x: Any) -> Any:
     """`a`, with `x` in place of NaN."""
     a = np.asarray(a)
-    return np.where(a != a, x, a) if np.issubdtype(a.dtype, np.inexact) else a
+    return a if is_whole(a) else np.where(a != a, x, a)
 
 
-def _count(a: Any, axis: Any, keepdims: bool = False) -> Any:
-    """How many elements are not NaN, as a float."""
-    return np.sum(np.equal(a, a), axis, keepdims=keepdims).astype((np.asarray(a) / 1).dtype)
+def _present(a: Any, where: Any) -> Any:
+    """`where`, less the places of NaN."""
+    if is_whole(a):
+        return where
+    return np.equal(a, a) if where is None else np.equal(a, a) & where
 
 
-def nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(_filled(a, 0), axis, keepdims=keepdims)
+def nansum(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    return np.sum(_filled(a, 0), axis, dtype, **options)
 
 
-def nanprod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.prod(_filled(a, 1), axis, keepdims=keepdims)
+def nanprod(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    return np.prod(_filled(a, 1), axis, dtype, **options)
 
 
-def nancumsum(a: Any, axis: Any = None) -> Any:
-    return np.cumsum(_filled(a, 0), axis)
+def nancumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return np.cumsum(_filled(a, 0), axis, dtype)
 
 
-def nancumprod(a: Any, axis: Any = None) -> Any:
-    return np.cumprod(_filled(a, 1), axis)
+def nancumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return np.cumprod(_filled(a, 1), axis, dtype)
 
 
-def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(_filled(a, 0) / 1, axis, keepdims=keepdims) / _count(a, axis, keepdims)
+def nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None) -> Any:
+    return np.mean(a, axis, dtype, keepdims=keepdims, where=_present(a, where))
 
 
-def nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    squares = np.where(np.equal(a, a), _filled(a, 0) - nanmean(a, axis, keepdims=True), 0) ** 2
-    freedom = _count(a, axis, keepdims) - ddof
-    return np.sum(squares, axis, keepdims=keepdims) / np.where(freedom > 0, freedom, np.nan)
-
-
-def nanstd(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(nanvar(a, axis, ddof=ddof, keepdims=keepdims))
-
-
-def _nan_extreme(function: Any, last: float, a: Any, axis: Any, keepdims: bool) -> Any:
-    found = function(_filled(a, last), axis, keepdims=keepdims)
-    if not np.issubdtype(found.dtype, np.inexact):
+def _nan_extreme(
+    function: Any, last: float, a: Any, axis: Any, keepdims: bool, initial: Any, where: Any
+) -> Any:
+    found = function(_filled(a, last), axis, keepdims=keepdims, initial=initial, where=where)
+    if is_whole(a) or initial is not None:
         return found
-    return np.where(np.any(a == a, axis, keepdims=keepdims), found, np.nan)
+    return np.where(np.any(np.equal(a, a), axis, keepdims=keepdims), found, np.nan)
 
 
-def nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _nan_extreme(np.min, math.inf, a, axis, keepdims)
+def nanmin(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = None
+) -> Any:
+    return _nan_extreme(np.min, math.inf, a, axis, keepdims, initial, where)
 
 
-def nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _nan_extreme(np.max, -math.inf, a, axis, keepdims)
+def nanmax(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = None
+) -> Any:
+    return _nan_extreme(np.max, -math.inf, a, axis, keepdims, initial, where)
 
 
-def _nan_search(function: Any, last: float, a: Any, axis: Any) -> Any:
+def _nan_search(function: Any, last: float, a: Any, axis: Any, keepdims: bool) -> Any:
     if not np.all(np.any(np.equal(a, a), axis)):
         raise ValueError("All-NaN slice encountered")
-    return function(_filled(a, last), axis)
+    return function(_filled(a, last), axis, keepdims=keepdims)
 
 
-def nanargmin(a: Any, axis: Any = None) -> Any:
-    return _nan_search(np.argmin, math.inf, a, axis)
+def nanargmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _nan_search(np.argmin, math.inf, a, axis, keepdims)
 
 
-def nanargmax(a: Any, axis: Any = None) -> Any:
-    return _nan_search(np.argmax, -math.inf, a, axis)
-
-
-def isposinf(x: Any) -> Any:
-    return np.isinf(x) & np.greater(x, 0)
-
-
-def isneginf(x: Any) -> Any:
-    return np.isinf(x) & np.less(x, 0)
-
-
-# Quantiles
-
-
-def _quantile(a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips_nan: bool) -> Any:
-    q = np.asarray(q) if np.ndim(q) else q
-    if not np.all((q >= 0) & (q <= 1)):
-        raise ValueError("quantiles must lie between 0 and 1, and percentiles between 0 and 100")
-    source, k = with_axis(np.atleast_1d(a), axis)
-    rows = np.sort(np.moveaxis(source, k, -1))
-    if rows.shape[-1] == 0:  # then every quantile is NaN, so any element will do for it
-        rows = np.zeros((*rows.shape[:-1], 1), rows.dtype)
-    count = np.sum(rows == rows, -1) if skips_nan else rows.shape[-1]
-    position = trailing(q, rows.ndim - 1) * np.maximum(count - 1, 0)
-    leading = grids(rows.shape[:-1])
-    if method in ("lower", "higher", "nearest"):
-        rounding: Any = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}[method]
-        result = rows[(*leading, np.asarray(rounding(position)).astype(int))]
-    else:
-        below = np.asarray(np.floor(position)).astype(int)
-        share = position - np.floor(position)
-        one = share * 0 + 1.0  # integers go straight to the float that they are mixed in
-        low = rows[(*leading, below)] * one
-        high = rows[(*leading, np.minimum(below + 1, np.maximum(count - 1, 0)))] * one
-        if method == "median":
-            result = np.where(share > 0, (low + high) / 2, low)
-        elif method in ("linear", "midpoint"):
-            share = np.ceil(share) / 2 if method == "midpoint" else share
-            result = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-        result = result if np.ndim(q) else result.astype((rows[:0] / 1).dtype)
-    if np.issubdtype(result.dtype, np.inexact):
-        is_spoilt = np.isnan(rows[..., 0 if skips_nan else -1]) | (source.shape[k] == 0)
-        result = np.where(is_spoilt, np.nan, result)
-    return _kept(result, a, axis, keepdims)
-
-
-def _checked(method: str) -> str:
-    if method not in ("linear", "lower", "higher", "nearest", "midpoint"):
-        raise ValueError("in a kernel, the method is 'linear', 'lower', 'higher', 'nearest' or 'midpoint'")
-    return method
-
-
-def _share(q: Any) -> Any:
-    return (np.asarray(q) if np.ndim(q) else q) / 100
-
-
-def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
-    return _quantile(a, q, axis, _checked(method), keepdims, False)
-
-
-def nanquantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
-    return _quantile(a, q, axis, _checked(method), keepdims, True)
-
-
-def percentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
-    return _quantile(a, _share(q), axis, _checked(method), keepdims, False)
-
-
-def nanpercentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
-    return _quantile(a, _share(q), axis, _checked(method), keepdims, True)
-
-
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantile(a, 0.5, axis, "median", keepdims, False)
-
-
-def nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantile(a, 0.5, axis, "median", keepdims, True)
-
-
-# Histograms
-
-
-def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    x = np.asarray(x)
-    if len(x) and x.min() < 0:
-        raise ValueError("bincount takes no negative numbers")
-    if weights is not None and len(weights) != len(x):
-        raise ValueError("the weights and the list differ in length")
-    dtype = int if weights is None else (np.zeros(1) + np.asarray(weights).sum()).dtype
-    length = max(int(x.max()) + 1 if len(x) else 0, minlength)
-    counts = np.zeros(length, int if weights is None else np.float64)  # as NumPy adds them
-    for k, i in enumerate(x):
-        counts[int(i)] += 1 if weights is None else np.asarray(weights)[k]
-    return counts.astype(dtype)
-
-
-def _even_edges(a: Any, bins: Any, ends: Any) -> Any:
-    if ends is None:
-        ends = (a.min() / 1, a.max() / 1) if len(a) else (0.0, 1.0)
-    low, high = ends
-    if not (math.isfinite(low) and math.isfinite(high) and low <= high and bins > 0):
-        raise ValueError(f"cannot make {bins} bins from {low} to {high}")
-    margin = 0.5 if low == high else 0.0
-    return np.linspace(low - margin, high + margin, bins + 1, dtype=(a[:0] / 1).dtype)
-
-
-def _tally(a: Any, edges: Any, bins: Any, weights: Any) -> Any:
-    """Floats add up in 64 bits, as NumPy's do."""
-    dtype = int if weights is None else weights.dtype
-    is_float = weights is not None and weights.dtype.kind not in "biu"
-    counts = np.zeros(len(edges) - 1, np.float64 if is_float else dtype)
-    first, last, final = edges[0], edges[-1], len(counts) - 1
-    for k in prange(len(a)):
-        x = a[k]
-        if first <= x <= last:
-            if np.ndim(bins):
-                i = min(ordering.searchsorted(edges, x, "right") - 1, final)
-            else:  # rounding can put it one bin off
-                i = min(int((x - first) / (last - first) * bins), final)
-                i -= int(x < edges[i])
-                i += int(x >= edges[i + 1] and i < final)
-            counts[i] += 1 if weights is None else weights[k]
-    return counts.astype(dtype)
-
-
-def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
-    if weights is not None:
-        if np.shape(weights) != np.shape(a):
-            raise ValueError("the weights must have the shape of the array")
-        weights = with_axis(weights, None)[0]
-    a = with_axis(a, None)[0]
-    edges = np.array(bins) if np.ndim(bins) else _even_edges(a, bins, range)
-    if np.ndim(bins) and (edges[1:] < edges[:-1]).any():
-        raise ValueError("the bins must increase monotonically")
-    if weights is not None and np.iscomplexobj(weights):
-        counts = _tally(a, edges, bins, weights.real) + 1j * _tally(a, edges, bins, weights.imag)
-    else:
-        counts = _tally(a, edges, bins, weights)
-    return (counts / np.diff(edges) / counts.sum() if density else counts), edges
+def nanargmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _nan_search(np.argmax, -math.inf, a, axis, keepdims)

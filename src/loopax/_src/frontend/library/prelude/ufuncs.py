@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from loopax._src.frontend.library.prelude.shapes import trailing
+from loopax._src.frontend.library.prelude.shapes import grids, trailing
 
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
@@ -20,37 +20,47 @@ def outer(ufunc: Any, a: Any, b: Any) -> Any:
     return ufunc(trailing(np.asarray(a), np.ndim(b)), b)
 
 
-def reduce(ufunc: Any, array: Any, axis: Any = 0) -> Any:
+def reduce(ufunc: Any, array: Any, axis: Any = 0, **options: Any) -> Any:
     if ufunc in _REDUCTIONS:
-        return _REDUCTIONS[ufunc](array, axis)
-    rows = np.ravel(array) if axis is None else np.moveaxis(array, axis, 0)
+        return _REDUCTIONS[ufunc](array, axis, **options)
+    return _fold(
+        ufunc, np.asarray(array).flatten() if axis is None else np.moveaxis(array, axis, 0), **options
+    )
+
+
+def _fold(ufunc: Any, rows: Any) -> Any:
     if ufunc.identity is not None and len(rows) == 0:
-        return np.full_like(np.sum(rows, 0), ufunc.identity, rows.dtype)
+        return np.full_like(np.sum(rows, 0), ufunc.identity, ufunc(rows[:0], rows[:0]).dtype)
     return accumulate(ufunc, rows)[-1]
 
 
 def accumulate(ufunc: Any, array: Any, axis: Any = 0) -> Any:
+    if ufunc in (np.add, np.multiply):
+        return np.cumsum(array, axis) if ufunc is np.add else np.cumprod(array, axis)
     array = np.asarray(array)
-    widens = ufunc in (np.add, np.multiply)
-    result = array.astype(np.sum(array[:0]).dtype if widens else ufunc(array[:0], array[:0]).dtype)
+    result = array.astype(ufunc(array[:0], array[:0]).dtype)
     rows = np.moveaxis(result, axis, 0)
     for i in range(1, len(rows)):
         rows[i] = ufunc(rows[i - 1], rows[i])
     return result
 
 
-def at(ufunc: Any, a: Any, indices: Any, b: Any) -> None:
+def _are_positions(key: Any) -> bool:
+    """Whether it is an integer or an array of them, and no mask, slice, `...` or None."""
+    return (np.isscalar(key) or isinstance(key, (np.ndarray, list, tuple))) and np.asarray(
+        key
+    ).dtype != np.bool_
+
+
+def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
     """Unlike `a[indices] += b`, it counts a position as often as it appears."""
-    if not isinstance(indices, tuple):
-        indices = (indices,)
-    if np.asarray(indices[0]).dtype == np.bool_:
-        a[indices] = ufunc(a[indices], b)
-        return
-    zeros = sum([np.zeros_like(np.atleast_1d(index), int) for index in indices])
-    columns = [(zeros + np.asarray(index)).flatten() for index in indices]
-    terms = np.empty((*np.shape(zeros), *a.shape[len(indices) :]), np.asarray(b).dtype)
-    terms[...] = b
-    terms = terms.flatten().reshape(len(columns[0]), *a.shape[len(indices) :])
-    for k in range(len(terms)):
+    keys = indices if isinstance(indices, tuple) else (indices,)
+    if not all([_are_positions(key) for key in keys]):
+        keys = tuple([np.broadcast_to(grid, a.shape)[indices] for grid in grids(a.shape)])
+    keys, rest = np.broadcast_arrays(*keys), a.shape[len(keys) :]
+    columns = [key.flatten() for key in keys]
+    if b is not None:
+        terms = np.broadcast_to(b, (*keys[0].shape, *rest)).flatten().reshape(len(columns[0]), *rest)
+    for k in range(len(columns[0])):
         place = tuple([column[k] for column in columns])
-        a[place] = ufunc(a[place], terms[k])
+        a[place] = ufunc(a[place]) if b is None else ufunc(a[place], terms[k])

@@ -1,0 +1,172 @@
+"""Every function of arrays, on fixed and on run-time lengths, with x64 on and off, against NumPy.
+
+A row gives NumPy's values, fails where NumPy does, or is refused. Its arguments are overwritten before its
+result is read, so it must also be a view exactly where NumPy's is.
+"""
+
+import re
+import warnings
+
+import jax
+import numpy as np
+from support import library_rows
+from support.oracles import load
+
+import loopax
+from loopax._src.base import settings
+
+ROWS = [
+    *(row for table in ("ARRAYS", "COMBINING", "PRELUDE") for row in getattr(library_rows, table)),
+    *library_rows.SELECTIONS,
+    *library_rows.OPTIONS,
+]
+ROWS = [row for row in ROWS if "lambda r" not in row and re.search(r"\b[vwms]\b", row)]
+SIZES = {"fixed": [6] * 6, "run-time": [4, 4, 6, 6, 1, 0]}  # of `v`, for each kind of values
+CUTS = {"v": "[:k].copy()", "w": "[:k].copy()", "m": "[: k - 1, :k].copy()", "s": "[: k - 1, : k - 1].copy()"}
+# Of nothing, Python's sum is the integer 0, and NumPy has slips of its own.
+ODD_WHEN_EMPTY = ("sum(", "np.average(m, 0", "np.nanquantile(m", "np.polyval(")
+ROOM = 300  # elements of a result
+
+SOURCE = """
+    @loopax.kernel
+    def packed(r):
+        r = np.asarray(r)
+        flat = np.zeros({room}, r.dtype)
+        flat[: r.size] = r.flatten()
+        is_long = r.dtype.kind in "iu" and r.itemsize == 8
+        return r.dtype.num, r.shape, [(flat >> s).astype(np.uint32) for s in (0, 32)] if is_long else [flat]
+
+    def results(k, {names}):
+        {cuts}
+        r = {row}
+        {writes}
+        return r if isinstance(r, (tuple, list)) else (r,)
+
+    compiled = loopax.kernel(results)
+
+    @loopax.kernel(on_error="nan")
+    def item(k, {names}):
+        return 1.0, [packed(r) for r in compiled({size}, {names})]
+"""
+
+
+def names_in(row):
+    return sorted(set(re.findall(r"(?<![.'\w])[abcnvwms]\b(?!=)", row)))
+
+
+def values(rng, dtype, kind, shape):
+    """Small numbers with ties, large ones that are close together, or awkward ones."""
+    small = rng.integers(-3 * (dtype.kind != "u"), 6, shape)
+    if dtype.kind == "b":
+        return small > 1
+    if dtype.kind == "c":
+        return (values(rng, np.dtype(np.float32), kind, shape) + 1j * small).astype(dtype)
+    if dtype.kind == "f":
+        odd = rng.choice([np.nan, np.nan, np.inf, -np.inf, -0.0], shape)
+        return [small / 2, small / 2 + 100, np.where(rng.random(shape) < 0.25, odd, small)][kind].astype(
+            dtype
+        )
+    info = np.iinfo(dtype)
+    extremes = rng.choice(np.array([info.min, info.max, info.max // 2 + 1, 0, 1], dtype), shape)
+    return [small, small + min(info.max // 5 * 4, 2**40), extremes][kind].astype(dtype)
+
+
+def arguments(first, second):
+    rng, items = np.random.default_rng(0), []
+    for kind, n in zip([0, 1, 0, 2, 0, 0], [2, 1, -1, 3, 0, 1], strict=True):
+        shapes = {"a": (), "b": (), "c": (), "v": (6,), "w": (6,), "m": (5, 6)}
+        item = {x: values(rng, second if x in "bw" else first, kind, shape) for x, shape in shapes.items()}
+        half = rng.integers(0, 4, (5, 5))
+        square = (half + half.T) * (first.kind != "b") + 40 * np.eye(5)
+        items.append({**item, "s": square.astype(first), "n": np.int32(n)})
+    return {name: np.stack([item[name] for item in items]) for name in items[0]}
+
+
+def in_numpy(function, args, widen=False):
+    """The results, or the exception."""
+    if widen:
+        args = (
+            [x if x.dtype.kind == "b" else x.astype(np.result_type(x, np.float64)) for x in args[1:]],
+            args[0],
+        )
+        args = [args[1], *args[0]]
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return [np.array(r) for r in function(*args)]
+    except Exception as error:
+        return error
+
+
+def unpacked(number, shape, parts):
+    dtype = next(np.dtype(code) for code in "?bhilqBHILQefdFD" if np.dtype(code).num == number)
+    flat = (parts[0] + (parts[1].astype(np.uint64) << 32)).astype(dtype) if parts[1:] else parts[0]
+    return flat[: np.prod(shape, dtype=int)].reshape(shape)
+
+
+def is_close(got, want, args):
+    """Floats err by a few roundings of the result, or of the floats that they were made from."""
+    if got.shape != want.shape or (got.dtype.kind in "fc") != (want.dtype.kind in "fc"):
+        return False
+    if got.dtype.kind not in "fc":
+        return got.tolist() == want.tolist()
+    floats = [np.asarray(x) for x in (want, *args) if x.dtype.kind in "fc"]
+    eps = max(np.finfo(x.dtype).eps for x in (got, *floats))
+    size = max(np.max(abs(x), where=np.isfinite(x), initial=0) for x in floats)
+    with np.errstate(all="ignore"):
+        want = want.astype(np.result_type(got, np.float16 if want.dtype.kind == "f" else np.complex64))
+        is_same = (got == want) | (np.isnan(got) & np.isnan(want))
+        if got.dtype.kind == "c":  # where one part is not finite, the other is left open
+            is_same |= ~np.isfinite(got) & ~np.isfinite(want)
+        return np.all(is_same | (abs(got - want) <= 16 * float(eps) * float(size)))
+
+
+def fault(folder, row, lengths, given):
+    """What is wrong with a row, if anything. A refusal is raised."""
+    names = names_in(row)
+    source = SOURCE.format(
+        room=ROOM,
+        row=row,
+        names=", ".join(names),
+        size=SIZES["fixed"][0] if lengths == "fixed" else "k",
+        cuts="; ".join(f"{x} = {x}{CUTS[x]}" for x in names if x in CUTS) or "pass",
+        writes="; ".join(f"{x}[:1] = 1" for x in names if x in CUTS) or "pass",
+    )
+    module = load(folder / f"row{len(list(folder.iterdir()))}.py", source)
+    columns = [np.int32(SIZES[lengths]), *(given[name] for name in names)]
+    succeeded, leaves = jax.tree.map(np.asarray, jax.vmap(module.item)(*columns))
+    for k, args in enumerate(zip(*columns, strict=True)):
+        want, has_empty = in_numpy(module.results, args), args[0] < 2
+        if has_empty and row.startswith(ODD_WHEN_EMPTY):
+            continue
+        if isinstance(want, Exception):
+            if succeeded[k] == 1 and isinstance(want, ValueError | IndexError | ZeroDivisionError):
+                return f"no {want!r} for {args}"
+            continue
+        if succeeded[k] != 1:
+            if has_empty:  # NumPy skips some of its checks then
+                continue
+            return f"a failure for {args}"
+        got = [unpacked(*jax.tree.map(lambda x, k=k: x[k], leaf)) for leaf in leaves]
+        # NumPy's own floats may overflow or round more, and its integers may wrap on the way to a float.
+        better = in_numpy(module.results, args, widen=True)
+        better = want if isinstance(better, Exception) else better
+        for x, y, z in zip(got, want, better, strict=True):
+            if not (is_close(x, y, args) or (y.dtype.kind in "fc" and is_close(x, z, args))):
+                return f"{x!r}, not {y!r}, for {args}"
+    return None
+
+
+def check(folder, rows, lengths, dtypes, mode):
+    """Gives the rows that are refused."""
+    first, second = (np.dtype(dtypes.split(",")[k]) for k in (0, -1))
+    given, faults, refused = arguments(first, second), [], []
+    with jax.enable_x64(mode == "x64"), settings.override(lanes=1):
+        for row in rows:
+            if first != second and not {"b", "w"} & set(names_in(row)):
+                continue
+            try:
+                faults += [f"{row}: {found}" for found in [fault(folder, row, lengths, given)] if found]
+            except loopax.KernelError:
+                refused.append(row)
+    assert not faults, "\n".join(faults)
+    return refused
