@@ -6,7 +6,7 @@ import pytest
 
 from loopax._src import ir
 from loopax._src.base.dtypes import INT32
-from loopax._src.lower import intervals
+from loopax._src.ir import intervals
 
 RANGES = list(itertools.combinations_with_replacement([-5, -3, -1, 0, 1, 3, 5], 2))
 KINDS = "add sub mul min max floordiv mod and or xor shl shr lt le eq ne below wrap distance"

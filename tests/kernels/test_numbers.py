@@ -167,11 +167,6 @@ def test_casts_are_xlas(backend, x64):
     assert dtypes_of(got) == dtypes_of(want)
 
 
-def test_int_saturates_as_in_xla(backend):
-    x = np.array(SPECIAL, np.float32)
-    same(jax.vmap(loopax.kernel(lambda x: int(x)))(x), jnp.asarray(x).astype(np.int32))
-
-
 def test_bools(backend):
     @loopax.kernel
     def logic(a, b):

@@ -59,7 +59,7 @@ REFUSED = {
     "float range": ("for i in range(x[0]):  #!\n  pass\nreturn x", "integer"),
     "truth of array": ("return 1 if x else 0  #!", "array|Array"),
     "unpacking": ("a, b = x  #!\nreturn a", "unpack"),
-    "huge literal": ("return n + 2**70  #!", "fit"),
+    "huge literal": ("return np.int32(n) + 2**70  #!", "fit"),
     "string": ("return n + 'a'  #!", "number"),
     "huge local": ("return np.zeros((2**20, 2**20))[n, n]  #!", "limit"),
 }

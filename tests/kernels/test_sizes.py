@@ -51,7 +51,7 @@ def test_a_length_that_shapes_bound_takes_only_that_much_room():
         op.buffer.buffer.size
         for op in allocs(k, np.ones(30, np.float32), np.array([1])[0] + jax.numpy.int32(0))
     }
-    assert sizes == {30, 31, 60, 70, limits.RESERVE}
+    assert sizes == {30, 60, 70, limits.RESERVE}
 
 
 def test_reverse_mode_zeroes_only_what_is_used(monkeypatch):

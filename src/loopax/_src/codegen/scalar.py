@@ -3,6 +3,7 @@
 A 16-bit float is held as a float32, and rounded again after each op.
 """
 
+import functools
 from collections.abc import Callable
 
 from llvmlite import ir as ll
@@ -67,7 +68,11 @@ def _convert(b: ll.IRBuilder, x: ll.Value, source: DType, result: DType) -> ll.V
     type_, zero = like(x.type, register_type(result)), constant(x.type, 0)
     if not dtypes.is_float(source):
         if dtypes.is_float(result):
-            return (b.sitofp if dtypes.is_signed(source) else b.uitofp)(x, type_)
+            signed = dtypes.is_signed(source)
+            whole = functools.partial(b.sitofp if signed else b.uitofp, x, type_)
+            if source != INT64 or llvm.lanes_of(x.type) == 1:
+                return whole()
+            return _by_width(b, signed, [x], lambda half: [b.sitofp(half, type_)], lambda: [whole()])[0]
         if result == BOOL:
             return b.icmp_unsigned("!=", x, zero)
         return llvm.resize(b, x, register_type(result), dtypes.is_signed(source))
@@ -132,17 +137,28 @@ def compare(b: ll.IRBuilder, signed: bool, order: str, x: ll.Value, y: ll.Value)
     return (b.icmp_signed if signed else b.icmp_unsigned)(order, x, y)
 
 
+def _divide_as_floats(b: ll.IRBuilder, signed: bool, x: ll.Value, y: ll.Value) -> ll.Value:
+    """No CPU divides vectors of integers, and for 32 bits a float64 quotient truncates to the right one."""
+    up, down = (b.sitofp, b.fptosi) if signed else (b.uitofp, b.fptoui)
+    return down(b.fdiv(up(x, like(x.type, F64)), up(y, like(x.type, F64))), x.type)
+
+
 def _divmod(b: ll.IRBuilder, signed: bool, x: ll.Value, y: ll.Value) -> tuple[ll.Value, ll.Value]:
     """Truncating. The divisors that trap, 0 and -1, never reach the instruction."""
     one, by_minus_one = constant(x.type, 1), b.icmp_signed("==", y, constant(x.type, -1))
     traps = b.icmp_signed("==", y, constant(x.type, 0))
     safe = b.select(b.or_(traps, by_minus_one) if signed else traps, one, y)
-    if llvm.lanes_of(x.type) > 1 and x.type.element.width <= 32 and isinstance(y, ll.Instruction):
-        # No CPU divides vectors of integers, and a float64 quotient truncates to the right one.
-        up, down = (b.sitofp, b.fptosi) if signed else (b.uitofp, b.fptoui)
-        quotient = down(b.fdiv(up(x, like(x.type, F64)), up(safe, like(x.type, F64))), x.type)
+    plain = functools.partial(b.sdiv if signed else b.udiv, x, safe)
+    if llvm.lanes_of(x.type) == 1 or not isinstance(y, ll.Instruction):
+        quotient = plain()
+    elif x.type.element.width <= 32:
+        quotient = _divide_as_floats(b, signed, x, safe)
     else:
-        quotient = (b.sdiv if signed else b.udiv)(x, safe)
+
+        def narrow(*halves: ll.Value) -> list[ll.Value]:
+            return [b.sext(_divide_as_floats(b, True, *halves), x.type)]
+
+        (quotient,) = _by_width(b, signed, [x, safe], narrow, lambda: [plain()])
     remainder = b.sub(x, b.mul(quotient, safe))
     return b.select(by_minus_one, _negate(b, x), quotient) if signed else quotient, remainder
 
@@ -174,6 +190,38 @@ def _flagged(name: str) -> Rule:
     return lambda b, x: llvm.call(b, f"llvm.{name}.{llvm.suffix(x.type)}", x.type, x, I1(0))
 
 
+def _fits(name: str) -> Rule:
+    def rule(b: ll.IRBuilder, x: ll.Value, y: ll.Value) -> ll.Value:
+        pair = ll.LiteralStructType([x.type, like(x.type, I1)])
+        overflows = b.extract_value(
+            llvm.call(b, f"llvm.{name}.with.overflow.{llvm.suffix(x.type)}", pair, x, y), 1
+        )
+        return b.xor(overflows, constant(overflows.type, 1))
+
+    return rule
+
+
+def _product_fits(b: ll.IRBuilder, signed: bool, x: ll.Value, y: ll.Value) -> ll.Value:
+    exact = functools.partial(_fits("smul" if signed else "umul"), b, x, y)
+    if llvm.lanes_of(x.type) == 1 or not isinstance(x, ll.Instruction) or not isinstance(y, ll.Instruction):
+        return exact()
+    return _by_width(b, signed, [x, y], lambda *_: [constant(like(x.type, I1), 1)], lambda: [exact()])[0]
+
+
+def _by_width(
+    b: ll.IRBuilder, signed: bool, xs: list[ll.Value], narrow: Callable[..., list[ll.Value]], wide: llvm.Arm
+) -> list[ll.Value]:
+    """AVX2 does some ops on integers of 64 bits one lane at a time, though the numbers are usually small.
+
+    `narrow` takes the low halves of `xs`, where those say all. None of them is the least int32.
+    """
+    type_ = xs[0].type
+    sizes = (_flagged("abs")(b, x) if signed else x for x in xs)
+    large = b.icmp_unsigned(">", functools.reduce(b.or_, sizes), constant(type_, 2**31 - 1))
+    halves = [llvm.resize(b, x, I32) for x in xs]
+    return llvm.choose(b, llvm.any_lane(b, large), wide, lambda: narrow(*halves))
+
+
 def _signless(rule: Rule) -> Rule:
     return lambda b, signed, *args: rule(b, *args)
 
@@ -195,6 +243,9 @@ _INTEGER: dict[str, Rule] = {
     "mod": lambda *args: _floor_divmod(*args)[1],
     "shl": lambda b, signed, x, n: _shift(b, "shl", x, n),
     "shr": lambda b, signed, x, n: _shift(b, "ashr" if signed else "lshr", x, n),
+    "add_fits": _signless(_fits("sadd")),
+    "sub_fits": _signless(_fits("ssub")),
+    **dict.fromkeys(("mul_fits", "umul_fits"), _product_fits),
     "eq": lambda b, signed, x, y: compare(b, signed, "==", x, y),
     "ne": lambda b, signed, x, y: compare(b, signed, "!=", x, y),
     "lt": lambda b, signed, x, y: compare(b, signed, "<", x, y),

@@ -59,7 +59,8 @@ class Context:
         # See Note [Room] in arrays/lengths.py.
         self.lengths: dict[ir.Value, Length] = {}  # by what `len` gave for them
         self.iterated: dict[ir.Scope, list[Storage]] = {}  # the counts of the lists that a loop runs over
-        self.spans: dict[ir.Value, tuple[int, int]] = {}  # of the items of static ranges
+        self.spans: dict[ir.Value, tuple[int, int]] = {}  # of counters, and the items of static ranges
+        self.bounds = ir.intervals.Bounds(self.spans)
 
     @property
     def reserve_size(self) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
-from loopax._src.base.dtypes import INT64
+from loopax._src.base.dtypes import INT64, UINT64
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import lists, ndarrays, scalars
+from loopax._src.frontend import integers, lists, ndarrays, scalars
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.promotion import array_dtype, cast, kind_of
 from loopax._src.frontend.values import Array, Num, Opaque, Stack, describe, static_int
 
 Position = ir.Value | int
@@ -44,13 +44,18 @@ def iterate(cx: Context, x: Any) -> Iteration:
         count = 0 if x.items.tree is None else ndarrays.stack_length(cx, x).value
         return Iteration(count, functools.partial(lists.visit, cx, x))
     if isinstance(x, range):
-        start = ir.Const(cx.int if dtypes.holds(cx.int, *sorted((x.start, x.stop))) else INT64, x.start)
+        low, high = sorted((x[0], x[-1]) if x else (0, 0))
+        dtype = next((d for d in (cx.int, INT64, UINT64) if dtypes.holds(d, low, high)), None)
+        if dtype is None:
+            raise KernelError(
+                "The items of this range need more than 64 bits.", "Count from a smaller start."
+            )
 
         def item(k: Position) -> Any:
             if isinstance(k, int):
                 return x[k]
-            cx.spans[value := _nth(cx, k, start, x.step)] = min(x.start, x.stop), max(x.start, x.stop)
-            return Num(value, weak=True)
+            cx.spans[value := _nth(cx, k, ir.Const(dtype, x.start), x.step)] = low, high
+            return integers.number(cx, value, dtype != cx.int)
 
         return Iteration(run_static(len, x), item)
     if isinstance(x, tuple | list | dict | str | type({}.keys()) | type({}.values()) | type({}.items())):
@@ -89,9 +94,11 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
         raise KernelError(
             "`range` takes integers.", "Convert its bounds with int(...), or write a `while` loop."
         )
-    narrow = all(dtypes.holds(cx.int, *(kind.span or dtypes.bounds(kind.dtype))) for kind in kinds)
-    b, dtype = cx.b, cx.int if narrow else INT64
     bounds = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    spans = [integers.bounds(cx, x) for x in bounds]
+    b, dtype = cx.b, cx.int if dtypes.holds(cx.int, *ir.intervals.hull(*spans)) else INT64
+    rising, falling = (spans[0][0], spans[1][1] - 1), (spans[1][0] + 1, spans[0][1])
+    reach = rising if spans[2][0] > 0 else falling if spans[2][1] < 0 else ir.intervals.hull(rising, falling)
     start, stop, step = (cast(cx, x, dtype) for x in bounds)
     b.check(b.op("ne", step, 0), ir.Failure("ValueError", ("range() arg 3 must not be zero",)))
     up = b.op("lt", 0, step)
@@ -107,15 +114,18 @@ def range_(cx: Context, *args: Any) -> range | Iteration:
     def item(k: Position) -> Num:
         low = b.op("select", up, start, b.op("add", stop, 1))
         high = b.op("select", up, b.op("sub", stop, 1), start)
-        return Num(b.op("assume", _nth(cx, k, start, step), low, high), weak=True)
+        cx.bounds.tell(value := b.op("assume", _nth(cx, k, start, step), low, high), *reach)
+        return integers.number(cx, value, any(array_dtype(cx, kind).itemsize > 4 for kind in kinds))
 
     return Iteration(count, item, bounds=bounds)
 
 
-def _number(cx: Context, k: Position) -> Any:
+def _number(cx: Context, k: Position, count: Position) -> Any:
     if isinstance(k, int):
         return k
-    return Num(cx.b.convert(k, cx.int if k.dtype.itemsize <= cx.int.itemsize else INT64), weak=True)
+    most = count if isinstance(count, int) else cx.bounds(count)[1]
+    cx.bounds.tell(k, 0, min(most, 2**63) - 1)
+    return integers.number(cx, k)
 
 
 def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
@@ -123,11 +133,10 @@ def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
     if dtypes.is_float(dtype) or isinstance(start, Array):
         raise KernelError("`enumerate` starts from an integer.", "Convert the start with int(...).")
     if isinstance(start, Num):  # it counts in Python's integers, whatever the dtype of the start
-        holding = next(d for d in (cx.int, INT64, dtype) if dtypes.holds(d, *dtypes.bounds(dtype)))
-        start = Num(cast(cx, start, holding), weak=True)
+        start = integers.number(cx, start.value)
     return Iteration(
         inner.count,
-        lambda k: (scalars.binary(cx, "add", _number(cx, k), start), inner.item(k)),
+        lambda k: (scalars.binary(cx, "add", _number(cx, k, inner.count), start), inner.item(k)),
         inner.unrolled,
         True,
     )

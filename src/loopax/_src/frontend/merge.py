@@ -18,7 +18,7 @@ from loopax._src.base.dtypes import DType
 from loopax._src.frontend import aliases, layouts, ndarrays, pairs, records
 from loopax._src.frontend.arrays import indices, lazy
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.promotion import Kind, cast, kind_of, unify
+from loopax._src.frontend.promotion import Kind, as_variable, held, kind_of, unify
 from loopax._src.frontend.values import (
     DEAD,
     Access,
@@ -199,7 +199,8 @@ def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
     leaves = []
     for leaf, x, hint in zip(first.leaves, map(cx.lift, jax.tree.leaves(value)), hints, strict=True):
         if is_number(x):
-            leaf = unify(cx, kind_of(cx, x), hint) if isinstance(hint, Kind) else kind_of(cx, x)
+            leaf = as_variable(cx, kind_of(cx, x))
+            leaf = unify(cx, leaf, hint) if isinstance(hint, Kind) else leaf
         elif (
             isinstance(x, Array)
             and isinstance(hint, _View)
@@ -227,7 +228,7 @@ def _equal(x: Any, y: Any) -> bool:
     if isinstance(x, Unset) and isinstance(y, Unset):
         return True
     if isinstance(x, Num) and isinstance(y, Num):
-        return (x.value, x.weak, x.python) == (y.value, y.weak, y.python)
+        return (type(x), x.value, x.weak, x.python) == (type(y), y.value, y.weak, y.python)
     return x is y or (type(x) is type(y) and isinstance(x, int | float | str) and repr(x) == repr(y))
 
 
@@ -305,7 +306,7 @@ def _build(cx: Context, leaf: _Same | Kind | _View, fresh: Callable[[ir.Type], i
     if isinstance(leaf, _Same):
         return leaf.value
     if isinstance(leaf, Kind):
-        return Num(fresh(leaf.dtype), leaf.weak, leaf.span, leaf.python)
+        return leaf.of(fresh(leaf.dtype))
     storage, offset, *strides = (fresh(part.type) if isinstance(part, _Slot) else part for part in leaf.parts)
     if isinstance(storage, ir.Value):
         storage = Storage(storage.buffer, cx.b.scope, storage, sources=None)
@@ -321,7 +322,7 @@ def _fill(
         return
     x = cx.lift(x)
     if isinstance(leaf, Kind):
-        yield ir.Undef(leaf.dtype) if x is DEAD else cast(cx, x, leaf.dtype, wrap=True)
+        yield ir.Undef(leaf.dtype) if x is DEAD else held(cx, x, leaf.dtype, reached)
         return
     if x is not DEAD and _is_copied(x, leaf.dtype, leaf.access):
         source, x = x, lazy.new(cx, leaf.dtype, x.shape)

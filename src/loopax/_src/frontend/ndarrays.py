@@ -8,9 +8,18 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.arrays import gathers, indices, lazy, views
+from loopax._src.frontend.arrays import gathers, indices, lazy, maps, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.promotion import Kind, cast, inexact, kind_of, promote
+from loopax._src.frontend.promotion import (
+    Kind,
+    array_dtype,
+    cast,
+    fitted,
+    inexact,
+    is_narrowed,
+    kind_of,
+    promote,
+)
 from loopax._src.frontend.values import (
     Access,
     Array,
@@ -40,7 +49,7 @@ def dtype_of(cx: Context, x: Any) -> DType:
         return x.dtype
     if isinstance(x, Complex):
         return pairs.complex_dtype(promote(cx, kind_of(cx, x.first), kind_of(cx, x.second)).dtype)
-    return pairs.key_dtype() if isinstance(x, Key) else kind_of(cx, x).dtype
+    return pairs.key_dtype() if isinstance(x, Key) else array_dtype(cx, kind_of(cx, x))
 
 
 def common_dtype(cx: Context, xs: Sequence[Any]) -> DType:
@@ -50,7 +59,8 @@ def common_dtype(cx: Context, xs: Sequence[Any]) -> DType:
     scalars = [part for x in xs for part in ((x.first, x.second) if isinstance(x, Pair) else (x,))]
     kinds = (Kind(pairs.part_dtype(x.dtype)) if isinstance(x, Array) else kind_of(cx, x) for x in scalars)
     kind = promote(cx, *kinds)
-    return pairs.complex_dtype(inexact(cx, kind).dtype) if any(map(pairs.is_complex, found)) else kind.dtype
+    is_complex = any(map(pairs.is_complex, found))
+    return pairs.complex_dtype(inexact(cx, kind).dtype) if is_complex else array_dtype(cx, kind)
 
 
 def size(cx: Context, shape: Sequence[Extent]) -> Any:
@@ -79,10 +89,24 @@ def element_of(cx: Context, x: Any, dtype: Any = None, wrap: bool = False) -> El
     """The scalar `x`, converted to `dtype`."""
     dtype = dtype_of(cx, x) if dtype is None else dtype
     _check_conversion(x, isinstance(x, Key), isinstance(x, Complex), dtype)
+    if (
+        wrap
+        and isinstance(x, Num)
+        and x.weak
+        and all(dtypes.KINDS.get(d) in ("i", "u") for d in (x.dtype, dtype))
+    ):
+        return _wrapped(cx, x.value, dtype)
     if pairs.width(dtype) == 1:
         return cast(cx, x, dtype, wrap)
     parts = (x.first, x.second) if isinstance(x, Pair) else (x, 0.0)
     return tuple(cast(cx, part, pairs.part_dtype(dtype)) for part in parts)
+
+
+def _wrapped(cx: Context, x: ir.Value, dtype: DType) -> ir.Value:
+    """The mask tells that only the low bits are read. See Note [Python's integers] in integers.py."""
+    if x.dtype.itemsize == 8 and not cx.numba and dtype != dtypes.INT64:
+        x = cx.b.op("and", cx.b.convert(x, dtypes.UINT64), 256**dtype.itemsize - 1)
+    return cx.b.convert(x, dtype)
 
 
 def _check_conversion(x: Any, is_key: bool, is_complex: bool, dtype: Any) -> None:
@@ -127,7 +151,18 @@ def converted(cx: Context, x: Any, dtype: Any) -> Array:
     """A number or an array, as an array of `dtype`."""
     if not isinstance(x, Array):
         return lazy.scalar(cx, element_of(cx, x, dtype))
+    if is_narrowed(cx, x.dtype, dtype):
+        return for_jax(cx, x, dtype)
     return x if x.dtype == dtype else copy(cx, x, dtype)
+
+
+def for_jax(cx: Context, x: Any, dtype: Any) -> Array:
+    """`converted`, to the dtype that JAX gives `x`. The item fails unless its integers fit."""
+    own = x.dtype if isinstance(x, Array | Num) else dtype
+    if own == dtype or dtypes.KINDS.get(own) not in ("i", "u"):
+        return converted(cx, x, dtype)
+    source = x if isinstance(x, Array) else lazy.scalar(cx, x.value)
+    return maps.elementwise(cx, lambda element: fitted(cx, element, dtype), source)
 
 
 def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
@@ -189,7 +224,7 @@ def as_operands(cx: Context, xs: Sequence[Any]) -> list[Any]:
 
     def made_strong(x: Any) -> Any:
         is_int = isinstance(x, int | Num) and dtypes.is_int(kind_of(cx, x).dtype)
-        return Num(cast(cx, x, kind_of(cx, x).dtype)) if is_int else x
+        return Num(element_of(cx, x)) if is_int else x
 
     return [made_strong(x) for x in xs]
 

@@ -120,7 +120,8 @@ def boxed(cx: Context, x: Any) -> Any:
         return x
     if x.dtype == BOOL:
         return Num(x.value, weak=True)
-    return _widened(cx, x, INT64 if dtypes.holds(INT64, 0, _greatest(x.value)) else UINT64)
+    dtype = INT64 if dtypes.holds(INT64, 0, _greatest(x.value)) else UINT64
+    return Kind(dtype, True, long=not cx.x64).number(cx.b.convert(x.value, dtype))
 
 
 def _greatest(x: ir.Value, depth: int = 6) -> int:
@@ -177,7 +178,7 @@ def arguments(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
     if isinstance(callee, np.ufunc) and all(_is_integral(cx, x) for x in args):
         kinds = [kind_of(cx, x) for x in args]
         if not all(kind.weak for kind in kinds) and all(kind.dtype != UINT64 for kind in kinds):
-            literal = (kind == Kind(INT64, True, kind.span) for kind in kinds)
+            literal = (kind.weak and kind.dtype == INT64 for kind in kinds)
             return [Num(cast(cx, x, INT64)) if weak else x for x, weak in zip(args, literal, strict=True)]
     return widen(cx, callee.__name__, *args) if callee is pow or callee is divmod else args
 

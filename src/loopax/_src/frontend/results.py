@@ -39,5 +39,6 @@ def output(cx: Context, x: Any, summed: bool) -> Array:
         raise lazy.too_large(dtype, shape)
     buffer = ir.Value(pairs.buffer(dtype, capacity(shape), "out"))
     output = layouts.whole(buffer, cx.root, shape, dtype, Access.MUTABLE)
-    lazy.initialize(cx, output, x if isinstance(x, Array) else ndarrays.converted(cx, x, dtype))
+    is_kept = summed or dtypes.KINDS.get(dtype) not in ("i", "u")
+    lazy.initialize(cx, output, x if isinstance(x, Array) and is_kept else ndarrays.for_jax(cx, x, dtype))
     return output

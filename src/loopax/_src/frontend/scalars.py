@@ -1,5 +1,6 @@
 """Python's operators on numbers."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,9 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, FLOAT32, INT64, UINT64
 from loopax._src.base.errors import KernelError
+from loopax._src.frontend import integers
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.promotion import Kind, cast, exact_int, inexact, kind_of, promote, unify
+from loopax._src.frontend.promotion import Kind, cast, exact_int, held, inexact, kind_of, promote, unify
 from loopax._src.frontend.values import Num, is_static, static_int
 
 _LONGEST_PRODUCT = 16  # a larger whole power of a float goes to pow, which rounds less
@@ -39,8 +41,10 @@ def unary(cx: Context, name: str, x: Any) -> Any:
         )
     if not isinstance(x, Num):
         return getattr(operator, name)(x)
+    if integers.takes(cx, name, x):
+        return integers.unary(cx, name, x)
     if name == "invert":
-        return Num(cx.b.op("not", x.value), x.weak)
+        return kind.number(cx.b.op("not", x.value))
     if name == "abs" and kind == Kind(BOOL):
         return x
     kind = _arithmetic_kind(cx, x)
@@ -54,8 +58,8 @@ def truth(cx: Context, x: Any) -> ir.Value:
 
 def choose(cx: Context, c: ir.Value, x: Any, y: Any) -> Num:
     kind = unify(cx, kind_of(cx, x), kind_of(cx, y))
-    value = cx.b.op("select", c, *(cast(cx, z, kind.dtype, wrap=True) for z in (x, y)))
-    return Num(value, kind.weak, kind.span, kind.python)
+    first, second = held(cx, x, kind.dtype, lambda: c), held(cx, y, kind.dtype, lambda: cx.b.op("not", c))
+    return kind.of(cx.b.op("select", c, first, second))
 
 
 def extreme(cx: Context, name: str, x: Any, y: Any) -> Any:
@@ -65,11 +69,13 @@ def extreme(cx: Context, name: str, x: Any, y: Any) -> Any:
     kinds = kind_of(cx, x), kind_of(cx, y)
     kind = unify(cx, *kinds)
     if dtypes.is_int(kind.dtype) and exact_int(*kinds) is not None:
-        return Num(cx.b.op(name, cast(cx, x, kind.dtype), cast(cx, y, kind.dtype)), kind.weak)
-    chosen = choose(cx, binary(cx, "lt" if name == "min" else "gt", y, x).value, y, x)
-    if dtypes.is_int(kind.dtype) and name == "min":  # of a uint64 and a signed integer, so it fits the latter
-        return Num(cx.b.convert(chosen.value, INT64), kind.weak)
-    return chosen
+        return apply(cx, name, kind, x, y)
+    is_beyond = binary(cx, "lt" if name == "min" else "gt", y, x).value
+    if not dtypes.is_int(kind.dtype) or name == "max":
+        return choose(cx, is_beyond, y, x)
+    # The less of a uint64 and a signed integer fits the latter.
+    sides = held(cx, y, INT64, lambda: is_beyond), held(cx, x, INT64, lambda: cx.b.op("not", is_beyond))
+    return kind.number(cx.b.op("select", is_beyond, *sides))
 
 
 def apply(cx: Context, op: str, kind: Kind, *xs: Any) -> Num:
@@ -96,6 +102,8 @@ def _ring(op: str, on_bools: str | None) -> Callable[[Context, Any, Any], Num]:
     def rule(cx: Context, x: Any, y: Any) -> Num:
         if on_bools and common(cx, x, y) == Kind(BOOL):
             return apply(cx, on_bools, Kind(BOOL), x, y)
+        if integers.takes(cx, op, x, y):
+            return integers.binary(cx, op, x, y)
         return apply(cx, op, _arithmetic_kind(cx, x, y), x, y)
 
     return rule
@@ -112,14 +120,22 @@ def _integers(cx: Context, *xs: Any) -> Kind:
 
 
 def _bitwise(op: str) -> Callable[[Context, Any, Any], Num]:
-    return lambda cx, x, y: apply(cx, op, _integers(cx, x, y), x, y)
+    def rule(cx: Context, x: Any, y: Any) -> Num:
+        kind = _integers(cx, x, y)
+        return integers.binary(cx, op, x, y) if integers.takes(cx, op, x, y) else apply(cx, op, kind, x, y)
+
+    return rule
 
 
 def _exactly(cx: Context, op: str, x: Any, y: Any) -> Num:
     """An integer op on the operands' true values. Only its result wraps."""
+    if integers.takes(cx, op, x, y):
+        return integers.binary(cx, op, x, y)
     kind = _arithmetic_kind(cx, x, y)
+    if not cx.numba:  # as in NumPy, a Python int must fit its partner
+        x, y = (Num(cast(cx, z, kind.dtype)) if isinstance(z, Num) and z.weak else z for z in (x, y))
     wide = exact_int(kind, kind_of(cx, x), kind_of(cx, y)) or kind.dtype
-    return Num(cx.b.convert(apply(cx, op, Kind(wide), x, y).value, kind.dtype), kind.weak)
+    return kind.number(cx.b.convert(apply(cx, op, Kind(wide), x, y).value, kind.dtype))
 
 
 def _shift(op: str) -> Callable[[Context, Any, Any], Num]:
@@ -162,9 +178,13 @@ def _power(cx: Context, x: Any, y: Any) -> Num:
     n = int(y) if isinstance(y, float) and y.is_integer() else static_int(y)
     if n is not None and n < 0 and kind.weak:
         kind = inexact(cx, kind)
+    if dtypes.is_int(kind.dtype) and integers.takes(cx, "pow", x, y):
+        return integers.power(cx, x, _exponent(cx, y) if n is None else n)
     base = cast(cx, x, kind.dtype)
     if dtypes.is_int(kind.dtype):
-        value = _product(b, base, n) if n is not None and n >= 0 else _integer_power(cx, base, y)
+        value = (
+            _product(b, base, n) if n is not None and n >= 0 else _integer_power(b, base, _exponent(cx, y))
+        )
     elif n is not None and abs(n) <= _LONGEST_PRODUCT:
         value = whole_power(b, base, n)
     elif isinstance(y, float) and y == 0.5:
@@ -197,13 +217,16 @@ def _product(b: ir.Builder, x: ir.Value, n: int) -> ir.Value:
     return b.op("mul", square, x) if n % 2 else square
 
 
-def _integer_power(cx: Context, base: ir.Value, y: Any) -> ir.Value:
+def _exponent(cx: Context, y: Any) -> ir.Value:
     b = cx.b
     dtype = kind_of(cx, y).dtype
     exponent = cast(cx, y, cx.int if dtype == BOOL else dtype)
     text = ("an integer cannot be raised to the negative power ", "; make the base a float")
     b.check(b.op("le", 0, exponent), ir.Failure("ValueError", text), exponent)
+    return exponent
 
+
+def _integer_power(b: ir.Builder, base: ir.Value, exponent: ir.Value) -> ir.Value:
     def step(_: ir.Value, carries: list[ir.Value]) -> list[ir.Value]:
         product, square, bits = carries
         product = b.op("select", b.convert(b.op("and", bits, 1), BOOL), b.op("mul", product, square), product)
@@ -213,15 +236,34 @@ def _integer_power(cx: Context, base: ir.Value, y: Any) -> ir.Value:
     return b.loop(ir.Const(dtypes.INT32, 64), ir.TRUE, [ir.Const(base.dtype, 1), base, exponent], step)[0]
 
 
+def _compare_floats(cx: Context, op: str, x: Any, y: Any) -> ir.Value:
+    """Python compares an integer with a float exactly. So does NumPy, if a float64 holds the integer."""
+    kind, is_first = common(cx, x, y), dtypes.is_int(kind_of(cx, x).dtype)
+    whole, real = (x, y) if is_first else (y, x)
+    own, other = kind_of(cx, whole), kind_of(cx, real)
+    is_exact = other.is_pythons if own.weak else own.default or own.dtype.itemsize == 4
+    if not (dtypes.is_int(own.dtype) and is_exact) or kind.dtype.itemsize < 4:
+        return apply(cx, op, kind, x, y).value
+    if not (isinstance(real, float) and isinstance(whole, Num) and math.isfinite(real)):
+        return integers.compare_with_float(cx, op, x, y, kind)
+    if op in ("eq", "ne") and not real.is_integer():
+        return ir.Const(BOOL, op == "ne")
+    bound = math.ceil(real) if (op == "lt") == is_first else math.floor(real)
+    return _BINARY[op](cx, *((whole, bound) if is_first else (bound, whole))).value
+
+
 def _comparison(op: str, swap: bool = False) -> Callable[[Context, Any, Any], Num]:
     def rule(cx: Context, x: Any, y: Any) -> Num:
         x, y = (y, x) if swap else (x, y)
         kinds = kind_of(cx, x), kind_of(cx, y)
         weak = all(kind.is_pythons for kind in kinds)
-        floating = any(dtypes.is_float(kind.dtype) for kind in kinds)
-        dtype = promote(cx, *kinds).dtype if floating else exact_int(*kinds)
-        if dtype is not None:
+        if any(dtypes.is_float(kind.dtype) for kind in kinds):
+            return Num(_compare_floats(cx, op, x, y), weak)
+        if (dtype := exact_int(*kinds)) is not None:
             return apply(cx, op, Kind(dtype, weak), x, y)
+        if any(isinstance(z, int) and not -(2**63) <= z < 2**64 for z in (x, y)):
+            literals = (z if isinstance(z, int) else 0 for z in (x, y))
+            return Num(ir.Const(BOOL, getattr(operator, op)(*literals)), weak)
         # No dtype holds both uint64 and a signed integer, but a negative one settles the matter.
         left_signed = dtypes.is_signed(kinds[0].dtype)
         negative = cx.b.op("lt", cast(cx, x if left_signed else y, INT64), 0)

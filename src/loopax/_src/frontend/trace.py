@@ -60,6 +60,7 @@ def trace(
     def attempt(wide: bool) -> Traced:
         cx = Context(wide, hints)
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
+        cx.spans.update((index, (0, max(n - 1, 0))) for index, n in zip(indices, extents, strict=True))
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
         leaves, tree = jax.tree.flatten(
             _run(cx, kernel, [*numbers, *args], keywords), is_leaf=lambda x: isinstance(x, Pair | Stack)
@@ -78,6 +79,7 @@ def trace(
             )
         sums = _flags(summed, tree) + [False] * len(cx.refs)
         leaves += [local for _, local in cx.refs]
+        cx.b.location = location
         outputs = [results.output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
         params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
         body, writes_refs = cx.b.scope.finish(), bool(cx.refs)

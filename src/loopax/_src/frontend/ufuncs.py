@@ -8,6 +8,7 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays
 from loopax._src.frontend.arrays import lazy, maps
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.promotion import as_literal
 from loopax._src.frontend.values import Access, Array, Element
 
 _READ_ONLY = {
@@ -26,6 +27,7 @@ def apply(cx: Context, function: Callable[..., Any], *xs: Any) -> Any:
     arrays = [x for x in xs if isinstance(x, Array)]
     if not arrays:
         return function(*xs)
+    xs = tuple(as_literal(cx, x) for x in xs)
 
     def on_elements(*elements: Element) -> Element:
         given = map(ndarrays.scalar, elements)
@@ -52,6 +54,7 @@ def assign(cx: Context, target: Array, x: Any) -> None:
 def update(cx: Context, target: Array, function: Callable[[Any, Any], Any], x: Any) -> None:
     """An augmented assignment in place."""
     check_writable(target)
+    x = as_literal(cx, x)
 
     def combine(old: Element, new: Element) -> Element:
         result = function(ndarrays.scalar(old), ndarrays.scalar(new) if isinstance(x, Array) else x)

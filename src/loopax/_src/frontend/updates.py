@@ -1,5 +1,6 @@
 """Augmented assignments that may not do what their author expects."""
 
+import ast
 from typing import Any
 
 from loopax._src.base import dtypes
@@ -7,7 +8,7 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import aliases, liveness
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Frame
-from loopax._src.frontend.promotion import kind_of
+from loopax._src.frontend.promotion import Kind, as_variable, cast, kind_of, promote
 from loopax._src.frontend.values import Array, Num, is_number
 
 
@@ -40,6 +41,59 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
 
 def _read_later(f: Frame) -> frozenset[str]:
     return liveness.read_later(f.definition, f.active)
+
+
+def operands(f: Frame, node: ast.BinOp | ast.AugAssign, name: str, x: Any, y: Any) -> tuple[Any, Any]:
+    """The operands of an operator, which may be part of an update such as `s += v` or `h = h * 31 + c`."""
+    cx = f.cx
+    if not (is_number(x) and is_number(y)) or not any(_is_numpys_int(z) for z in (x, y)):
+        return x, y
+    if isinstance(node, ast.AugAssign):
+        target, left, right = node.target, node.target, node.value
+    else:
+        statement = next((outer for outer in reversed(f.active) if isinstance(outer, ast.stmt)), None)
+        if not isinstance(statement, ast.Assign):
+            return x, y
+        target, left, right = statement.targets[0], node.left, node.right
+    if _is_same(left, target):
+        check_accumulator(cx, name, x, y)
+        if isinstance(target, ast.Subscript) and name in ("add", "sub"):
+            y = _term(cx, x, y)
+    sides = ((x, y, left), (y, x, right))
+    x, y = (variable(cx, own, other) if _mentions(side, target) else own for own, other, side in sides)
+    return x, y
+
+
+def _is_numpys_int(x: Any) -> bool:
+    return isinstance(x, Num) and not x.weak and dtypes.is_int(x.dtype)
+
+
+def _is_same(node: ast.expr, target: ast.expr) -> bool:
+    return type(node) is type(target) and ast.unparse(node) == ast.unparse(target)
+
+
+def _mentions(node: ast.expr, target: ast.expr) -> bool:
+    if isinstance(target, ast.Tuple):
+        return any(_mentions(node, part) for part in target.elts)
+    return any(_is_same(part, target) for part in ast.walk(node))
+
+
+def variable(cx: Context, total: Any, term: Any) -> Any:
+    """A total that is still a literal, as it meets `term`. See Note [Default integers] in promotion.py."""
+    if not (is_number(total) and isinstance(term, Num) and kind_of(cx, term) == Kind(dtypes.INT32)):
+        return total
+    kind = as_variable(cx, kind_of(cx, total))
+    return kind.of(cast(cx, total, kind.dtype)) if kind.default and kind.weak else total
+
+
+def _term(cx: Context, element: Any, term: Any) -> Any:
+    """An element is updated in its own dtype, as a whole array is. Such updates can run in any order."""
+    kind = promote(cx, kind_of(cx, element), kind_of(cx, term))
+    return (
+        Num(cast(cx, term, dtypes.INT32))
+        if kind.default and kind_of(cx, element).dtype == dtypes.INT32
+        else term
+    )
 
 
 def check_accumulator(cx: Context, name: str, total: Any, term: Any) -> None:

@@ -1,6 +1,6 @@
 """Structured SSA for the work of one item. docs/architecture.md gives an overview."""
 
-from loopax._src.ir import affine, expand, reductions
+from loopax._src.ir import affine, expand, intervals, reductions
 from loopax._src.ir.affine import linear_form
 from loopax._src.ir.builder import Builder, Scope, Slot
 from loopax._src.ir.core import (
@@ -114,6 +114,7 @@ __all__ = [
     "fields_of",
     "free_values",
     "homes",
+    "intervals",
     "is_pure",
     "linear_form",
     "prune",

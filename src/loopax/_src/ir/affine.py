@@ -28,6 +28,8 @@ def linear_form(x: Value, within: Container[object] | None = None) -> Terms:
             terms[x] += factor
         elif op := x.made_by("add", "sub"):
             pending += ((op.args[0], factor), (op.args[1], factor if op.kind == "add" else -factor))
+        elif op := x.made_by("checked"):
+            pending.append((op.args[1], factor))
         elif op := x.made_by("neg"):
             pending.append((op.args[0], -factor))
         elif (op := x.made_by("mul")) and isinstance(op.args[1], Const):

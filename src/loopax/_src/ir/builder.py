@@ -12,7 +12,7 @@ from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import Location
 from loopax._src.ir import ops
 from loopax._src.ir.core import FALSE, TRUE, Apply, Block, Buffer, Const, Op, Type, Undef, Value
-from loopax._src.ir.elementwise import CASTS, ELEMENTWISE
+from loopax._src.ir.elementwise import CASTS, ELEMENTWISE, TESTING
 from loopax._src.ir.fold import simplify
 
 Operand = Value | float
@@ -82,7 +82,7 @@ class Builder:
 
     def op(self, kind: str, *operands: Operand, dtype: DType | None = None) -> Value:
         """An elementwise op. Only a cast needs the `dtype` of its result."""
-        alike = operands[1:] if kind == "select" else operands
+        alike = operands[1:] if kind in TESTING else operands
         shared = next(x.dtype for x in alike if isinstance(x, Value))
         args = tuple(x if isinstance(x, Value) else Const(shared, x) for x in operands)
         if kind == "distance":
@@ -156,7 +156,8 @@ class Builder:
 
     def check(self, ok: Value, failure: ops.Failure, *values: Value) -> None:
         if ok != TRUE:
-            self.emit(ops.Check(ok, failure, values, location=self.location))
+            shown = tuple(op.args[0] if (op := _widening(x)) else x for x in values)
+            self.emit(ops.Check(ok, failure, shown, location=self.location))
 
     def if_(
         self,
@@ -252,6 +253,11 @@ class Builder:
         kinds, results = tuple(kind for kind, _ in reductions), tuple(Value(init.type) for init in inits)
         op = ops.Map(count, inits, scope.finish(terms), results, kinds, location=self.location, **fields)
         return list(self.emit(op))
+
+
+def _widening(x: Value) -> Apply | None:
+    op = x.made_by("convert")
+    return op if op and (op.args[0].dtype, x.dtype) == (dtypes.INT32, dtypes.INT64) else None
 
 
 def _count(count: Value | int) -> Value:

@@ -10,6 +10,9 @@ from loopax._src.base.dtypes import BOOL, DType
 CASTS = ("convert", "bitcast")
 """The ops whose arguments do not tell the dtype of their result."""
 
+TESTING = ("select", "checked")
+"""The ops whose first argument is a bool."""
+
 
 @dataclass(frozen=True)
 class Elementwise:
@@ -26,6 +29,11 @@ def _routines(arity: int, cost: int, names: str) -> dict[str, Elementwise]:
     return dict.fromkeys(names.split(), Elementwise(arity, "f", cost))
 
 
+def _fits(kinds: str, cost: int, function: Callable[[int, int], int]) -> Elementwise:
+    low = -(2**63) if kinds == "i" else 0
+    return Elementwise(2, kinds, cost, lambda x, y: 0 <= function(x, y) - low < 2**64, BOOL)
+
+
 ELEMENTWISE: dict[str, Elementwise] = {
     "add": Elementwise(2, "iuf", fold=operator.add),
     "sub": Elementwise(2, "iuf", fold=operator.sub),
@@ -35,7 +43,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "fma": Elementwise(3, "f"),
     # A product that may fuse with the sum that takes it. `prepare` decides: see Note [One rounding].
     "fusable_mul": Elementwise(2, "f"),
-    # On integers, div and rem truncate and the other two floor. A zero divisor gives any value.
+    # On integers, div and rem truncate and the other two floor. A zero divisor counts as 1.
     "div": Elementwise(2, "iuf", 5),
     "rem": Elementwise(2, "iuf", 10),
     "floordiv": Elementwise(2, "iu", 8, lambda x, y: x // (y or 1)),
@@ -56,7 +64,14 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "ne": Elementwise(2, "biuf", fold=operator.ne, result=BOOL),
     "lt": Elementwise(2, "biuf", fold=operator.lt, result=BOOL),
     "le": Elementwise(2, "biuf", fold=operator.le, result=BOOL),
-    "select": Elementwise(3, "biuf"),  # its first argument is a bool
+    "select": Elementwise(3, "biuf"),
+    # checked(ok, x) is x, which has wrapped unless ok. See Note [Python's integers] in frontend/integers.py.
+    "checked": Elementwise(2, "iu", 0),
+    # Whether an op on integers of 64 bits is exact.
+    "add_fits": _fits("i", 2, operator.add),
+    "sub_fits": _fits("i", 2, operator.sub),
+    "mul_fits": _fits("i", 4, operator.mul),
+    "umul_fits": _fits("u", 4, operator.mul),
     # A float converts to an integer by truncating and saturating, with NaN as 0.
     "convert": Elementwise(1, "biuf"),
     "bitcast": Elementwise(1, "iuf", 0),

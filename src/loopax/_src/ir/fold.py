@@ -147,5 +147,6 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "and": _logic(TRUE),
     "or": _logic(FALSE),
     "select": _select,
+    "checked": lambda b, ok, x: x if ok == TRUE else None,
     "assume": lambda b, x, low, high: x if isinstance(x, Const) else None,
 }

@@ -8,7 +8,7 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.ir import ops, reductions
 from loopax._src.ir.core import TRUE, Apply, Block, Const, Op, Program, Undef, Value
-from loopax._src.ir.elementwise import CASTS, ELEMENTWISE
+from loopax._src.ir.elementwise import CASTS, ELEMENTWISE, TESTING
 from loopax._src.ir.printer import name_of, show
 
 
@@ -127,7 +127,7 @@ def _is_well_typed(op: Op) -> bool:
 
 def _is_application(op: Apply) -> bool:
     spec = ELEMENTWISE[op.kind]
-    tests, alike = (op.args[:1], op.args[1:]) if op.kind == "select" else ((), op.args)
+    tests, alike = (op.args[:1], op.args[1:]) if op.kind in TESTING else ((), op.args)
     shared = alike[0].dtype
     if op.kind == "distance":
         wanted = dtypes.int_type(shared.itemsize, signed=False)

@@ -128,6 +128,4 @@ def _only_index(outer: ir.Map, inner: ir.Map) -> bool:
             if op.result in ir.linear_form(op.result):
                 return False
             moving.add(op.result)
-        if any(not moving.isdisjoint(region.yields) for region in op.regions):
-            return False
-    return True
+    return all(moving.isdisjoint(region.yields) for op in outer.inner() for region in op.regions)

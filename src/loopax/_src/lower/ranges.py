@@ -1,23 +1,22 @@
 """Interval analysis. It removes needless checks, wraps and 64-bit ops."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.base.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
-from loopax._src.lower import intervals
-from loopax._src.lower.intervals import Range, hull
+from loopax._src.base.dtypes import INT32, INT64, UINT32, UINT64, DType
+from loopax._src.ir import intervals
+from loopax._src.ir.intervals import Range, hull
+from loopax._src.lower.facts import Facts
 
 _MOST_GUESSES = 3
 # Given the same numbers, these give the same number in any dtype that holds them all.
-_ANY_WIDTH = {
+ANY_WIDTH = {
     *("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "and", "or", "xor", "shr"),
     *("lt", "le", "eq", "ne", "below", "select", "wrap"),
 }
-_COMPARISONS = ("lt", "le", "eq", "ne", "below")
 
 
 def remove_checks(program: ir.Program, given: Mapping[ir.Value, Range] | None = None) -> ir.Program:
@@ -26,97 +25,12 @@ def remove_checks(program: ir.Program, given: Mapping[ir.Value, Range] | None = 
     return _Ranges({**whole, **(given or {})}).run(program)
 
 
-class _Ranges(ir.Rewriter):
-    """`known` holds the ranges of new values, on the path that is being rewritten."""
+class _Ranges(ir.Rewriter, Facts):
+    """Its facts are of new values, on the path that is being rewritten."""
 
     def __init__(self, known: dict[ir.Value, Range]) -> None:
-        super().__init__()
-        self.known = known
-        self.undo: list[tuple[ir.Value, Range]] = []
-
-    def range(self, x: ir.Value) -> Range:
-        if isinstance(x, ir.Const) and not dtypes.is_float(x.dtype):
-            return int(x.value), int(x.value)
-        if isinstance(x, ir.Const) and x.value == x.value and intervals.is_tracked(x.dtype):
-            return intervals.flushed((x.value, x.value), x.dtype)
-        own = self.known.get(x) or dtypes.extremes(x.dtype)
-        if x.dtype == INT64 and (op := x.made_by("convert")) and op.args[0].dtype == INT32:
-            narrow = self.range(op.args[0])
-            low, high = max(own[0], narrow[0]), min(own[1], narrow[1])
-            return (low, high) if low <= high else own
-        return own
-
-    def narrow(self, x: ir.Value, low: Any, high: Any) -> None:
-        old = self.range(x)
-        low, high = max(low, old[0]), min(high, old[1])
-        if low > high or (low, high) == old:  # an empty range is a path never taken
-            return
-        # Not `old`, which may include what this path knows of a narrower value.
-        self.undo.append((x, self.known.get(x) or dtypes.extremes(x.dtype)))
-        self.known[x] = (low, high)
-        if dtypes.is_float(x.dtype):
-            return
-        # What is learnt of x + c, or of a widened x, is learnt of x.
-        if (op := x.made_by("add")) and isinstance(op.args[1], ir.Const):
-            c, inner = op.args[1].value, self.range(op.args[0])
-            if dtypes.holds(x.dtype, inner[0] + c, inner[1] + c):
-                self.narrow(op.args[0], low - c, high - c)
-        elif op := x.made_by("convert"):
-            source = op.args[0]
-            if dtypes.is_int(source.dtype) and dtypes.holds(x.dtype, *self.range(source)):
-                self.narrow(source, low, high)
-
-    @contextmanager
-    def path(self) -> Iterator[None]:
-        mark = len(self.undo)
-        yield
-        while len(self.undo) > mark:
-            x, old = self.undo.pop()
-            self.known[x] = old
-
-    def learn(self, c: ir.Value, truth: bool) -> None:
-        pending = [(c, truth)]
-        while pending:
-            c, truth = pending.pop()
-            self.narrow(c, int(truth), int(truth))
-            op = c.op
-            if isinstance(op, ir.If):  # a branch that yields the opposite constant was not taken
-                x, y = next((x, y) for result, x, y in op.merges if result is c)
-                for is_then, taken, other in ((True, x, y), (False, y, x)):
-                    if other == ir.Const(c.dtype, not truth):
-                        pending += ((op.condition, is_then), (taken, truth))
-            elif not isinstance(op, ir.Apply):
-                continue
-            elif op.kind == "not":
-                pending.append((op.args[0], not truth))
-            elif op.kind == ("and" if truth else "or"):
-                pending += ((arg, truth) for arg in op.args)
-            elif op.kind in _COMPARISONS and dtypes.is_int(op.args[0].dtype):
-                self._learn_order(op.kind, op.args[0], op.args[1], truth)
-            elif op.kind in ("lt", "le") and op.args[0].dtype in (FLOAT32, FLOAT64):
-                self._learn_float_order(op.kind, op.args[0], op.args[1], truth)
-
-    def _learn_float_order(self, kind: str, x: ir.Value, y: ir.Value, truth: bool) -> None:
-        """Only from a constant: if the other side could be NaN, a false comparison would say nothing."""
-        x, y, is_strict = (x, y, kind == "lt") if truth else (y, x, kind == "le")
-        for value, bound, direction in ((x, y, -1), (y, x, 1)):
-            if isinstance(bound, ir.Const) and bound.value == bound.value:
-                end = intervals.beyond(bound.value, x.dtype, direction) if is_strict else bound.value
-                side = (-math.inf, end) if direction < 0 else (end, math.inf)
-                self.narrow(value, *intervals.flushed(side, x.dtype))
-
-    def _learn_order(self, kind: str, x: ir.Value, y: ir.Value, truth: bool) -> None:
-        if kind in ("eq", "ne"):
-            for one, other in ((x, y), (y, x)):
-                (low, high), (least, most) = self.range(one), self.range(other)
-                if truth == (kind == "eq"):
-                    self.narrow(one, least, most)
-                elif least == most:
-                    self.narrow(one, low + (low == least), high - (high == least))
-        elif truth or kind != "below":
-            x, y, gap = (x, y, kind != "le") if truth else (y, x, kind == "le")
-            self.narrow(x, 0 if kind == "below" else self.range(x)[0], self.range(y)[1] - gap)
-            self.narrow(y, self.range(x)[0] + gap, self.range(y)[1])
+        ir.Rewriter.__init__(self)
+        Facts.__init__(self, known)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if isinstance(op, ir.If):
@@ -131,27 +45,18 @@ class _Ranges(ir.Rewriter):
         has_floats = any(dtypes.is_float(x.dtype) for x in (*op.args, *op.results))
         return [(self._on_floats if has_floats else self._on_integers)(op, self.values(op.args))]
 
-    def _of_result(self, op: ir.Apply, args: list[ir.Value]) -> Range | None:
-        if op.kind != "select":
-            return intervals.of_result(op, [self.range(arg) for arg in args])
-        sides = []
-        for truth, x in zip((True, False), args[1:], strict=True):
-            with self.path():
-                if args[0].made_by(*_COMPARISONS):  # as in a clamp
-                    self.learn(args[0], truth)
-                sides.append(self.range(x))
-        return hull(*sides)
-
     def _on_floats(self, op: ir.Apply, args: list[ir.Value]) -> ir.Value:
-        dtype = op.result.dtype
-        is_bounded = op.kind in ("select", "min", "max", "convert") or any(arg in self.known for arg in args)
-        found = self._of_result(op, args) if is_bounded else None
+        dtype, (found, is_number) = op.result.dtype, self.of_floats(op, args)
+        if dtype == dtypes.BOOL and found == intervals.TRUE:
+            return ir.TRUE
         if found and dtype == INT64 and dtypes.holds(INT32, *found):
             result = self.b.convert(args[0], INT32)
         else:
             result = self.b.apply(op, args)
         if found:
             self.narrow(result, *found)
+        if is_number:
+            self.numbers[result] = None
         return self.b.convert(result, dtype)
 
     def _settled(self, x: ir.Value) -> ir.Value:
@@ -163,8 +68,8 @@ class _Ranges(ir.Rewriter):
         if op.kind == "assume":
             self.narrow(args[0], ranges[1][0], ranges[2][1])
             return args[0]
-        found = self._of_result(op, args)
-        if found and op.kind in _ANY_WIDTH and dtypes.holds(INT32, *hull(found, *ranges)):
+        found = self.of_result(op, args)
+        if found and op.kind in ANY_WIDTH and dtypes.holds(INT32, *hull(found, *ranges)):
             args = [self._in_32_bits(arg, INT64) for arg in args]
         result = self._cheaper(op.kind, args, ranges) or self.b.apply(op, args)
         if found:
@@ -227,7 +132,14 @@ class _Ranges(ir.Rewriter):
     def _count(self, op: ir.Repeat) -> ir.Value:
         """The count, as an int32 where it fits: indices then follow from the counter with no conversion."""
         count = self[op.count]
-        return self._in_32_bits(count, UINT32, INT64) if dtypes.holds(INT32, *self.range(count)) else count
+        low, high = self.range(count)
+        if low < -(2**31) and 0 <= high < 2**31:
+            self.narrow(count := self.b.op("max", count, 0), 0, high)
+        return (
+            self._in_32_bits(count, UINT32, INT64, UINT64)
+            if dtypes.holds(INT32, *self.range(count))
+            else count
+        )
 
     def map(self, op: ir.Map) -> list[ir.Value]:
         b = self.b

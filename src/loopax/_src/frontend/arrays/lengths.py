@@ -23,7 +23,7 @@ from loopax._src.frontend.values import Array, Extent, Int, Length, Reserve, Sha
 
 Span = tuple[int, int]
 
-_DEEPEST = 8  # ops between a length and what bounds it
+_DEEPEST = 16  # ops between a length and what bounds it
 
 
 def _corners(function: Callable[[int, int], int]) -> Callable[[Span, Span], Span]:
@@ -39,6 +39,7 @@ _SPANS: dict[str, Callable[..., Span | None]] = {
     "min": _corners(min),
     "max": _corners(max),
     "convert": lambda x: x,
+    "checked": lambda _, x: x,
     "select": lambda _, x, y: (min(x[0], y[0]), max(x[1], y[1])),
     "assume": lambda x, low, high: (max(x[0], low[0]), min(x[1], high[1])),
     "floordiv": lambda x, y: (min(x[0], 0), x[1] // max(y[0], 1)) if min(x[0], y[0]) >= 0 else None,

@@ -17,6 +17,7 @@ from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
     flow,
+    integers,
     iteration,
     lists,
     ndarrays,
@@ -31,7 +32,7 @@ from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
 from loopax._src.frontend.library import rounding, sharing
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.promotion import array_dtype, cast, kind_of
 from loopax._src.frontend.values import (
     Array,
     Complex,
@@ -67,7 +68,7 @@ def _len(cx: Context, x: Any) -> Any:
     if isinstance(x, Stack):
         return lists.length(cx, x)
     if isinstance(x, iteration.Range | iteration.Iteration) and x.bounds:
-        return Num(cast(cx, iteration.length(cx, iteration.iterate(cx, x)), cx.int), weak=True)
+        return to_int(cx, iteration.length(cx, iteration.iterate(cx, x)))
     if isinstance(x, Dynamic):
         raise KernelError(f"{describe(x).capitalize()} has no length.", "Was it mapped over once too often?")
     return run_static(len, x)
@@ -76,9 +77,13 @@ def _len(cx: Context, x: Any) -> Any:
 def to_int(cx: Context, x: Any = 0) -> Any:
     if isinstance(x, str | int) or (isinstance(x, float) and math.isfinite(x)):
         return run_static(int, x)
-    dtype = kind_of(cx, x).dtype
-    wide = dtype.itemsize == 8 if dtypes.is_float(dtype) else not dtypes.holds(cx.int, *dtypes.bounds(dtype))
-    return Num(cast(cx, x, dtypes.UINT64 if dtype == dtypes.UINT64 else INT64 if wide else cx.int), weak=True)
+    kind = kind_of(cx, x)
+    value = cast(cx, x, kind.dtype)
+    if cx.numba:
+        return Num(cx.b.convert(value, dtypes.UINT64 if kind.dtype == dtypes.UINT64 else INT64), weak=True)
+    if dtypes.is_float(kind.dtype):
+        return integers.of_float(cx, value)
+    return integers.number(cx, value, not dtypes.holds(cx.int, *dtypes.bounds(array_dtype(cx, kind))))
 
 
 def _float(cx: Context, x: Any = 0.0) -> Any:
@@ -152,13 +157,17 @@ def _list(cx: Context, iterable: Any = ()) -> Any:
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
     def add(total: Any, term: Any) -> Any:
         updates.check_accumulator(cx, "add", total, term)
-        return operators.binary(cx, "add", total, term)
+        return operators.binary(cx, "add", updates.variable(cx, total, term), term)
 
     if not isinstance(iterable, Array) or iterable.shape[0] == 0 or has_pairs(iterable) or has_pairs(start):
         return reduce(cx, add, iterable, start)
     first = add(start, Num(ir.Const(iterable.dtype, 0)))  # np.sum widens small integers, but `+` does not
-    total = folds.reduce(cx, "add", iterable, [0], ndarrays.dtype_of(cx, first))
-    return operators.binary(cx, "add", start, ndarrays.settle(cx, total))
+    if iterable.ndim == 1 and isinstance(first, Num):  # only a number can be of Python's or a default kind
+        kind = kind_of(cx, first)
+        total = kind.number(ndarrays.settle(cx, folds.reduce(cx, "add", iterable, [0], kind.dtype)).value)
+    else:
+        total = ndarrays.settle(cx, folds.reduce(cx, "add", iterable, [0], ndarrays.dtype_of(cx, first)))
+    return operators.binary(cx, "add", start, total)
 
 
 def _search(wanted: bool, cx: Context, iterable: Any) -> Any:

@@ -11,11 +11,11 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, layouts, ndarrays, pairs, scalars, ufuncs
+from loopax._src.frontend import integers, iteration, layouts, ndarrays, pairs, scalars, ufuncs
 from loopax._src.frontend.arrays import lazy, lengths, maps, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.layouts import Order
-from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.promotion import array_dtype, cast, held, kind_of
 from loopax._src.frontend.values import (
     Array,
     Extent,
@@ -25,6 +25,7 @@ from loopax._src.frontend.values import (
     describe,
     is_known,
     is_static,
+    most,
     static_int,
 )
 
@@ -84,7 +85,7 @@ def shape_of(cx: Context, shape: Any) -> Shape:
 
 def as_number(cx: Context, x: int | float) -> Num:
     kind = kind_of(cx, x)
-    return Num(cast(cx, x, kind.dtype, wrap=True), True, kind.span)
+    return kind.of(held(cx, x, kind.dtype))
 
 
 def convert(cx: Context, x: Any, dtype: Any) -> Any:
@@ -135,6 +136,7 @@ def _constant_like(value: float) -> Rule:
 
 def _tabulate(cx: Context, shape: Shape, dtype: DType, entry: Callable[..., Any]) -> Array:
     def element(*index: ir.Value) -> Any:
+        cx.spans.update((i, (0, most(n))) for i, n in zip(index, shape, strict=True) if i.op is None)
         return ndarrays.element_of(
             cx, entry(*(Num(cx.b.convert(i, cx.int), weak=True) for i in index)), dtype
         )
@@ -156,20 +158,28 @@ def _in_double(cx: Context, *xs: Any) -> list[Any]:
 def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Array:
     start, stop, step = bounds = sizes_of(cx, (0, start, step) if stop is None else (start, stop, step))
     kind = scalars.common(cx, *bounds)
-    dtype = as_dtype(cx, dtype, kind.dtype if dtypes.is_float(kind.dtype) else _wide_int(cx, kind.dtype))
+    natural = array_dtype(cx, kind)
+    dtype = as_dtype(cx, dtype, natural if dtypes.is_float(natural) else _wide_int(cx, natural))
     if is_static(bounds):
         count: Any = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
     else:
         count = extent(cx, _count_steps(cx, start, stop, step))
-    if dtypes.is_float(kind.dtype) and not dtypes.is_int(dtype):
-        start, stop, step = _in_double(cx, *bounds)
-    if dtypes.is_int(dtype):  # NumPy converts the first two elements, and goes on by their difference
+    if not dtypes.is_int(dtype):
+        start, stop, step = _in_double(cx, *bounds) if dtypes.is_float(kind.dtype) else bounds
+        return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, _as_python(cx, step)))
+    b, wide = cx.b, _wide_int(cx, dtype)
+    if dtypes.is_float(kind.dtype):  # NumPy converts the first two elements, and goes on by their difference
         second = scalars.binary(cx, "add", *(_as_python(cx, x) for x in (start, step)))
-        start, second = (
-            int(x) if is_static(x) else convert(cx, x, _wide_int(cx, dtype)) for x in (start, second)
-        )
-        step = step if dtypes.is_int(kind.dtype) else scalars.binary(cx, "sub", second, start)
-    return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, _as_python(cx, step)))
+        start, second = (int(x) if is_static(x) else convert(cx, x, wide) for x in (start, second))
+        step = scalars.binary(cx, "sub", second, start)
+    else:
+        cast(cx, stop if isinstance(stop, Num) else 0, wide)  # the elements fit if the ends do
+    first, gap = cast(cx, start, wide), cast(cx, step, wide, wrap=True)
+
+    def element(i: ir.Value) -> ir.Value:
+        return b.convert(b.op("add", b.op("mul", b.convert(i, wide), gap), first), dtype)
+
+    return maps.elementwise(cx, element, maps.iota(cx, (count,), 0))
 
 
 def _wide_int(cx: Context, dtype: DType) -> DType:
@@ -179,7 +189,7 @@ def _wide_int(cx: Context, dtype: DType) -> DType:
 def _as_python(cx: Context, x: Any) -> Any:
     """An integer that no longer wraps at its own width."""
     is_int = isinstance(x, Num) and dtypes.is_int(x.dtype)
-    return Num(cast(cx, x, _wide_int(cx, x.dtype)), weak=True) if is_int else x
+    return integers.number(cx, x.value) if is_int else x
 
 
 def _count_steps(cx: Context, *bounds: Any) -> Num:

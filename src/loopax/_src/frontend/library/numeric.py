@@ -1,5 +1,6 @@
 """The `math` module, and NumPy's ufuncs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -13,7 +14,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import iteration, ndarrays, scalars, ufuncs
+from loopax._src.frontend import integers, iteration, ndarrays, scalars, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, rounding
 from loopax._src.frontend.library.creation import Rule
@@ -146,12 +147,19 @@ def _euclid(b: ir.Builder, first: ir.Value, second: ir.Value) -> ir.Value:
 
 def _gcd(cx: Context, x: Any, y: Any) -> Num:
     kind, first, second = _magnitudes(cx, x, y)
-    return kind.number(cx.b.convert(_euclid(cx.b, first, second), kind.dtype))
+    divisor = _euclid(cx.b, first, second)
+    if kind.weak and not cx.numba:  # that of the least integer and 0 has one bit more
+        cx.bounds.tell(divisor, 0, max(abs(end) for z in (x, y) for end in integers.bounds(cx, z)))
+        return integers.number(cx, divisor, kind.long)
+    return kind.number(cx.b.convert(divisor, kind.dtype))
 
 
 def _lcm(cx: Context, x: Any, y: Any) -> Num:
     b, (kind, first, second) = cx.b, _magnitudes(cx, x, y)
     divisor = b.op("max", _euclid(b, first, second), 1)
+    if kind.weak and not cx.numba:
+        factors = (integers.number(cx, z, kind.long) for z in (b.op("div", first, divisor), second))
+        return integers.binary(cx, "mul", *factors)
     return kind.number(b.convert(b.op("mul", b.op("div", first, divisor), second), kind.dtype))
 
 
@@ -174,9 +182,10 @@ def _isqrt(cx: Context, n: Any) -> Num:
     value = b.convert(given, dtypes.UINT64 if kind.dtype.itemsize == 8 else dtypes.UINT32)
     root = b.convert(b.op("sqrt", b.convert(value, dtypes.FLOAT64)), value.dtype)
     too_large = b.op("lt", b.op("div", value, b.op("max", root, 1)), root)  # rounding can add one at most
-    return builtins.to_int(
-        cx, Num(b.convert(b.op("sub", root, b.convert(too_large, root.dtype)), kind.dtype))
+    cx.bounds.tell(
+        root := b.op("sub", root, b.convert(too_large, root.dtype)), 0, 2 ** (4 * root.dtype.itemsize) - 1
     )
+    return integers.number(cx, root, kind.long)
 
 
 def _isclose(cx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Num:
@@ -229,8 +238,8 @@ def _sign(cx: Context, x: Any) -> Num:
     b, kind = cx.b, kind_of(cx, x)
     value = cast(cx, x, kind.dtype)
     rest = b.op("stop_gradient", b.op("abs", value)) if dtypes.is_float(kind.dtype) else value  # 0 or NaN
-    return Num(
-        b.op("select", b.op("lt", value, 0), -1, b.op("select", b.op("lt", 0, value), 1, rest)), kind.weak
+    return kind.number(
+        b.op("select", b.op("lt", value, 0), -1, b.op("select", b.op("lt", 0, value), 1, rest))
     )
 
 
@@ -390,7 +399,9 @@ def _constant_first(function: Callable[..., Any], rule: Rule) -> Rule:
 
 def _as_numpys(x: Any) -> Any:
     """What a ufunc gives is NumPy's, even for Python's numbers. But it stays weak, so as to widen nothing."""
-    return Num(x.value, x.weak and x.dtype != BOOL, x.span) if isinstance(x, Num) else x
+    if not isinstance(x, Num):
+        return x
+    return Num(x.value) if x.dtype == BOOL else dataclasses.replace(x, python=False)
 
 
 def _mapped(rule: Rule) -> Rule:

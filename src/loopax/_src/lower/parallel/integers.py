@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.lower import intervals
-from loopax._src.lower.intervals import Range
+from loopax._src.ir import intervals
+from loopax._src.ir.intervals import Range
 from loopax._src.lower.parallel.nest import Nest, conjuncts
 from loopax._src.lower.parallel.polynomials import Budget, Poly
 
