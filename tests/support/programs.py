@@ -37,7 +37,7 @@ class Program(NamedTuple):
         """The kernel `main`."""
         name = f"<random kernel {next(_numbers)}>"
         linecache.cache[name] = (0, None, self.source.splitlines(keepends=True), name)
-        scope = {"np": np, "math": math, "itertools": itertools, "loopax": loopax}
+        scope = {"__name__": "program", "np": np, "math": math, "itertools": itertools, "loopax": loopax}
         exec(compile(self.source, name, "exec"), scope)
         return loopax.kernel(scope["main"], **options)
 
