@@ -41,7 +41,7 @@ def frames(f, filtering):
     jax.config.update("jax_traceback_filtering", filtering)
     try:
         with pytest.raises(loopax.KernelError) as caught:
-            f(np.ones((2, 3)))
+            f(jax.numpy.ones((2, 3)))
     finally:
         jax.config.update("jax_traceback_filtering", before)
     return traceback.extract_tb(caught.tb)

@@ -55,8 +55,6 @@ ARGUMENTS = {
 
 # Those that do not compile, and words from the fix.
 REFUSED = {
-    "bubblesort": r"`X = X\.copy\(\)`",
-    "smooth_into": r"`out = out\.copy\(\)`, and return it",
     "primes_up_to": "count",
     "keep_above": "count",
     "local_maxima": "count",
@@ -65,7 +63,8 @@ REFUSED = {
 
 
 def agrees_with_python(k, args):
-    same(k(*args), k.py_func(*copy.deepcopy(args)), rtol=1e-9)
+    given, pythons = copy.deepcopy(args), copy.deepcopy(args)
+    same((k(*given), given), (k.py_func(*pythons), pythons), rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", [name for name in ARGUMENTS if name not in REFUSED])
@@ -78,6 +77,12 @@ def test_it_is_refused_with_its_line_and_a_fix(name, x64):
     message = rf"""(?s)thirty\.py", line \d+, in {name}\n.*Fix: .*({REFUSED[name]})"""
     with pytest.raises(loopax.KernelError, match=message):
         getattr(thirty, name)(*ARGUMENTS[name])
+
+
+@pytest.mark.parametrize(("name", "written"), [("bubblesort", "X"), ("smooth_into", "out")])
+def test_under_jit_a_write_is_refused_with_a_fix(name, written, x64):
+    with pytest.raises(loopax.KernelError, match=rf"`{written} = {written}\.copy\(\)`, and return it"):
+        jax.jit(getattr(thirty, name))(*ARGUMENTS[name])
 
 
 def mended(tmp_path, name, *edits):
@@ -102,14 +107,14 @@ def test_a_ref_is_the_whole_fix(x64):
 
 def test_a_copy_is_the_whole_fix(tmp_path, x64):
     k = mended(tmp_path, "bubblesort", ("    N =", "    X = X.copy()\n    N ="))
-    same(k(*ARGUMENTS["bubblesort"]), in_python("bubblesort"))
+    same(jax.jit(k)(*ARGUMENTS["bubblesort"]), in_python("bubblesort"))
 
 
 def test_an_out_parameter_is_copied_and_returned(tmp_path, x64):
     edits = ("out):\n", "out):\n    out = out.copy()\n"), ("= acc\n", "= acc\n    return out\n")
     k = mended(tmp_path, "smooth_into", *edits)
     x, out = copy.deepcopy(ARGUMENTS["smooth_into"])
-    got = k(x, out)
+    got = jax.jit(k)(x, out).block_until_ready()
     thirty.smooth_into.py_func(x, out)
     same(got, out, rtol=1e-12)
 

@@ -39,6 +39,7 @@ NEEDED_BY = {
     "custom_partitioning_sharding_rule:sdy_sharding_rule_to_mlir": ["splitting"],
     "interpreters.mlir:build_mlir_module_helper": ["splitting"],
     "pallas.utils:erf_inv_lowering_helper": ["erf_inv"],
+    "state.discharge:discharge_state": ["ref_in_section"],
 }
 EMPTY_PTX = ".version 8.0\n.target sm_75\n.address_size 64\n.entry k() { ret; }"
 
@@ -98,6 +99,7 @@ def features():
         "cpu_section": lambda: lower(loopax.on_cpu(jax.vmap(square)), "cpu"),
         "kernel_in_gpu_section": lambda: lower(loopax.on_cpu(jax.vmap(square)), "cuda"),
         "lapack_in_gpu_program": lambda: lower(loopax.on_cpu(jnp.linalg.inv), "cuda", np.eye(2)),
+        "ref_in_section": lambda: lower(loopax.on_cpu(lambda x: jax.new_ref(x)[0]), "cuda"),
         "side_effect": with_side_effect,
         "splitting": splitting,
         "erf_inv": lambda: jax.eval_shape(loopax.kernel(lambda x: jax.lax.erf_inv(x)), 0.5),

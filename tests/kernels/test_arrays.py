@@ -153,7 +153,7 @@ def test_augmenting_an_argument_rebinds_it(backend):
         return x, original
 
     with pytest.warns(UserWarning, match="would also reach `original`"):
-        same(shift(np.arange(3)), (np.arange(1, 4), np.arange(3)))
+        same(jax.jit(shift)(np.arange(3)), (np.arange(1, 4), np.arange(3)))
 
 
 def test_stores_convert_as_in_numpy(backend):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import fails, same
 
 import loopax
@@ -134,6 +135,95 @@ def test_refusals():
     with pytest.raises(ValueError, match="only one reference"):
         shift(x, x, np.arange(8))
     with pytest.raises(loopax.KernelError, match=r"jax\.new_ref"):
-        shift(X, X, np.arange(8))
+        shift(jnp.array(X), X, np.arange(8))
     with pytest.raises(loopax.KernelError, match="grid cannot write"):
         loopax.grid(loopax.kernel(lambda i, x: x.fill(i)), 4)(x)
+
+
+def scatter(x, where):
+    for i in where:
+        x[i] = 7
+
+
+def assert_old_or_written(x, old):
+    """After `scatter` at 1 and then out of range."""
+    assert x[1] in (7, old[1])
+    same(np.delete(x, 1), np.delete(old, 1))
+
+
+@pytest.mark.parametrize("size", [4, N])
+def test_a_failed_call_keeps_the_ref(backend, size):
+    old = np.arange(1, size + 1, dtype=np.int32)
+    x, table, k = new(old), new(X), loopax.kernel(scatter)
+    address = x.unsafe_buffer_pointer()
+    for call in (k, loopax.kernel(lambda _, where: scatter(x, where))):
+        with fails("IndexError"):
+            call(x if call is k else None, np.array([1, N]))
+        assert_old_or_written(x[...], old)
+    k(x, np.array([0, 1]))
+    assert x[0] == x[1] == 7
+    assert backend in ("ptx", "gpu") or x.unsafe_buffer_pointer() == address
+    with fails("IndexError"):
+        loopax.kernel(lambda table, i: table[i])(table, 9)
+    same(table[...], X)
+
+
+def test_a_guard_that_raises_keeps_the_ref():
+    @loopax.kernel
+    def withdraw(balances, k, amount):
+        if balances[k] < amount:
+            raise ValueError("insufficient funds")
+        balances[k] -= amount
+
+    balances = new(X)
+    for call in (withdraw, loopax.on_cpu(withdraw)):
+        with fails("insufficient funds"):
+            call(balances, 1, 9.0)
+        same(balances[...], X)
+
+
+def test_a_print_that_raises_keeps_the_ref():
+    def complain(value):
+        if value > 1:
+            raise ValueError("too large")
+
+    @loopax.kernel
+    def k(x, step):
+        x[0] += step
+        jax.debug.callback(complain, x[0])
+        return {"b": x[0], "a": step}
+
+    same(k(x := new(X), -1.0), {"a": -1, "b": 0})
+    with fails("too large"):
+        k(x, 5.0)
+    assert x[...].tolist() == [0, 2, 3, 4]
+
+
+@backends.mostly("simd")
+@pytest.mark.parametrize(("size", "dtype"), [(4, np.int32), (4, np.float32), (1000, np.int32)])
+def test_nan_spares_a_ref(backend, size, dtype):
+    old, k = np.arange(1, size + 1, dtype=dtype), loopax.kernel(scatter, on_error="nan")
+    for call in (k, jax.jit(k)):
+        call(x := new(old), np.array([1, N]))
+        assert_old_or_written(x[...], old)
+    columns = new(np.stack([old, -old], 1))
+    jax.vmap(k, (1, 0))(columns, np.array([[0, 2], [1, N]]))
+    same(columns[:4, 0], np.array([7, 2, 7, 4]))
+    assert_old_or_written(columns[:, 1], -old)
+
+
+def test_a_cpu_section_takes_refs():
+    @loopax.kernel
+    def square(r):
+        r[0] *= r[0]
+
+    def f(x):
+        r, other = jax.new_ref(x), jax.new_ref(2 * x)
+        loopax.on_cpu(square)(r)
+        before = loopax.on_cpu(lambda: (other[0], square(other))[0])()
+        return r[0] + other[0] + before
+
+    x = jnp.array([3.0, 1.0])
+    assert f(x) == jax.jit(f)(x) == 51
+    assert jax.grad(f)(x).tolist() == [32, 0]
+    assert jax.vmap(f)(jnp.stack([x, -x])).tolist() == [51, 39]

@@ -1,7 +1,11 @@
 """Arguments that become static by themselves."""
 
+import collections
+import dataclasses
 import enum
+import functools
 import math
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,7 @@ import pytest
 from support.oracles import same
 
 import loopax
+from loopax._src import frontend
 
 
 class Side(enum.Enum):
@@ -17,25 +22,18 @@ class Side(enum.Enum):
     RIGHT = "right"
 
 
-def test_only_the_integers_that_set_a_shape():
-    traces = []
-
-    class Spy:
-        @property
-        def one(self):
-            traces.append(1)
-            return 1
-
-    spy = Spy()
+def test_only_the_integers_that_set_a_shape(monkeypatch):
+    traces, trace = [], frontend.trace
+    monkeypatch.setattr(frontend, "trace", lambda *args: traces.append(1) or trace(*args))
 
     @loopax.kernel
     def ramp(start, sizes, *, step):
-        return start + step * np.arange(sizes["n"]) + sizes["offset"] * spy.one
+        return start + step * np.arange(sizes["n"]) + sizes["offset"]
 
     def check(start, n, step):
         args = start, {"n": n, "offset": step}
         same(ramp(*args, step=step), ramp.py_func(*args, step=step))
-        count = len(traces) - 1
+        count = len(traces)
         traces.clear()
         return count
 
@@ -109,3 +107,90 @@ def test_a_numpy_generator_is_refused():
 
 def test_parameters_may_have_the_names_of_a_wrappers():
     assert loopax.kernel(lambda self, args, kwargs: self + args * kwargs)(self=1, args=2, kwargs=3) == 7
+
+
+def test_a_module():
+    k = loopax.kernel(lambda x, xp: xp.sqrt(x))
+    assert [k(4.0, xp) for xp in (np, math, jnp)] == [2, 2, 2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+def describe(x):
+    """A number for each of 0.0, -0.0, 1, 1.0 and True."""
+    return math.copysign(1, x) + 10 * isinstance(x, int) + 100 * isinstance(x, bool)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap", "names"),
+    [
+        (lambda x: x, lambda x: x, "s"),
+        (lambda x: ("a", (x,)), lambda x: x[1][0], "s"),
+        (Frozen, lambda x: x.value, "s"),
+        (Frozen, lambda x: x.value, ()),
+    ],
+)
+def test_numbers_that_are_only_equal_are_told_apart(wrap, unwrap, names):
+    k = loopax.kernel(lambda s: describe(unwrap(s)), static_argnames=names)
+    for x in (1, True, 1.0, 0, 0.0, -0.0, 0.0, True):
+        assert k(wrap(x)) == describe(x)
+
+
+class Model:
+    offset = 0.0
+
+    def __init__(self):
+        self.rate, self.table, self.inner = 2.0, np.ones(2), Slotted()
+        self.itself, self.lock, self.recent = self, threading.Lock(), collections.deque([0.0])
+
+    def __call__(self, x):
+        return self.rate * x + self.table[1] + self.inner.items[0] + self.offset
+
+    def apply(self, x):
+        return self(x)
+
+
+class Slotted:
+    __slots__ = ("items",)
+
+    def __init__(self):
+        self.items = [0.0]
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Holder:
+    model: Model
+
+    def __call__(self, x):
+        return self.model(x)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, lambda m: m.apply, lambda m: functools.partial(Model.apply, m), Holder]
+)
+def test_a_change_inside_a_static_argument_is_seen(wrap, monkeypatch, caplog):
+    model, k = Model(), loopax.kernel(lambda g, x: g(x))
+    given = wrap(model)
+    for change in (
+        lambda: None,
+        lambda: setattr(model, "rate", 3.0),
+        lambda: model.table.fill(5),
+        lambda: model.inner.items.insert(0, 7.0),
+        lambda: monkeypatch.setattr(Model, "offset", 11.0),
+    ):
+        change()
+        assert k(given, 1.0) == model(1.0)
+    with jax.log_compiles():
+        k(given, 2.0), k(wrap(model), 2.0)
+    assert "Compiling" not in caplog.text
+
+
+def test_state_that_cannot_be_seen_is_refused():
+    model = Model()
+    model.stream = memoryview(b"")
+    with pytest.raises(loopax.KernelError, match=r"(?s)`Model.apply` holds a memoryview.*static_argnames"):
+        loopax.kernel(lambda g, x: g(x))(model.apply, 1.0)
+    assert loopax.kernel(lambda g, x: g(x), static_argnames="g")(model.apply, 1.0) == 3

@@ -71,7 +71,7 @@ def define(tmp_path, body):
 )
 def test_a_lost_update_is_refused(tmp_path, body):
     with pytest.raises(loopax.KernelError, match=r"would also reach `\w+`.*it is lost"):
-        define(tmp_path, body)(*ARGS)
+        define(tmp_path, body)(*map(jnp.array, ARGS))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,9 @@ def test_an_update_that_another_name_misses_is_warned_of(tmp_path, body):
 )
 def test_an_update_that_nothing_misses_is_silent(tmp_path, body):
     f = define(tmp_path, body)
-    same(f(*ARGS), f.py_func(*(np.copy(x) for x in ARGS)))
+    given, pythons = ([np.copy(x) for x in ARGS] for _ in range(2))
+    want = f.py_func(*pythons)
+    same((f(*map(jnp.array, ARGS)), f(*given), given), (want, want, pythons))
 
 
 def add_into(a, b):

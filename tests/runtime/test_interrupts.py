@@ -186,6 +186,22 @@ def workers():
     stops_and_works_again(lambda x: endless(x, parameters))
 
 
+def refs():
+    @loopax.kernel
+    def count(calls, x):
+        calls[0] += 1
+        return spin(x)
+
+    for size in (2, 10_000):
+        calls = jax.new_ref(jax.numpy.ones(size))
+        stops_and_works_again(lambda x, calls=calls: count(calls, x))
+        assert calls[0] in (3, 4) and calls[1] == 1
+
+
+def test_a_ref_outlives_the_call_that_is_stopped():
+    run_python(__file__, "refs", timeout=100)
+
+
 def chain_a_native_handler():
     """As `import polars` does."""
     module = words.Module()

@@ -15,7 +15,7 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, partial_eval, xla
 
-from loopax._src.base import compat, jaxprs
+from loopax._src.base import compat, jaxprs, private
 
 
 class _Section(Primitive):
@@ -34,10 +34,31 @@ def call(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     jaxpr, results = jax.make_jaxpr(f, return_shape=True)(*args, **kwargs)
     operands = jax.tree.leaves((args, kwargs))
     body, constants = jaxprs.opened(jaxpr)
+    makes_refs = any(type(effect).__name__ == "InternalMutableArrayEffect" for effect in jaxpr.effects)
+    if makes_refs or any(isinstance(x, jax.Ref) for x in (*constants, *operands)):
+        return jax.tree.unflatten(jax.tree.structure(results), _with_refs(body, constants, operands))
     if any(isinstance(x, jax.core.Tracer) for x in constants):  # transformations must see them
         jaxpr = jax.make_jaxpr(lambda c, xs: jax.core.eval_jaxpr(body, c, *xs))(constants, operands)
         operands = [*constants, *operands]
     return jax.tree.unflatten(jax.tree.structure(results), _section(jaxpr, *operands))
+
+
+def _with_refs(body: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[jax.Array]:
+    """A section is pure: it takes the values of the Refs, and gives their new ones after its results."""
+    operands, count = [*constants, *arguments], len(body.outvars)
+    pure = _discharged(body, len(constants), tuple(map(jax.typeof, operands)))
+    results = _section(pure, *(x[...] if isinstance(x, jax.Ref) else x for x in operands))
+    if not any(isinstance(x, jax.core.Tracer) for x in results):
+        jax.block_until_ready(results[count:])  # so that a failure leaves the Refs as they were
+    for ref, value in zip((x for x in operands if isinstance(x, jax.Ref)), results[count:], strict=True):
+        ref[...] = value
+    return results[:count]
+
+
+@functools.lru_cache(maxsize=128)
+def _discharged(body: Any, constants: int, types: tuple[Any, ...]) -> ClosedJaxpr:
+    jaxpr = jax.make_jaxpr(lambda *xs: jax.core.eval_jaxpr(body, xs[:constants], *xs[constants:]))(*types)
+    return private.load("A Ref in on_cpu", "state.discharge:discharge_state")(jaxpr)
 
 
 @functools.partial(jax.jit, static_argnums=0)

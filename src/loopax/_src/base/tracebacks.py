@@ -16,6 +16,13 @@ with contextlib.suppress(private.MissingName):  # Tracebacks are then only longe
 source_info_util.register_exclusion(_PRIVATE_CODE)
 
 
+def hide_outer_frames(error: Exception) -> None:
+    """JAX hides only the frames within its own call. This hides those between it and the one that catches."""
+    if (head := error.__traceback__) and compat.option("jax_traceback_filtering") != "off":
+        while head.tb_next and head.tb_next.tb_frame.f_code.co_filename.startswith(_PRIVATE_CODE):
+            head.tb_next = head.tb_next.tb_next
+
+
 def raise_in_source(error: KernelError) -> NoReturn:
     """A kernel's code never runs, so it has no frame. This raises `error` from one that stands for it."""
     where = error._location

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from loopax._src.base import narrowing
 from loopax._src.foreign.bridge import Field, Load, parameter_uses
 from loopax._src.foreign.ptx.literals import Type
 from loopax._src.foreign.ptx.parser import Function, Variable
@@ -174,6 +175,7 @@ class Arguments:
         return [np.frombuffer(bytes(self._constants) or bytes(8), np.uint32), *self._arrays]
 
     def operand(self, array: Any, label: str) -> int:
+        narrowing.check([array], "kernel_call")
         self._arrays.append(array)
         self.labels.append(label)
         return len(self._arrays)

@@ -1,7 +1,18 @@
 """Python functions to IR, by walking their syntax with abstract values."""
 
 from loopax._src.frontend.calls import numba_declarations, python_function
+from loopax._src.frontend.refs import View, Writable, Write
 from loopax._src.frontend.source import Inlined, source_of
 from loopax._src.frontend.trace import Traced, trace
 
-__all__ = ["Inlined", "Traced", "numba_declarations", "python_function", "source_of", "trace"]
+__all__ = [
+    "Inlined",
+    "Traced",
+    "View",
+    "Writable",
+    "Write",
+    "numba_declarations",
+    "python_function",
+    "source_of",
+    "trace",
+]

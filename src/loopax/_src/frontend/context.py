@@ -39,6 +39,7 @@ class Context:
         self.operands: list[Any] = []
         self.inputs: list[ir.Value] = []
         self.refs: list[tuple[Any, Array]] = []  # each with its local: see Note [Refs] in refs.py
+        self.starts: dict[Storage, ir.Value] = {}  # the input that the local of a written argument starts as
         self.rebinds_argument = False  # by `+=`, which must write in place if it is a NumPy array
         self.closed_over: list[np.ndarray] = []  # those among the operands, as they were given
         self.hints = hints or Hints()
@@ -175,6 +176,7 @@ class Context:
             buffer = self.b.alloc(source.dtype, source.buffer.size)
             self.b.copy(buffer, source, 0)
         self.refs.append((ref, layouts.whole(buffer, self.root, ref.shape, ref.dtype, Access.MUTABLE)))
+        self.starts[self.refs[-1][1].storage] = source
         return self.refs[-1][1]
 
     def _input(self, x: Any) -> ir.Value:

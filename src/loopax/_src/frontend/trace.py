@@ -1,20 +1,24 @@
 """Traces one call of a kernel to a program."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from loopax._src import ir
-from loopax._src.base import dtypes, tracebacks
+from loopax._src.base import dtypes, tracebacks, trees
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
 from loopax._src.frontend import calls, pairs, refs, results
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Hints, Retrace
+from loopax._src.frontend.refs import Writable
+from loopax._src.frontend.ufuncs import ReadOnly
 from loopax._src.frontend.values import (
     Num,
     Pair,
@@ -26,22 +30,29 @@ from loopax._src.frontend.values import (
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """The program's parameters are the operands, then the leaves of the result, then the Refs' new values."""
+    """The program's parameters are the operands, the leaves of the result, and then the new values of the
+    Refs and of the NumPy arguments."""
 
     program: ir.Program
     operands: list[Any]
-    tree: Any
-    shapes: list[tuple[int, ...]]
+    tree: trees.Tree
+    shapes: list[tuple[int, ...]]  # of the parameters
     summed: list[bool]
-    dtypes: list[Any]
-    refs: list[Any]
+    dtypes: list[Any]  # of the leaves and the Refs
+    refs: list[Any]  # those that are written to
+    has_refs: bool
+    written: list[Writable]
+    updates: tuple[
+        tuple[ir.Value, ir.Value], ...
+    ]  # the output with each new value, and the input with the old
+    closed_over: list[np.ndarray]
 
-    def result(self, outputs: Sequence[Any]) -> Any:
-        """Also writes to the Refs."""
-        arrays, count = list(map(pairs.join, outputs, self.dtypes)), self.tree.num_leaves
+    def finish(self, outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Writes to the Refs. Gives the leaves of the result, and the memory of each written argument."""
+        arrays, count = list(map(pairs.join, outputs, self.dtypes)), len(self.dtypes) - len(self.refs)
         for ref, array in zip(self.refs, arrays[count:], strict=True):
             ref[...] = array
-        return jax.tree.unflatten(self.tree, arrays[:count])
+        return arrays[:count], list(outputs[len(arrays) :])
 
 
 def trace(
@@ -52,43 +63,67 @@ def trace(
     keywords: dict[str, Any],
     extents: tuple[int, ...],
     summed: Any,
+    stops_at_write: bool = False,
 ) -> Traced:
     """Traces `kernel(*index, *args, **keywords)` for an index into `extents`. `summed` is `grid`'s `sum`."""
 
     hints = Hints()
+    given, _ = trees.flatten((args, keywords))
+    writables = list(dict.fromkeys(x for x in given if isinstance(x, Writable)))
 
     def attempt(wide: bool) -> Traced:
         cx = Context(wide, hints)
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
         cx.spans.update((index, (0, max(n - 1, 0))) for index, n in zip(indices, extents, strict=True))
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
-        leaves, tree = jax.tree.flatten(
-            _run(cx, kernel, [*numbers, *args], keywords), is_leaf=lambda x: isinstance(x, Pair | Stack)
-        )
+        (positional, named), locals_ = refs.with_locals(cx, (args, keywords), writables)
+        with _watching(cx, stops_at_write):
+            result = _run(cx, kernel, [*numbers, *positional], named)
+        leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair | Stack))
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
             return attempt(True)
-        if unwritten := refs.unwritten(cx):
+        if unwritten := {id(ref) for ref, local in cx.refs if not refs.is_written(cx, local)}:
             hints.read_only |= unwritten
             raise Retrace
-        refs.check_one_item(cx, extents)
-        if not (leaves or cx.refs or hints.read_only or cx.b.scope.finish().has(ir.Print)):
+        written = {x: local for x, local in locals_.items() if refs.is_written(cx, local)}
+        refs.check_one_item(extents, bool(cx.refs), bool(written))
+        has_refs = bool(cx.refs or hints.read_only)
+        if not (leaves or has_refs or locals_ or cx.b.scope.finish().has(ir.Print)):
             raise KernelError(
                 "This kernel returns nothing.",
                 "Return its results, or pass `jax.new_ref(x)` for an argument that it should write to.",
             )
-        sums = _flags(summed, tree) + [False] * len(cx.refs)
+        sums = _flags(summed, tree, len(leaves)) + [False] * len(cx.refs)
         leaves += [local for _, local in cx.refs]
         cx.b.location = location
         outputs = [results.output(cx, leaf, is_sum) for leaf, is_sum in zip(leaves, sums, strict=True)]
-        params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs))
-        body, writes_refs = cx.b.scope.finish(), bool(cx.refs)
-        program = lazy.finish(cx, ir.Program(name, params, indices, extents, body, location, (), writes_refs))
-        shapes = [output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs]
+        memories = [refs.output(cx, local) for local in written.values()]
+        params = (*cx.inputs, *(lazy.buffer_of(cx, output) for output in outputs), *memories)
+        body, updated = cx.b.scope.finish(), [*(local for _, local in cx.refs), *written.values()]
+        program = ir.Program(name, params, indices, extents, body, location, (), bool(updated))
         for (file, line), message in cx.warnings.items():
             warnings.warn_explicit(message, UserWarning, file, line)
-        types = [output.dtype for output in outputs]
-        return Traced(program, cx.operands, tree, shapes, sums, types, [ref for ref, _ in cx.refs])
+        shapes = [
+            *((x.buffer.size,) for x in cx.inputs[: len(locals_)]),
+            *(x.shape for x in cx.operands[len(locals_) :]),
+            *(output.shape + (2,) * (pairs.width(output.dtype) - 1) for output in outputs),
+            *((x.buffer.size,) for x in memories),
+        ]
+        news = params[len(params) - len(updated) :]
+        return Traced(
+            program=lazy.finish(cx, program),
+            operands=cx.operands,
+            tree=tree,
+            shapes=shapes,
+            summed=sums + [False] * len(written),
+            dtypes=[output.dtype for output in outputs],
+            refs=[ref for ref, _ in cx.refs],
+            has_refs=has_refs,
+            written=list(written),
+            updates=tuple(zip(news, (cx.starts[local.storage] for local in updated), strict=True)),
+            closed_over=cx.closed_over,
+        )
 
     try:
         return _settle(hints, lambda: attempt(any(dtypes.index_type(extent) == INT64 for extent in extents)))
@@ -100,6 +135,22 @@ def trace(
             "Split it into several statements.",
             location,
         ) from None
+
+
+@contextlib.contextmanager
+def _watching(cx: Context, stops_at_write: bool) -> Iterator[None]:
+    try:
+        yield
+    except ReadOnly as error:
+        error.__class__ = KernelError  # type: ignore[assignment]
+        if stops_at_write:
+            raise refs.Write from None
+        raise
+    except KernelError:
+        if not (stops_at_write and cx.rebinds_argument):
+            raise
+    if stops_at_write and cx.rebinds_argument:
+        raise refs.Write
 
 
 def _settle(hints: Hints, attempt: Callable[[], Traced]) -> Traced:
@@ -133,8 +184,13 @@ def _run(cx: Context, kernel: Any, args: list[Any], keywords: dict[str, Any]) ->
     return result
 
 
-def _flags(summed: Any, tree: Any) -> list[bool]:
+def _flags(summed: Any, tree: trees.Tree, count: int) -> list[bool]:
+    if isinstance(summed, bool):
+        return [summed] * count
+    positions = tree.unflatten(range(count))
     try:
-        return jax.tree.leaves(jax.tree.broadcast(summed, jax.tree.unflatten(tree, range(tree.num_leaves))))
+        flags = jax.tree.leaves(jax.tree.broadcast(summed, positions))
     except ValueError:
-        raise ValueError(f"sum={summed!r} is not a prefix of the kernel's result, {tree}.") from None
+        structure = jax.tree.structure(positions)
+        raise ValueError(f"sum={summed!r} is not a prefix of the kernel's result, {structure}.") from None
+    return [flag for _, flag in sorted(zip(jax.tree.leaves(positions), flags, strict=True))]

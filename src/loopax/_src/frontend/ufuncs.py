@@ -12,9 +12,9 @@ from loopax._src.frontend.promotion import as_literal
 from loopax._src.frontend.values import Access, Array, Element
 
 _READ_ONLY = {
-    Access.INPUT: "Arguments and closed-over arrays are read-only.",
+    Access.INPUT: "JAX arrays and closed-over arrays are read-only, as are arguments under jit or vmap.",
     Access.FROZEN: "This array is immutable: it comes from JAX, or from `+=` on a read-only array.",
-    Access.MIXED: "On some paths this array is read-only, such as an argument.",
+    Access.MIXED: "On some paths this array is read-only, such as a JAX array.",
 }
 
 
@@ -40,7 +40,7 @@ def check_writable(a: Array) -> None:
     if a.access in _READ_ONLY:
         fix = f"Write to a copy, made first with `{a.storage.copy_statement or '.copy()'}`, and return it."
         if a.access != Access.FROZEN:
-            fix += " Or pass `jax.new_ref(array)`, which a kernel updates in place."
+            fix += " Or pass `jax.new_ref(array)`, or in a direct call a NumPy array, to update it in place."
         raise ReadOnly(_READ_ONLY[a.access], fix)
 
 

@@ -13,14 +13,11 @@ from typing import Any, Generic, Literal, ParamSpec, overload
 
 import jax
 
-from loopax._src import frontend, ir, lower
-from loopax._src.base import compat
-from loopax._src.base.errors import KernelError, Location
-from loopax._src.primitive import printing, rooms, statics
+from loopax._src import frontend
+from loopax._src.base.errors import Location
+from loopax._src.primitive.direct import Outcome
+from loopax._src.primitive.dispatch import Dispatcher, Target
 from loopax._src.primitive.grids import Grid
-from loopax._src.primitive.launch import Launch, Port
-from loopax._src.primitive.rules import bind
-from loopax._src.runtime.interrupts import raise_interrupt
 
 P = ParamSpec("P")
 OnError = Literal["raise", "nan"]
@@ -52,8 +49,8 @@ class Kernel(frontend.Inlined, Generic[P]):
             _kernel_code[id(code)] = code
         if isinstance(function, types.FunctionType):
             frontend.source_of(function)  # read now: the file may change before the first call
-        self._single = self._jit((), False)
-        self._grids: Callable[..., Grid] = functools.lru_cache(maxsize=64)(self._jit_grid)
+        self._single = Dispatcher(self._target((), False))
+        self._grids: Callable[..., Grid] = functools.lru_cache(maxsize=64)(self._grid)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         __tracebackhide__ = True
@@ -61,15 +58,13 @@ class Kernel(frontend.Inlined, Generic[P]):
             isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))
         ):
             return self.py_func(*args, **kwargs)
-        try:  # as the dispatcher would, but with no frame of its own
-            return self._single.attempt(*args, **kwargs)
-        except (KernelError, TypeError) as error:
-            if not self._single.learn(error, args, kwargs):
-                raise
-        except (ValueError, jax.errors.JaxRuntimeError) as error:
-            raise_interrupt(error)
-            raise
-        return self._single(*args, **kwargs)
+        while True:  # as the dispatcher would, but with no frame of its own
+            try:
+                result = self._single.attempt(*args, **kwargs)
+                return result.value() if type(result) is Outcome else result
+            except Exception as error:
+                if not self._single.recover(error, args, kwargs):
+                    raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -97,42 +92,29 @@ class Kernel(frontend.Inlined, Generic[P]):
     def __repr__(self) -> str:
         return f"<loopax kernel {self._name}>"
 
-    def _jit_grid(self, extents: tuple[int, ...], tree: Any, flags: tuple[bool, ...]) -> Grid:
+    def _grid(self, extents: tuple[int, ...], tree: Any, flags: tuple[bool, ...]) -> Grid:
         summed = jax.tree.unflatten(tree, flags)
-        return Grid(self._jit(extents, summed), self.py_func, extents, summed)
+        return Grid(self._target(extents, summed), self.py_func, extents, summed)
 
-    def _jit(self, extents: tuple[int, ...], summed: Any) -> statics.Dispatcher:
-        """JAX's own cache keeps the traces, and its C++ dispatch makes eager calls cheap."""
+    def _target(self, extents: tuple[int, ...], summed: Any) -> Target:
         static_argnames, on_error, tape_bytes, _ = self._options
-
-        signature = None
-        declared: set[int | str] = set(static_argnames)
-        if static_argnames:
+        try:
             signature = inspect.signature(self.py_func)
+        except ValueError:  # some functions that are written in C have none
+            signature = None
+        if signature:
             takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
             if unknown := [
                 name for name in static_argnames if name not in signature.parameters and not takes_any
             ]:
                 raise ValueError(f"static_argnames has {unknown}, which {self._name} does not take.")
             signature = _without_indices(signature, len(extents))
-            numbered = enumerate(signature.parameters.values())
-            declared |= {k for k, p in numbered if p.name in declared and p.kind == p.POSITIONAL_OR_KEYWORD}
 
-        def jitted(is_direct: bool) -> Any:
-            def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
-                given = list(map(statics.restore, _args)), {k: statics.restore(x) for k, x in _kwargs.items()}
-                traced = frontend.trace(self, self._name, self._location, *given, extents, summed)
-                if is_direct and rooms.of(traced.program):
-                    raise statics.SizedByArguments
-                return _launch(traced, on_error, tape_bytes)
+        def trace(args: Sequence[Any], kwargs: dict[str, Any], stops_at_write: bool) -> frontend.Traced:
+            where = self._name, self._location
+            return frontend.trace(self, *where, args, kwargs, extents, summed, stops_at_write)
 
-            run.__name__ = run.__qualname__ = self._name
-            if signature:
-                run.__signature__ = signature  # type: ignore[attr-defined]
-            # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
-            return jax.jit(run, static_argnames=static_argnames or None, inline=compat.INLINE_WHEN_TRACED)
-
-        return statics.Dispatcher(jitted(False), jitted(True), declared)
+        return Target(self._name, self._location, trace, on_error, tape_bytes, static_argnames, signature)
 
 
 def _restore(
@@ -155,22 +137,6 @@ def _called_by_py_func() -> bool:
     while frame is not None and id(frame.f_code) not in _kernel_code.data:  # type: ignore[attr-defined]
         frame = frame.f_back
     return frame is not None
-
-
-def _launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None) -> Any:
-    program, count = traced.program, len(traced.operands)
-    summed = {output for output, is_sum in zip(program.params[count:], traced.summed, strict=True) if is_sum}
-    shared, own = (None,) * len(program.extents), tuple(range(len(program.extents)))
-    shapes = [*(x.shape for x in traced.operands), *traced.shapes]
-    ports = tuple(
-        Port(param, ir.Layout(shape, shared if param.buffer.kind == "in" or param in summed else own))
-        for param, shape in zip(program.params, shapes, strict=True)
-    )
-    launch = Launch(lower.prepare(program, summed), ports, program.extents, on_error, tape_bytes)
-    operands = traced.operands
-    if launch.program.body.has(ir.Print):
-        launch, operands = printing.print_first(launch, operands)
-    return traced.result(bind(launch, operands) if launch.results else [])
 
 
 @overload
@@ -204,11 +170,13 @@ def kernel(
 
     Args:
         f: The function. It takes and returns pytrees of arrays and numbers, and may write to an argument
-            that is a `jax.Ref`. Globals and closure values are read when it is traced, as under `jax.jit`.
+            that is a `jax.Ref`, or in a direct call a NumPy array. Globals and closure values are read when
+            it is traced, as under `jax.jit`.
         static_argnames: Arguments that are known at trace time. They must be hashable. Strings, functions,
-            enums, and integers that set the shape of a result, are static without being named.
+            modules, enums, and integers that set the shape of a result, are static without being named.
         on_error: What a failure at run time does, such as an index out of range. With `"raise"` the call
             raises. With `"nan"` the item's floating results are NaN, and its other results are zero.
+            An argument that it writes to keeps values that it had or was given.
         tape_bytes: The memory that reverse mode may keep for each item that is under way, on either device.
             Past it, loops are checkpointed, which costs time and never accuracy. By default a CPU thread's
             items share 64 MiB, and a GPU's share 128 MiB, with at least 1 KiB each.

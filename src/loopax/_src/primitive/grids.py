@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from loopax._src.primitive.statics import Dispatcher
+from loopax._src.primitive.dispatch import Dispatcher, Target
 
 
 class Grid(Dispatcher):
     """What `loopax.grid` returns: a JAX function, whose `py_func` visits the indices in plain Python."""
 
     def __init__(
-        self, launch: Dispatcher, item: Callable[..., Any], extents: tuple[int, ...], summed: Any
+        self, target: Target, item: Callable[..., Any], extents: tuple[int, ...], summed: Any
     ) -> None:
-        super().__init__(launch._jitted, launch._direct, launch._declared)
+        super().__init__(target)
         self._item, self._extents, self._summed = item, extents, summed
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,4 +31,4 @@ class Grid(Dispatcher):
         return jax.tree.map(joined, jax.tree.broadcast(self._summed, items[0]), *items)
 
     def __repr__(self) -> str:
-        return f"<loopax grid of {self._jitted.__name__} over {self._extents}>"
+        return f"<loopax grid of {self._target.name} over {self._extents}>"

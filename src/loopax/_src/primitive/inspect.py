@@ -16,6 +16,8 @@ from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen.scratch import thread_bytes
 from loopax._src.primitive import compile, gpu_report, loop_report
+from loopax._src.primitive.api import Kernel
+from loopax._src.primitive.direct import direct_p
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.rules import launch_p
 from loopax._src.runtime import cpu
@@ -103,7 +105,10 @@ def inspect(fn: Callable[..., Any], *args: Any, platform: str = "cpu") -> Report
     def call(traced: dict[int, Any]) -> Any:
         return fn(*jax.tree.unflatten(tree, [traced.get(k, x) for k, x in enumerate(leaves)]))
 
-    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    if isinstance(fn, Kernel) and any(isinstance(x, np.ndarray) for x in leaves):
+        jaxpr = fn._single.jaxpr(*args)  # which may write to them
+    else:
+        jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
     jaxpr = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
     return Report(_reports(jaxpr, platform))
 
@@ -114,7 +119,7 @@ def _is_array(x: Any) -> bool:
 
 def _reports(jaxpr: Any, platform: str) -> Iterator[LaunchReport]:
     for equation in jaxpr.eqns:
-        if equation.primitive is launch_p:
+        if equation.primitive in (launch_p, direct_p):
             yield _report(equation.params["launch"], platform)
         for inner in jaxprs_in_params(equation.params):
             yield from _reports(inner, "cpu" if sections.is_section(equation) else platform)

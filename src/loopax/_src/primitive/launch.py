@@ -41,6 +41,7 @@ class Launch:
     sizes: tuple[Any, ...]
     on_error: str
     tape_bytes: int | None
+    updates: tuple[tuple[ir.Value, ir.Value], ...] = ()  # outputs that replace an input, each with that input
     is_differentiated: bool = False  # see Note [Merged launches] in merging.py
 
     def __repr__(self) -> str:
@@ -61,6 +62,14 @@ class Launch:
     @property
     def results(self) -> list[Port]:
         return [port for port in self.ports if port.is_result]
+
+    @property
+    def updated(self) -> dict[int, int]:
+        """From the position of each result that replaces an operand, to that of the operand."""
+        olds, inputs = dict(self.updates), [port.param for port in self.operands]
+        return {
+            k: inputs.index(olds[port.param]) for k, port in enumerate(self.results) if port.param in olds
+        }
 
     def type_of(self, port: Port) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(port.layout.full_shape(self.sizes), port.param.dtype)

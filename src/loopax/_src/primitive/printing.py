@@ -28,7 +28,12 @@ from loopax._src.runtime import direct, payload
 _DONE = np.int32(0)
 
 print_p = Primitive("loopax_print")
-print_p.def_impl(functools.partial(xla.apply_primitive, print_p))
+
+
+@print_p.def_impl
+def _print_now(*operands: Any, launch: Launch) -> Any:
+    """It waits, so that an error comes before anything else is started."""
+    return xla.apply_primitive(print_p, *operands, launch=launch).block_until_ready()
 
 
 def print_first(launch: Launch, operands: Sequence[Any]) -> tuple[Launch, list[Any]]:

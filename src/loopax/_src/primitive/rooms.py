@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from loopax._src import ir
+from loopax._src.primitive.direct import direct_p
 from loopax._src.primitive.rules import launch_p
 
 
@@ -50,7 +51,8 @@ def too_large(jaxpr: Any, scalars: Mapping[int, Any]) -> set[int]:
     positions = {jaxpr.invars[k]: k for k in scalars}
     found = set()
     for equation in jaxpr.eqns:
-        if equation.primitive is launch_p and (rooms := of((launch := equation.params["launch"]).program)):
+        is_launch = equation.primitive in (launch_p, direct_p)
+        if is_launch and (rooms := of((launch := equation.params["launch"]).program)):
             given = {
                 port.param: positions[x]
                 for port, x in zip(launch.operands, equation.invars, strict=True)

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from loopax._src import ir, lower, stages
-from loopax._src.base import dtypes, settings
+from loopax._src.base import abi, dtypes, settings
+from loopax._src.base.errors import printable
 from loopax._src.primitive import compile, gpu_launch, relay
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
 from loopax._src.runtime import cpu, gpu, payload
 
 _MOST_SITES_LISTED = 8
-_CATCH = payload.OnFailure.CATCH
+MESSAGE = jax.ShapeDtypeStruct((4 * abi.MESSAGE_BYTES,), dtypes.UINT8)  # a GPU lists several checks
 
 
 def _gpu_runtime(platform: str) -> Any:
@@ -39,57 +41,99 @@ def fingerprint(launch: Launch, platform: str) -> bytes:
         plan = compile.schedule(launch, "cpu")
         program, code = plan.program, compile.shared_payload(launch, plan, has_peers=True)
     arrays = [(port.layout, port.param.dtype.name) for port in (*launch.operands, *launch.results)]
-    return ascii((arrays, launch.sizes, launch.on_error, _gpu_failure(program))).encode() + code
+    options = launch.sizes, launch.on_error, launch.updated
+    return ascii((arrays, options, _gpu_failure(program))).encode() + code
 
 
 class _Outcome(NamedTuple):
     program: ir.Program
     outputs: list[tuple[ir.Layout, jax.Array]]  # one for each result, and then the flags
+    aliased: dict[int, int]  # from an operand to the result that it became in place
+    message: jax.Array | None = None
 
 
 def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> list[jax.Array]:
     """What the primitive lowers to, on one device."""
-    wanted = [launch.type_of(port) for port in launch.results]
     if is_empty(launch):
-        return [jnp.zeros(type_.shape, type_.dtype) for type_ in wanted]
+        return [jnp.zeros(x.shape, x.dtype) for x in map(launch.type_of, launch.results)]
     device = _gpu_runtime(platform)
-    if device is None:
-        program, outputs = _run_on_cpu(launch, operands, peers)
-    elif staged := compile.staged(launch):
-        program, outputs = _run_stages(launch, staged, operands, device.launch)
-    else:
-        program, outputs = _run_on_gpu(launch, operands, device.launch)
-    ok = outputs.pop()[1] if launch.on_error != "nan" and len(outputs) > len(wanted) else None
-    totals = [(layout, peers.total(x, layout) if peers else x) for layout, x in outputs]
-    results = [x.astype(type_.dtype) for (_, x), type_ in zip(totals, wanted, strict=False)]
-    if flags := dict(totals[len(wanted) :]):
-        return [_spoil(x, port.layout, flags) for x, port in zip(results, launch.results, strict=True)]
+    outcome = _start(device, launch, operands, peers, False)
+    results, ok = _finish(launch, operands, outcome, peers)
     if ok is None:
         return results
-    return device.require(peers.all(ok) if peers else ok, _gpu_failure(program), results)
+    return device.require(peers.all(ok) if peers else ok, _gpu_failure(outcome.program), results)
 
 
-def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None) -> _Outcome:
-    plan = compile.schedule(launch, "cpu")
+def catching(platform: str, launch: Launch, *operands: Any) -> list[jax.Array]:
+    """`run`, with a `MESSAGE` after the results in place of an error. See Note [Direct calls]."""
+    silence = jnp.zeros(MESSAGE.shape, MESSAGE.dtype)
+    if is_empty(launch):
+        return [*run(platform, launch, None, *operands), silence]
+    outcome = _start(_gpu_runtime(platform), launch, operands, None, True)
+    (results, ok), message = _finish(launch, operands, outcome, None), outcome.message
+    if ok is not None:
+        text = printable(_gpu_failure(outcome.program), MESSAGE.size - 1).encode().ljust(MESSAGE.size, b"\0")
+        message = jnp.where(ok, silence, np.frombuffer(text, MESSAGE.dtype))
+    if message is None:
+        return [*results, silence]
+    for k, old in launch.updated.items():
+        if outcome.aliased.get(old) != k:
+            results[k] = jax.lax.select(message[0] != 0, operands[old], results[k])
+    return [*results, message]
+
+
+def _start(
+    device: Any, launch: Launch, operands: Sequence[Any], peers: Peers | None, catches: bool
+) -> _Outcome:
+    if device is None:
+        return _run_on_cpu(launch, operands, peers, catches)
+    if staged := compile.staged(launch):
+        return _run_stages(launch, staged, operands, device.launch)
+    return _run_on_gpu(launch, operands, device.launch)
+
+
+def _finish(
+    launch: Launch, operands: Sequence[Any], outcome: _Outcome, peers: Peers | None
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """The results, and on a GPU whether the checks have passed, if that is still to be raised."""
+    ports, outputs = launch.results, list(outcome.outputs)
+    ok = outputs.pop()[1] if launch.on_error != "nan" and len(outputs) > len(ports) else None
+    totals = [(layout, peers.total(x, layout) if peers else x) for layout, x in outputs]
+    results = [x.astype(port.param.dtype) for (_, x), port in zip(totals, ports, strict=False)]
+    if flags := dict(totals[len(ports) :]):
+        for k, (x, port) in enumerate(zip(results, ports, strict=True)):
+            if (old := launch.updated.get(k)) is None:
+                spoilt = jax.lax.full_like(x, jnp.nan if dtypes.is_float(x.dtype) else 0)
+                results[k] = _where_failed(flags, port.layout, spoilt, x)
+            elif outcome.aliased.get(old) != k:  # in place, it holds only what it had or was given
+                before = _laid_like(operands[old], launch.operands[old].layout, port.layout, x.shape)
+                results[k] = _where_failed(flags, port.layout, before, x)
+    return results, ok
+
+
+def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None, catches: bool) -> _Outcome:
+    plan, message = compile.schedule(launch, "cpu"), None
     types = [
         jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
     ]
     call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
     stored = compile.shared_payload(launch, plan, has_peers=peers is not None)
-    if peers and compile.relays(plan):
-        *outputs, message = call(payload.with_flag(stored, _CATCH), [*types, relay.MESSAGE], *operands)
-        outputs = relay.raise_together(message, outputs, peers)
+    catching = payload.with_flag(stored, payload.OnFailure.CATCH)
+    if catches:
+        *outputs, message = call(catching, [*types, MESSAGE], *operands)
+    elif peers and compile.relays(plan):
+        *outputs, relayed = call(catching, [*types, relay.MESSAGE], *operands)
+        outputs = relay.raise_together(relayed, outputs, peers)
     else:
         outputs = call(stored, types, *operands)
-    return _Outcome(
-        plan.program, [(plan.layouts[out], x) for out, x in zip(plan.modes, outputs, strict=True)]
-    )
+    laid = [(plan.layouts[out], x) for out, x in zip(plan.modes, outputs, strict=True)]
+    return _Outcome(plan.program, laid, plan.aliased, message)
 
 
 def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: gpu_launch.Runner) -> _Outcome:
     plan = compile.schedule(launch, "cuda")
     outputs = gpu_launch.whole(run, compile.gpu_code(launch, plan), plan, launch.sizes, operands)
-    return _Outcome(plan.program, [(plan.layouts[out], x) for out, x in outputs.items()])
+    return _Outcome(plan.program, [(plan.layouts[out], x) for out, x in outputs.items()], plan.aliased)
 
 
 def _run_stages(
@@ -106,14 +150,26 @@ def _run_stages(
             outputs.append((layout, gpu_launch.sum_onto(layout, range(failed.ndim), failed)))
     elif failed is not None:
         outputs.append((ir.Layout((), (None,) * failed.ndim), jnp.all(failed == 0)))
-    return _Outcome(staged.program, outputs)
+    inputs, results = [x for x in staged.program.params if x not in staged.modes], list(staged.modes)
+    aliased = {inputs.index(source): results.index(output) for output, source in staged.aliases.items()}
+    return _Outcome(staged.program, outputs, aliased)
 
 
-def _spoil(x: jax.Array, layout: ir.Layout, flags: dict[ir.Layout, jax.Array]) -> jax.Array:
-    """Makes NaN, or zero, each part of `x` that a failed item had a share in."""
+def _where_failed(
+    flags: dict[ir.Layout, jax.Array], layout: ir.Layout, y: jax.Array, x: jax.Array
+) -> jax.Array:
+    """`x`, but `y` in each part that a failed item had a share in."""
     dims = sorted(dim for dim in layout.dims if dim is not None)
     failed = jax.lax.broadcast_in_dim(flags[lower.flag_layout(layout)] != 0, x.shape, dims)
-    return jax.lax.select(failed, jax.lax.full_like(x, jnp.nan if dtypes.is_float(x.dtype) else 0), x)
+    return jax.lax.select(failed, y, x)
+
+
+def _laid_like(x: jax.Array, layout: ir.Layout, wanted: ir.Layout, shape: tuple[int, ...]) -> jax.Array:
+    item = (dim for dim in range(wanted.rank) if dim not in wanted.dims)
+    dims: list[Any] = [
+        wanted.dims[layout.dims.index(d)] if d in layout.dims else next(item) for d in range(x.ndim)
+    ]
+    return jax.lax.broadcast_in_dim(x.transpose(np.argsort(dims)), shape, sorted(dims))
 
 
 def _gpu_failure(program: ir.Program) -> str:

@@ -1,175 +1,151 @@
-"""Arguments that become static by themselves.
+"""Static arguments, and how two of them are known to mean the same.
 
-Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
-kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
-with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
-A number is also static in a call where it asks for more room than a local array has: see Note [Room].
-A kernel that has needed none of this goes straight to `jax.jit`.
+Note [Snapshots]. JAX compares a static argument by `==`, for which 0.0 is -0.0, (1,) is (True,), and an
+object is itself whatever its fields now hold. So an argument that became static by itself is compared by a
+snapshot of all that can be reached from it, taken at each call. Functions and modules end the search: their
+variables are read when the kernel is traced, as under `jax.jit`. An argument that `static_argnames` names
+keeps JAX's comparison, but for its numbers.
 """
 
+import contextlib
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import logging
+import threading
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.primitive import rooms
-from loopax._src.runtime.interrupts import raise_interrupt
 
-_Slot = int | str  # an argument's position or keyword
-_Leaf = tuple[_Slot, int]
-_MOST_TRIALS = 32  # integers past these stay static together
-
-
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["operands"], meta_fields=["tree", "fixed"])
-@dataclasses.dataclass(frozen=True)
-class _Split:
-    """An argument whose static leaves are part of its structure, by which `jax.jit` keeps its traces."""
-
-    operands: list[Any]
-    tree: Any
-    fixed: tuple[tuple[int, type, Any], ...]  # the type tells 1 from True
+_ATOMS = frozenset({str, bytes, int, bool, type(None)})
+_NUMBERS = (float, complex, np.generic)
+_CONSTANTS = (types.FunctionType, types.ModuleType, enum.Enum, np.dtype, np.ufunc, type(np.sum))
+_UNREAD = (logging.Logger, type(threading.Lock()), type(threading.RLock()))  # a kernel has no use for these
+_COMPILERS = ("jax", "jaxlib", "loopax", "numba")  # whose objects change only in their caches
+_DATA = (int, float, complex, str, types.NoneType, tuple, list, dict, np.generic, np.ndarray, jax.Array)
+_IMMUTABLE_TYPE = 1 << 8  # a bit of a class's `__flags__`
 
 
-def restore(x: Any) -> Any:
-    """An argument as the caller gave it."""
-    if not isinstance(x, _Split):
-        return x
-    leaves = list(x.operands)
-    for position, _, value in x.fixed:
-        leaves.insert(position, value)
-    return x.tree.unflatten(leaves)
+class Static:
+    """A value, with what tells it from others."""
+
+    __slots__ = ("_hash", "_key", "value")
+
+    def __init__(self, value: Any, key: Any) -> None:
+        self.value, self._key, self._hash = value, key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
 
 
-def _is_constant(x: Any) -> bool:
-    """Other objects could change unseen between two calls, so they need `static_argnames`."""
-    if isinstance(x, int | float | complex) or (hasattr(x, "dtype") and not isinstance(x, type)):
+def is_constant(x: Any) -> bool:
+    """Whether `x` is static with no need to say so. Objects that are only data are not."""
+    if isinstance(x, int | float | complex):
         return False
-    return isinstance(x, Hashable) and (callable(x) or type(x).__hash__ is not object.__hash__)
-
-
-def _is_concrete(x: Any, kinds: str = "biuf") -> bool:
-    """Whether `x` is a number whose value is known, and whose dtype is of one of NumPy's `kinds`."""
-    if isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer):
-        return not x.shape and isinstance(x.dtype, np.dtype) and x.dtype.kind in kinds
-    return isinstance(x, int) or (isinstance(x, float) and "f" in kinds)
-
-
-def _is_fixed(x: Any, is_needed: bool) -> bool:
-    return (is_needed and _is_concrete(x)) or _is_constant(x)
-
-
-def _hashable(x: Any) -> Any:
-    if isinstance(x, np.ndarray | jax.Array):
-        return x.item() if jax.typeof(x).weak_type else np.asarray(x)[()]
-    return x
-
-
-class SizedByArguments(TypeError):
-    """Ends a trace whose scalar arguments set the length of a local, whose values must be checked."""
-
-
-class Dispatcher:
-    """Calls a jitted function, which must `restore` its arguments. It leaves the `declared` ones alone.
-
-    `direct` is the same function, but raises `SizedByArguments` where that applies.
-    """
-
-    # Not attributes of the instance: JAX copies those onto a function that wraps this one, over its own.
-    lower = property(lambda self: self._jitted.lower)
-    trace = property(lambda self: self._jitted.trace)
-    eval_shape = property(lambda self: self._jitted.eval_shape)
-
-    def __init__(self, jitted: Any, direct: Any, declared: Collection[_Slot]) -> None:
-        functools.update_wrapper(self, jitted, updated=())
-        self._jitted, self._direct, self._declared = jitted, direct, declared
-        self._needed: frozenset[_Leaf] = frozenset()
-        self.attempt: Callable[..., Any] = direct  # with what is known to be static so far
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            return self.attempt(*args, **kwargs)
-        except (KernelError, TypeError) as error:
-            if not self.learn(error, args, kwargs):
-                raise
-        except (ValueError, jax.errors.JaxRuntimeError) as error:
-            raise_interrupt(error)
-            raise
-        return self(*args, **kwargs)
-
-    def learn(self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Makes more arguments static, if that may mend `error`."""
-        __tracebackhide__ = True
-        leaves = dict(self._leaves(args, kwargs))
-        if any(isinstance(x, np.random.Generator | np.random.RandomState) for x in leaves.values()):
-            raise KernelError(
-                "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
-                "Pass a key to the kernel and use jax.random.",
-            ) from None
-        is_first = self.attempt is self._direct and any(map(_is_constant, leaves.values()))
-        if not (is_first or isinstance(error, SizedByArguments)):
-            integers = [
-                leaf for leaf, x in leaves.items() if _is_concrete(x, "biu") and leaf not in self._needed
-            ]
-            if not (integers and isinstance(error, KernelError)):
-                return False
-            self._needed |= self._fewest(integers, args, kwargs)
-        self.attempt = self._call_split
+    if callable(x) or isinstance(x, types.ModuleType):
         return True
+    is_array = hasattr(x, "dtype") and hasattr(x, "shape")
+    return not is_array and type(x).__hash__ not in (None, object.__hash__)
 
-    def _call_split(self, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        needed = self._needed
-        while more := self._too_large(needed, args, kwargs):
-            needed |= more
-        return self._apply(self._jitted, needed, args, kwargs)
 
-    def _too_large(self, needed: Collection[_Leaf], args: Any, kwargs: Any) -> set[_Leaf]:
-        __tracebackhide__ = True
-        leaves = self._leaves(args, dict(sorted(kwargs.items())))  # in the order of the jaxpr's inputs
-        operands = [(leaf, x) for leaf, x in leaves if not _is_fixed(x, leaf in needed)]
-        scalars = {k: x for k, (_, x) in enumerate(operands) if _is_concrete(x)}
-        if not scalars:
-            return set()
-        jaxpr = self._apply(self.trace, needed, args, kwargs).jaxpr.jaxpr
-        return {operands[k][0] for k in rooms.too_large(jaxpr, scalars)}
+def equality_suffices(x: Any) -> bool:
+    """Whether JAX, which compares types at the top level alone, tells `x` from all that differs."""
+    return not (isinstance(x, (*_NUMBERS, tuple, frozenset)) or _is_record(x))
 
-    def _fewest(self, integers: Sequence[_Leaf], args: Any, kwargs: Any) -> frozenset[_Leaf]:
-        __tracebackhide__ = True
-        needed = self._needed.union(integers)
-        self._apply(self.trace, needed, args, kwargs)  # what this raises, no integer can mend
-        for leaf in integers[:_MOST_TRIALS]:
-            if needed - {leaf} != self._needed and self._compiles(needed - {leaf}, args, kwargs):
-                needed -= {leaf}
-        return needed
 
-    def _compiles(self, needed: Collection[_Leaf], args: Any, kwargs: Any) -> bool:
+def declared(x: Any) -> Static:
+    try:
+        return Static(x, (x, _spelling(x)))
+    except TypeError as error:
+        raise ValueError(f"Non-hashable static arguments are not supported: {error}.") from None
+
+
+def _is_record(x: Any) -> bool:
+    return dataclasses.is_dataclass(type(x)) and type(x).__eq__ is not object.__eq__
+
+
+def _spelling(x: Any) -> Any:
+    if isinstance(x, _NUMBERS):
+        return type(x), np.asarray(x).tobytes()
+    if isinstance(x, tuple | frozenset):
+        return type(x), *map(_spelling, x)
+    if _is_record(x):
+        return type(x), *(_spelling(getattr(x, f.name, None)) for f in dataclasses.fields(x) if f.compare)
+    return type(x)
+
+
+def snapshot(x: Any) -> Static:
+    return Static(x, (type(x), x) if type(x) in _ATOMS else _Camera(x).take(x))
+
+
+def _identity(x: Any) -> Static:
+    return Static(x, id(x))  # holding x keeps its id taken
+
+
+class _Camera:
+    def __init__(self, argument: Any) -> None:
+        self._argument = argument
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._is_temporary = False  # what is being visited may have been made just for this snapshot
+
+    def take(self, x: Any) -> Any:
+        kind = type(x)
+        if kind in _ATOMS or isinstance(x, _CONSTANTS):
+            return kind, x
+        if isinstance(x, _NUMBERS):
+            return _spelling(x)
+        if kind is tuple:
+            return kind, *map(self.take, x)
+        if isinstance(x, types.MethodType):
+            return kind, self.take(x.__func__), self.take(x.__self__)
+        if isinstance(x, types.BuiltinMethodType):
+            return kind, x.__name__, self.take(x.__self__) if x.__self__ is not None else x
+        if id(x) in self._seen:
+            return self._seen[id(x)][0]
+        self._seen[id(x)] = len(self._seen), x
+        if kind is list:
+            return kind, *map(self.take, x)
+        if kind in (dict, types.MappingProxyType):
+            return kind, *map(self.take, x.items())
+        if kind is np.ndarray:
+            return x.dtype, x.shape, self.take(x.tolist()) if x.dtype.hasobject else x.tobytes()
+        if isinstance(x, functools.partial):
+            return kind, self.take((x.func, x.args, x.keywords, vars(x)))
+        if isinstance(x, _UNREAD) or str(kind.__module__).partition(".")[0] in _COMPILERS:
+            return _identity(x)
+        if isinstance(x, type):
+            return x, *map(self.take, _class_data(x))
+        has_identity = kind.__eq__ is object.__eq__ and not self._is_temporary
+        fields = self.take(getattr(x, "__dict__", None))
+        return self.take(kind), has_identity and _identity(x), fields, self._pickled(x)
+
+    def _pickled(self, x: Any) -> Any:
+        """What `pickle` would keep, which covers slots and the state of classes written in C."""
+        hooks = ("__reduce_ex__", "__reduce__", "__getstate__")
+        is_custom = any(getattr(type(x), name) is not getattr(object, name) for name in hooks)
+        outer, self._is_temporary = self._is_temporary, self._is_temporary or is_custom
         try:
-            self._apply(self.trace, needed, args, kwargs)
-        except KernelError:
-            return False
-        return True
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError, RecursionError):
+                parts = x.__reduce_ex__(4)
+                return self.take(tuple(list(p) if isinstance(p, Iterator) else p for p in parts))
+        finally:
+            self._is_temporary = outer
+        name = getattr(self._argument, "__qualname__", type(self._argument).__name__)
+        raise KernelError(
+            f"The argument `{name}` holds a {type(x).__name__}, which could change unseen between two calls.",
+            "Pass the values that the kernel needs. If they never change, name it in static_argnames.",
+        )
 
-    def _leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[_Leaf, Any]]:
-        for slot, argument in (*enumerate(args), *kwargs.items()):
-            if slot not in self._declared:
-                yield from (((slot, k), x) for k, x in enumerate(jax.tree.leaves(argument)))
 
-    def _apply(self, function: Callable[..., Any], needed: Collection[_Leaf], args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
-
-        def split(slot: _Slot, argument: Any) -> Any:
-            if slot in self._declared:
-                return argument
-            leaves, tree = jax.tree.flatten(argument)
-            fixed = {k: _hashable(x) for k, x in enumerate(leaves) if _is_fixed(x, (slot, k) in needed)}
-            if not fixed:
-                return argument
-            operands = [x for k, x in enumerate(leaves) if k not in fixed]
-            return _Split(operands, tree, tuple((k, type(x), x) for k, x in fixed.items()))
-
-        return function(*map(split, range(len(args)), args), **{k: split(k, x) for k, x in kwargs.items()})
+def _class_data(kind: type) -> Iterator[tuple[str, Any]]:
+    for base in kind.__mro__:
+        if not base.__flags__ & _IMMUTABLE_TYPE:
+            yield from (x for x in vars(base).items() if x[0][:2] != "__" and isinstance(x[1], _DATA))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from loopax._src.base import registries, sections
+from loopax._src.base import narrowing, registries, sections
 from loopax._src.runtime import offload
 from loopax._src.runtime.handler import HANDLER, TARGET
 from loopax._src.runtime.plugin import capsule_address
@@ -27,7 +27,7 @@ _REWRITTEN = {
 def on_cpu(f: Callable[P, T]) -> Callable[P, T]:
     """A JAX function that runs `f` on the CPU, inside a program that runs on a GPU.
 
-    `f` is any JAX function of pytrees, and is traced as `jax.jit` traces it. It may call kernels and
+    `f` is any JAX function of pytrees, and is traced as `jax.jit` traces it. It may use Refs, kernels and
     `numba_call`, but not Python callbacks. Its derivatives run on the CPU too, and its results come back to
     the caller's device. Each call copies the arguments and results, and the GPU waits. In a CPU program,
     `on_cpu(f)` compiles to the same code as `f`.
@@ -37,6 +37,7 @@ def on_cpu(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f, updated=())
     def section(*args: P.args, **kwargs: P.kwargs) -> T:
+        narrowing.check((args, kwargs), "on_cpu")
         return sections.call(f, *args, **kwargs)
 
     return section

@@ -208,22 +208,25 @@ class Interrupts:
             state.most_patience = max(state.most_patience, self._patience[site])
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Ctrl-C still stops compiled code in here, but raises only at the end."""
-        state = self._state
-        if threading.get_ident() != state.main_thread or state.is_held:
+    def held(self, is_held: bool = True) -> Iterator[None]:
+        """While it is held, Ctrl-C still stops compiled code, but raises only at the end."""
+        outer = bool(self._state.is_held)
+        if threading.get_ident() != self._state.main_thread or is_held == outer:
             yield
             return
         self.start()
         self._hook()
         try:
-            state.is_held = 1
+            self._hold(is_held)
             yield
         finally:
-            state.is_held = 0
-            if state.is_waiting:
-                state.is_waiting = 0
-                _thread.interrupt_main()
+            self._hold(outer)
+
+    def _hold(self, is_held: bool) -> None:
+        self._state.is_held = is_held
+        if self._state.is_waiting and not is_held:
+            self._state.is_waiting = 0
+            _thread.interrupt_main()
 
     @functools.cache  # noqa: B019
     def start(self) -> None:

@@ -15,6 +15,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.typing import ctypes_utils
 from numba.np.numpy_support import as_dtype
 
+from loopax._src.base import narrowing
 from loopax._src.foreign.call import Results
 
 _DTYPES = frozenset(
@@ -79,6 +80,7 @@ class Function:
                 f"{self.name}: arguments must be arrays or scalars, not {type(arg).__name__}. "
                 "Pass the leaves of a pytree one by one, and close over other values."
             )
+        narrowing.check([arg], self.name)
         operand = jnp.asarray(arg)
         self._check_dtype(operand.dtype, "an argument")
         return operand

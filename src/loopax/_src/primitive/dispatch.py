@@ -1,0 +1,307 @@
+"""Decides how a call of a kernel reaches `jax.jit`, whose cache keeps the traces.
+
+Note [Needs]. `jax.jit` has a fast way in, in C++, but it sorts dicts, cuts wide integers and takes NumPy's
+arrays for its own. A kernel goes straight there until one of its traces shows a need for more. That trace
+ends with `_Unmet`, and from then on Python takes each call apart and does what the needs ask. The needs are
+part of the key, so that no call finds a trace that was made for fewer. To check integers, the commonest
+need, takes no key: the call then goes on to the fast way.
+
+Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
+kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
+with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
+A number is also static in a call where it asks for more room than a local array has: see Note [Room].
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from loopax._src import frontend, ir
+from loopax._src.base import compat, narrowing, tracebacks
+from loopax._src.base.errors import KernelError, Location
+from loopax._src.primitive import arguments, direct, in_place, rooms, statics
+from loopax._src.primitive.arguments import Leaf, Slot
+from loopax._src.primitive.direct import Outcome
+from loopax._src.runtime.handler import HANDLER
+from loopax._src.runtime.interrupts import raise_interrupt
+
+_Need = Literal["integers", "arguments", "rooms", "refs", "writes", "prints"]
+_AS_IT_IS = contextlib.nullcontext()
+_MOST_TRIALS = 32  # integers past these stay static together
+
+
+class _Unmet(TypeError):
+    """Its arguments are needs."""
+
+
+class _Key(NamedTuple):
+    shape: arguments.Shape
+    needs: frozenset[_Need]
+    is_direct: bool = False  # it is false too where that makes no difference
+    written: in_place.Arrays = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A kernel, or a grid of one."""
+
+    name: str
+    location: Location | None
+    trace: Callable[..., frontend.Traced]  # of the arguments, the keywords and `stops_at_write`
+    on_error: str
+    tape_bytes: int | None
+    static_argnames: tuple[str, ...]
+    signature: inspect.Signature | None  # without a grid's indices
+
+
+@dataclasses.dataclass
+class _FastWay:
+    """What its traces must know of the dispatcher."""
+
+    declared: frozenset[Slot]
+    sees_keywords: bool
+    checks_integers: bool = False
+
+
+class Dispatcher:
+    # Not attributes of the instance: JAX copies those onto a function that wraps this one, over its own.
+    lower = property(lambda self: self._plain.lower)
+    trace = property(lambda self: self._plain.trace)
+    eval_shape = property(lambda self: self._plain.eval_shape)
+
+    def __init__(self, target: Target) -> None:
+        parameters = list(target.signature.parameters.values()) if target.signature else []
+        names = target.static_argnames
+        positions = (
+            k for k, p in enumerate(parameters) if p.name in names and p.kind == p.POSITIONAL_OR_KEYWORD
+        )
+        self._target, self._declared = target, frozenset[Slot]({*names, *positions})
+        sees_keywords = not target.signature or any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._fast_way = _FastWay(self._declared, sees_keywords)
+        self._needs: frozenset[_Need] = frozenset()
+        self._needed: frozenset[Leaf] = frozenset()
+        self._plain, self._direct = self._jit(_run_plain), self._jit(_run_direct)
+        self._keyed, self._probe = self._jit(_run_keyed, True), self._jit(_probe, True)
+        functools.update_wrapper(self, self._plain, updated=())
+        self.attempt: Callable[..., Any] = self._direct  # with what is known to be needed so far
+
+    def _jit(self, function: Callable[..., Any], has_key: bool = False) -> Any:
+        target, way = self._target, self._fast_way
+
+        def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
+            return function(target, *_args) if has_key else function(target, _args, _kwargs, way)
+
+        run.__name__ = run.__qualname__ = target.name
+        if target.static_argnames and not has_key:
+            run.__signature__ = target.signature  # type: ignore[attr-defined]
+        static: Any = (
+            {"static_argnums": 0} if has_key else {"static_argnames": target.static_argnames or None}
+        )
+        # Inlined, so that the launch's lowering sees whether it stands directly in a `shard_map`.
+        return jax.jit(run, **static, inline=compat.INLINE_WHEN_TRACED)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        while True:
+            try:
+                result = self.attempt(*args, **kwargs)
+                return result.value() if type(result) is Outcome else result
+            except Exception as error:
+                if not self.recover(error, args, kwargs):
+                    raise
+
+    def jaxpr(self, *args: Any) -> Any:
+        """That of a direct call."""
+        try:
+            return self._jaxpr(self._with_rooms(args, {}), args, {})
+        except Exception as error:
+            if not self.recover(error, args, {}):
+                raise
+        return self.jaxpr(*args)
+
+    def recover(self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the call should be tried again."""
+        __tracebackhide__ = True
+        if isinstance(error, ValueError | jax.errors.JaxRuntimeError):
+            raise_interrupt(error)
+        elif isinstance(error, KernelError | TypeError | OverflowError) and self._learn(error, args, kwargs):
+            return True
+        tracebacks.hide_outer_frames(error)
+        return False
+
+    def _learn(self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Takes on more needs, or makes more arguments static, if that may mend `error`."""
+        __tracebackhide__ = True
+        leaves = dict(arguments.leaves(args, kwargs, self._declared))
+        if any(isinstance(x, np.random.Generator | np.random.RandomState) for x in leaves.values()):
+            raise KernelError(
+                "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
+                "Pass a key to the kernel and use jax.random.",
+            ) from None
+        is_fast = self.attempt != self._call_with_care
+        if isinstance(error, _Unmet) and error.args == ("integers",):
+            self.attempt = self._call_checked if is_fast else self.attempt
+            self._fast_way.checks_integers = True
+            return True
+        if isinstance(error, _Unmet):
+            self._needs = self._needs.union(error.args)
+        elif isinstance(error, OverflowError):  # an array that is written to keeps its width
+            if "writes" in self._needs:
+                return False
+            with contextlib.suppress(KernelError, OverflowError):
+                self._jaxpr(self._needed, args, kwargs)
+            if "writes" not in self._needs:
+                return False
+        elif not (is_fast and any(map(statics.is_constant, leaves.values()))):
+            integers = [
+                k for k, x in leaves.items() if arguments.is_concrete(x, "biu") and k not in self._needed
+            ]
+            if not (integers and isinstance(error, KernelError)):
+                return False
+            self._needed |= self._fewest(integers, args, kwargs)
+        self.attempt = self._call_with_care
+        return True
+
+    def _call_checked(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if kwargs or self._declared:
+            named = (*enumerate(args), *kwargs.items())
+            narrowing.check([x for slot, x in named if slot not in self._declared], self._target.name)
+        else:
+            narrowing.check(args, self._target.name)
+        return self._direct(*args, **kwargs)
+
+    def _call_with_care(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        needed = self._with_rooms(args, kwargs) if "rooms" in self._needs else self._needed
+        # JAX gives away a Ref's memory to run a program, and an exception would keep it from coming back.
+        with HANDLER.interrupts.held() if "refs" in self._needs else _AS_IT_IS:
+            key, operands, written = self._prepare(needed, args, kwargs)
+            narrowing.check(operands, self._target.name)
+            if key.is_direct and "prints" in key.needs:
+                outcome = self._step_by_step(key, operands)
+            else:
+                outcome = self._keyed(key, *operands)
+        if key.is_direct and type(outcome) is Outcome:
+            outcome.raise_failure()
+            in_place.write_back(written, key.written, outcome.written)
+        return outcome
+
+    def _step_by_step(self, key: _Key, operands: Sequence[Any]) -> Any:
+        """Prints may raise, so they must not be in one program with the Refs."""
+        traced = self._keyed.trace(key, *operands)
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), jaxpr_as_fun(traced.jaxpr)(*operands))
+
+    def _prepare(self, needed: Collection[Leaf], args: Any, kwargs: Any) -> tuple[_Key, list[Any], list[Any]]:
+        """The key and the operands of a call, and the NumPy arrays that it writes to."""
+        __tracebackhide__ = True
+        shape, operands = arguments.split(args, kwargs, self._declared, needed)
+        needs, written = self._needs, list[np.ndarray]()
+        key = _Key(shape, needs, ("refs" in needs or "writes" in needs) and direct.is_direct())
+        if "writes" in needs and (arrays := in_place.among(operands)):
+            found = self._probe(_Key(shape, needs, True, arrays), *operands)
+            if found.arrays and not key.is_direct:
+                self._keyed.trace(key, *operands)  # A store is refused at its line, and only `+=` gets past.
+                raise in_place.not_direct(self._target.location)
+            key = key._replace(written=found.arrays)
+            operands, written = in_place.as_operands(operands, found)
+        return key, operands, written
+
+    def _jaxpr(self, needed: Collection[Leaf], args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        while True:
+            try:
+                key, operands, _ = self._prepare(needed, args, kwargs)
+                return self._keyed.trace(key, *operands).jaxpr.jaxpr
+            except _Unmet as unmet:
+                self._needs = self._needs.union(unmet.args)
+
+    def _with_rooms(self, args: Any, kwargs: Any) -> frozenset[Leaf]:
+        __tracebackhide__ = True
+        needed, leaves = self._needed, dict(arguments.leaves(args, kwargs, self._declared))
+        while True:
+            operands = arguments.operands_among(leaves, needed)
+            scalars = {
+                k: leaves[leaf] for k, leaf in enumerate(operands) if arguments.is_concrete(leaves[leaf])
+            }
+            if not (more := scalars and rooms.too_large(self._jaxpr(needed, args, kwargs), scalars)):
+                return needed
+            needed |= {operands[k] for k in more}
+
+    def _fewest(self, integers: Sequence[Leaf], args: Any, kwargs: Any) -> frozenset[Leaf]:
+        __tracebackhide__ = True
+        needed = self._needed.union(integers)
+        self._jaxpr(needed, args, kwargs)  # what this raises, no integer can mend
+        for leaf in integers[:_MOST_TRIALS]:
+            if needed - {leaf} != self._needed and self._compiles(needed - {leaf}, args, kwargs):
+                needed -= {leaf}
+        return needed
+
+    def _compiles(self, needed: Collection[Leaf], args: Any, kwargs: Any) -> bool:
+        try:
+            self._jaxpr(needed, args, kwargs)
+        except KernelError:
+            return False
+        return True
+
+
+def _run_plain(target: Target, args: Any, kwargs: Any, _: _FastWay) -> Any:
+    """For `lower` and its kin, which have the meaning that they have for `jax.jit`."""
+    result = direct.launch(target.trace(args, kwargs, False), target.on_error, target.tape_bytes, False)
+    return result.value() if type(result) is Outcome else result
+
+
+def _run_direct(target: Target, args: Any, kwargs: Any, way: _FastWay) -> Any:
+    leaves = [x for _, x in arguments.leaves(args, kwargs, way.declared)]
+    is_hidden = (way.sees_keywords and len(kwargs) > 1) or arguments.hides_something(
+        args, kwargs, way.declared
+    )
+    _require(frozenset(), arguments=is_hidden, refs=_has_refs(leaves))
+    _require(frozenset(), integers=not way.checks_integers and any(map(narrowing.may_be_cut, leaves)))
+    return _run(target, args, kwargs, frozenset(), False, False)
+
+
+def _run_keyed(target: Target, key: _Key, *operands: Any) -> Any:
+    _require(key.needs, refs=(has_refs := _has_refs(operands)))
+    args, kwargs = arguments.join(key.shape, in_place.as_writable(operands, key.written))
+    with HANDLER.interrupts.held(False):
+        return _run(target, args, kwargs, key.needs, key.is_direct, has_refs)
+
+
+def _run(
+    target: Target, args: Any, kwargs: Any, needs: frozenset[_Need], is_direct: bool, has_refs: bool
+) -> Any:
+    try:
+        traced = target.trace(args, kwargs, "writes" not in needs)
+    except frontend.Write:
+        raise _Unmet("writes") from None
+    has_refs |= traced.has_refs
+    prints = has_refs and traced.program.body.has(ir.Print)
+    _require(needs, rooms=bool(rooms.of(traced.program)), refs=has_refs, prints=prints)
+    catches = is_direct and (has_refs or bool(traced.written))
+    return direct.launch(traced, target.on_error, target.tape_bytes, catches)
+
+
+def _probe(target: Target, key: _Key, *operands: Any) -> in_place.Written:
+    """Which of the NumPy arrays the kernel writes to. As a jitted function, it has the same cache."""
+    given = in_place.as_writable(operands, key.written, is_trial=True)
+    with HANDLER.interrupts.held(False):
+        traced = target.trace(*arguments.join(key.shape, given), False)
+    arrays = tuple(array for array in key.written if given[array.position] in traced.written)
+    return in_place.Written(arrays, traced.closed_over)
+
+
+def _has_refs(leaves: Any) -> bool:
+    return any(isinstance(x, jax.Ref) for x in leaves)
+
+
+def _require(needs: frozenset[_Need], **found: bool) -> None:
+    if unmet := [need for need, is_found in found.items() if is_found and need not in needs]:
+        raise _Unmet(*unmet)
