@@ -287,18 +287,7 @@ def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
         return operators.unary(cx, name, *xs)
     if name == "add" and Stack in map(type, xs) and all(isinstance(x, Stack | list) for x in xs):
         return calls.call(cx, sequences.joined, xs, {})
-    if _is_running_total(f, node):
-        updates.check_accumulator(cx, name, *xs)
-    return operators.binary(cx, name, *xs)
-
-
-def _is_running_total(f: Frame, node: ast.BinOp) -> bool:
-    """Whether `node` is the `s + v` of `s = s + v`."""
-    statement = next((outer for outer in reversed(f.active) if isinstance(outer, ast.stmt)), None)
-    match statement, node.left:
-        case ast.Assign(targets=[ast.Name(id=target)]), ast.Name(id=name):
-            return target == name
-    return False
+    return operators.binary(cx, name, *updates.operands(f, node, name, *xs))
 
 
 def _unary(f: Frame, node: ast.UnaryOp) -> Any:

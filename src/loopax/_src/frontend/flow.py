@@ -8,7 +8,7 @@ spoils the types of one that goes on.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 from loopax._src import ir
@@ -19,7 +19,7 @@ from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import MISSING, VALUE, Cell, Env, Key, flag_of
 from loopax._src.frontend.merge import Template
 from loopax._src.frontend.promotion import Kind
-from loopax._src.frontend.values import DEAD, Num, Unreachable, Unset, clock
+from loopax._src.frontend.values import DEAD, Num, Unreachable, Unset, clock, is_number
 
 NEXT, BREAK, CONTINUE, RETURN = "next", "break", "continue", "return"
 _TAKEN, _GO = "<taken>", "<go>"
@@ -183,12 +183,13 @@ def resume(cx: Context, state: State, exit_: str) -> State:
     return branch(cx, _taken(cx, state, exit_), state[NEXT], lambda _: {NEXT: resumed}, lambda _: without)
 
 
-def _guess(cx: Context, key: Key, value: Any, earlier: Mapping[tuple[str, Key], Template]) -> Template:
+def _is_kept(key: Key, template: Template | None) -> bool:
     """A loop carries every shared variable, but most never change, and those stay static if they are."""
-    template = earlier.get((NEXT, key))
-    if isinstance(key, Cell) and not (template and any(isinstance(x, Kind) for x in template.leaves)):
-        return merge.template(cx, value, value, ())
-    return merge.guess(cx, value, template)
+    return isinstance(key, Cell) and not (template and any(isinstance(x, Kind) for x in template.leaves))
+
+
+def _guess(cx: Context, key: Key, value: Any, earlier: Template | None) -> Template:
+    return merge.template(cx, value, value, ()) if _is_kept(key, earlier) else merge.guess(cx, value, earlier)
 
 
 def loop(
@@ -214,7 +215,9 @@ def loop(
 
     def first_guess() -> _Meeting:
         keys = (key for key in env if key in assigned or getattr(key, "owner", None) in turnover.stand_ins)
-        return _Meeting({(NEXT, key): _guess(cx, key, env[key], guesses.templates) for key in keys})
+        return _Meeting(
+            {(NEXT, key): _guess(cx, key, env[key], guesses.templates.get((NEXT, key))) for key in keys}
+        )
 
     header = first_guess()
     unset = {name: MISSING for name in assigned if name not in env}
@@ -241,6 +244,13 @@ def loop(
             for slot in header.templates
         }
         if settled != header.templates:
+            for slot, old in header.templates.items():
+                if (
+                    _is_kept(slot[1], old)
+                    and not _is_kept(slot[1], settled[slot])
+                    and is_number(env[slot[1]])
+                ):
+                    settled[slot] = merge.guess(cx, env[slot[1]], settled[slot])  # as any variable starts
             header = _Meeting(settled)
             continue
         if guesses.has_aliases:

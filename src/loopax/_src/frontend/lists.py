@@ -21,7 +21,7 @@ from loopax._src.frontend import classes, ndarrays
 from loopax._src.frontend.arrays import indices, lazy, overlap
 from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.guesses import Retrace
-from loopax._src.frontend.promotion import cast, kind_of, unify
+from loopax._src.frontend.promotion import held, kind_of, unify
 from loopax._src.frontend.source import Definition
 from loopax._src.frontend.values import Items, Num, Stack, Unreachable, describe, is_number
 
@@ -104,7 +104,7 @@ def meet(cx: Context, one: Stack, two: Stack) -> None:
     if one.items == two.items or known[0].tree != known[-1].tree:
         return
     kinds = tuple(
-        unify(cx, *both)._replace(span=None) for both in zip(known[0].kinds, known[-1].kinds, strict=True)
+        unify(cx, *both).without_span() for both in zip(known[0].kinds, known[-1].kinds, strict=True)
     )
     joined = {x.items.site: Items(x.items.site, kinds, known[0].tree) for x in (one, two)}
     if any(cx.hints.lists.get(site) != items for site, items in joined.items()):
@@ -157,7 +157,7 @@ def _holding(cx: Context, items: Items, x: Any) -> Items:
             )
     kinds = [kind_of(cx, leaf) for leaf in leaves]
     kinds = [unify(cx, *both) for both in zip(items.kinds or kinds, kinds, strict=True)]
-    return Items(items.site, tuple(kind._replace(span=None) for kind in kinds), tree)
+    return Items(items.site, tuple(kind.without_span() for kind in kinds), tree)
 
 
 def _learnt(cx: Context, items: Items) -> Items:
@@ -193,7 +193,7 @@ def _put(cx: Context, stack: Stack, position: ir.Value, x: Any) -> None:
             raise KernelError(f"This list cannot hold {describe(x)}.", "Give its items one dtype.")
         _learnt(cx, items)
     for column, leaf in zip(stack.columns, jax.tree.leaves(_lifted(cx, x)), strict=True):
-        lazy.write(cx, column, [position], cast(cx, leaf, column.dtype, wrap=True))
+        lazy.write(cx, column, [position], held(cx, leaf, column.dtype))
 
 
 def _get(cx: Context, stack: Stack, position: ir.Value) -> Any:

@@ -184,8 +184,7 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
             ufuncs.check_writable(old)
         store(result)
     else:
-        if not isinstance(target, ast.Subscript):
-            updates.check_accumulator(cx, name, old, value)
+        old, value = updates.operands(f, node, name, old, value)
         store(combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value))
 
 

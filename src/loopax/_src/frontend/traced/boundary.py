@@ -73,7 +73,7 @@ def _call(
         _keep(cx, this, [history[k] for k in trace.changed], [statics[k] for k in trace.replayed])
     if None in trace.replayed:
         return statics[None]
-    given = [ndarrays.converted(cx, x, type_.dtype) for x, type_ in zip(exported, types, strict=True)]
+    given = [ndarrays.for_jax(cx, x, type_.dtype) for x, type_ in zip(exported, types, strict=True)]
     start = next(clock)
     with cx.compiling(cx.callee._replace(name=cx.callee.name or name)):  # errors name what the user called
         results = interpreter.run(cx, trace.jaxpr, given)
