@@ -25,6 +25,12 @@ SIZES = {"fixed": [6] * 6, "run-time": [4, 4, 6, 6, 1, 0]}  # of `v`, for each k
 CUTS = {"v": "[:k].copy()", "w": "[:k].copy()", "m": "[: k - 1, :k].copy()", "s": "[: k - 1, : k - 1].copy()"}
 # Of nothing, Python's sum is the integer 0, and NumPy has slips of its own.
 ODD_WHEN_EMPTY = ("sum(", "np.average(m, 0", "np.nanquantile(m", "np.polyval(")
+# By the lengths, and by the kind of dtype.
+REFUSED = {
+    "run-time": r"linalg\.(?!norm)|norm\(s|einsum|squeeze\(m?\)|ravel|reshape|cov\([ms][,)]|corrcoef\(s|"
+    r"tuple\(|list\(|enumerate|math\.prod|\[w\]",
+    "c": r"min|max|ptp|clip|histogram|bincount|float32|interp|modf|frexp|hypot|sum\(m\)",
+}
 ROOM = 300  # elements of a result
 
 SOURCE = """
@@ -82,14 +88,8 @@ def arguments(first, second):
     return {name: np.stack([item[name] for item in items]) for name in items[0]}
 
 
-def in_numpy(function, args, widen=False):
+def in_numpy(function, args):
     """The results, or the exception."""
-    if widen:
-        args = (
-            [x if x.dtype.kind == "b" else x.astype(np.result_type(x, np.float64)) for x in args[1:]],
-            args[0],
-        )
-        args = [args[1], *args[0]]
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return [np.array(r) for r in function(*args)]
@@ -120,8 +120,12 @@ def is_close(got, want, args):
         return np.all(is_same | (abs(got - want) <= 16 * float(eps) * float(size)))
 
 
+def may_refuse(row, lengths, dtype):
+    return re.search(REFUSED.get(lengths, "^$"), row) or re.search(REFUSED.get(dtype.kind, "^$"), row)
+
+
 def fault(folder, row, lengths, given):
-    """What is wrong with a row, if anything. A refusal is raised."""
+    """What is wrong with a row, if anything."""
     names = names_in(row)
     source = SOURCE.format(
         room=ROOM,
@@ -133,7 +137,14 @@ def fault(folder, row, lengths, given):
     )
     module = load(folder / f"row{len(list(folder.iterdir()))}.py", source)
     columns = [np.int32(SIZES[lengths]), *(given[name] for name in names)]
-    succeeded, leaves = jax.tree.map(np.asarray, jax.vmap(module.item)(*columns))
+    try:
+        succeeded, leaves = jax.tree.map(np.asarray, jax.vmap(module.item)(*columns))
+    except loopax.KernelError as error:
+        answers = (in_numpy(module.results, args) for args in zip(*columns, strict=True))
+        is_expected = may_refuse(row, lengths, given["v"].dtype) or all(
+            isinstance(x, Exception) for x in answers
+        )
+        return None if is_expected else f"refused: {str(error).splitlines()[0]}"
     for k, args in enumerate(zip(*columns, strict=True)):
         want, has_empty = in_numpy(module.results, args), args[0] < 2
         if has_empty and row.startswith(ODD_WHEN_EMPTY):
@@ -148,7 +159,9 @@ def fault(folder, row, lengths, given):
             return f"a failure for {args}"
         got = [unpacked(*jax.tree.map(lambda x, k=k: x[k], leaf)) for leaf in leaves]
         # NumPy's own floats may overflow or round more, and its integers may wrap on the way to a float.
-        better = in_numpy(module.results, args, widen=True)
+        is_data = [False, *(name != "n" and given[name].dtype != bool for name in names)]
+        wide = [x.astype(np.result_type(x, float)) if ok else x for x, ok in zip(args, is_data, strict=True)]
+        better = in_numpy(module.results, wide)
         better = want if isinstance(better, Exception) else better
         for x, y, z in zip(got, want, better, strict=True):
             if not (is_close(x, y, args) or (y.dtype.kind in "fc" and is_close(x, z, args))):
@@ -156,17 +169,44 @@ def fault(folder, row, lengths, given):
     return None
 
 
-def check(folder, rows, lengths, dtypes, mode):
-    """Gives the rows that are refused."""
+def check(folder, rows, dtypes, lengths, mode):
     first, second = (np.dtype(dtypes.split(",")[k]) for k in (0, -1))
-    given, faults, refused = arguments(first, second), [], []
+    given = arguments(first, second)
+    rows = [row for row in rows if first == second or {"b", "w"} & set(names_in(row))]
     with jax.enable_x64(mode == "x64"), settings.override(lanes=1):
-        for row in rows:
-            if first != second and not {"b", "w"} & set(names_in(row)):
-                continue
-            try:
-                faults += [f"{row}: {found}" for found in [fault(folder, row, lengths, given)] if found]
-            except loopax.KernelError:
-                refused.append(row)
-    assert not faults, "\n".join(faults)
-    return refused
+        faults = [f"{row}: {found}" for row in rows if (found := fault(folder, row, lengths, given))]
+    assert rows and not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    ("row", "case"),
+    [
+        ("np.nanvar(m, 1, ddof=1)", "complex64 run-time x32"),
+        ("np.vdot(v, w)", "complex64 run-time x32"),
+        ("np.std(m, where=w > 0, correction=1)", "int32 run-time x64"),
+        ("np.nanquantile(m, [0, 0.6], 1)", "float16 fixed x32"),
+        ("np.digitize(w, np.sort(v[v == v]))", "uint32,int32 fixed x32"),
+        ("np.roll(m, (1, n), (0, 1))", "int8 run-time x32"),
+        ("np.pad(m, 5, 'reflect')", "bool run-time x32"),
+        ("np.diagonal(m, n, 1, 0)", "float32 run-time x32"),
+        ("np.convolve(v[:2], w, 'same')", "float32 run-time x32"),
+        ("(lambda x: (np.add.at(x, (1, w > 0), a), x)[1])(m.copy())", "float32 fixed x32"),
+    ],
+)
+def test_some_functions(tmp_path, row, case):
+    check(tmp_path, [row], *case.split())
+
+
+SWEEP = library_rows.lines("""
+    int32 fixed x32; uint32,int32 run-time x32; bool run-time x64; int8 fixed x64; uint64,int64 fixed x64
+    int32,float32 run-time x64; uint32 run-time x32; float16 run-time x32; complex64 fixed x64
+    int64 run-time x64; uint8,float16 fixed x32; float64 run-time x64; bool fixed x32; uint64 fixed x64
+    int8,uint8 run-time x32; float32 fixed x32; complex64 run-time x32
+""")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("case", SWEEP)
+def test_every_function(tmp_path, case, part):
+    check(tmp_path, ROWS[part::3], *case.split())

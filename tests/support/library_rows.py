@@ -10,7 +10,7 @@ def _each(form, module, names):
     return [form.format(module + name) for name in names.split()]
 
 
-def _lines(text):
+def lines(text):
     return [row.strip() for line in text.strip().splitlines() for row in line.split(";")]
 
 
@@ -22,7 +22,7 @@ PYTHON = [
     *_each("{}(a, b)", "math.", "atan2 copysign fmod pow log hypot gcd lcm isclose remainder nextafter"),
     *_each("{}(a)", "", "int float bool round complex"),
     *_each("round(float(a), {})", "", "0 1 2 10 -1 -2 400 -400"),
-    *_lines("""
+    *lines("""
         math.hypot(a, b, c); math.gcd(a, b, c); math.ldexp(a, int(n)); math.dist(v, w)
         math.dist((a, c), (b, 1))
         math.isclose(a, b, rel_tol=0.5, abs_tol=2); math.log(a, 3); math.pow(a, 2); math.atan2(-1, a)
@@ -34,7 +34,7 @@ PYTHON = [
 COMPLEX = [
     *_each("{}(complex(a, c))", "cmath.", "exp log log10 sqrt sin cos tan sinh cosh tanh"),
     *_each("{}(complex(a, c))", "cmath.", "phase polar isnan isinf isfinite"),
-    *_lines("cmath.sqrt(a); cmath.log(a, 2); cmath.phase(a); cmath.rect(a, c); abs(complex(a, c))"),
+    *lines("cmath.sqrt(a); cmath.log(a, 2); cmath.phase(a); cmath.rect(a, c); abs(complex(a, c))"),
 ]
 
 SCALARS = [
@@ -57,7 +57,7 @@ SCALARS = [
     ),
     *_each("{}(a, b)", "", "min max divmod pow"),
     *_each("a ** {}", "", "2 3 -1 -2 -3 -12 16 17 -17"),
-    *_lines("""
+    *lines("""
         abs(a); round(a, 1); min(a, b, 3); np.round(a, 2); np.round(a, -1); a.round(1); np.ldexp(a, n)
         np.clip(a, b, c); a.clip(1, 100); np.where(c, a, b); np.isclose(a, 300); np.less(a, 300)
         a.conj(); a.conjugate(); a.astype(np.float32); a.view(a.dtype)
@@ -78,7 +78,7 @@ ARRAYS = [
     *_each("m.{}()", "", "copy ravel flatten transpose diagonal squeeze trace"),
     *_each("{}(s)", "np.linalg.", "det inv slogdet cholesky"),
     *_each("{}(v)", "", "sum min max tuple list math.prod"),
-    *_lines("""
+    *lines("""
         np.modf(v); np.linalg.matrix_power(s, 3); np.linalg.norm(v, 1); np.linalg.norm(v, np.inf)
         v[np.argsort(v)]; v[v.argsort()]; np.pad(v, 1); np.pad(v, 2, 'edge'); np.repeat(v, 2); v.repeat(2)
         np.roll(v, n); np.tile(v, 2); np.broadcast_to(v, (2, 4)); np.expand_dims(v, 0); np.moveaxis(m, 0, 1)
@@ -105,7 +105,7 @@ COMBINING = [
         for args in ("v, w[:2]", "v[:2], w")
         for mode in ("full", "same", "valid")
     ),
-    *_lines("""
+    *lines("""
         np.convolve(v, w[:3], 'same'); np.correlate(v[:3], w, 'same'); np.cross(v[:3], w[:3]); m.dot(w)
         np.tensordot(m, w, 1); np.einsum('ij,j', m, w); np.linalg.solve(s, w[:3]); np.average(v, 0, w > 0)
         np.polyval(v, b); np.polyval(v, 3); np.polyval(v, w); np.polyval([1, 2, 300], a); sum(m); sum(v, b)
@@ -121,7 +121,7 @@ _SUMMARY = "(lambda r: (r.size, (r.flatten() * np.arange(1, r.size + 1)).sum()))
 _NANS = "nanprod nancumsum nancumprod nanvar nanstd nanargmin nanargmax nanmedian"
 _SPLITS = "np.split(v, 2); np.array_split(v, 3); np.hsplit(m, [1]); np.vsplit(m, 3); np.dsplit(m[None], 2)"
 
-SELECTIONS = _lines("""
+SELECTIONS = lines("""
     np.nonzero(m)[1]; v.nonzero()[0]; np.flatnonzero(m); np.argwhere(m); np.where(v > 0)[0]
     np.unique(s); np.unique(v, return_counts=True)[1]; np.unique(m, True, True)[2]
     np.trim_zeros(s[0])
@@ -136,8 +136,8 @@ PRELUDE = [
     *_each("{}(v, 0.25)", "np.", "quantile nanquantile percentile nanpercentile"),
     *_each("np.quantile(m, (0.1, 0.75), 1, method='{}')", "", "linear lower higher nearest midpoint"),
     *_each("{}(s)", "np.", "cov corrcoef rot90 isscalar iscomplexobj"),
-    *_lines(_SPLITS),
-    *_lines("""
+    *lines(_SPLITS),
+    *lines("""
         np.bitwise_count(a); np.argsort(v, kind='stable'); np.sort(v, kind='mergesort'); np.isin(m, v)
         np.partition(v, 2)[2]; v[np.argpartition(v, 1)[1]]; v[v.argpartition(3)[3]]; np.dstack((v, v))
         np.digitize(v, [0, 1, 3]); np.digitize(v, [3, 1, 0], True); np.cov(s[0], s[1], ddof=0)
@@ -157,7 +157,7 @@ PRELUDE = [
 ]
 
 # NumPy's keywords, and the other forms of a call. Only test_lengths.py runs these.
-OPTIONS = _lines("""
+OPTIONS = lines("""
     m.sum(1, where=m > 1, initial=3); np.prod(v, where=v < 3); m.max(0, initial=1, where=w > 0)
     np.min(m, (0, 1), keepdims=True); m.any(1, where=w > 1); np.all(v, where=w > 0); m.mean(1, where=m > 0)
     np.mean(m, 0, np.float32); m.argmax(keepdims=True); np.nanargmin(m, 1, keepdims=True)
@@ -215,7 +215,7 @@ OPTIONS = _lines("""
 """)
 
 # For `x` and `y`, vectors of one run-time length, `z`, a matrix with two such axes, and `n`, a small integer.
-RUN_TIME_LENGTHS = _lines("""
+RUN_TIME_LENGTHS = lines("""
     np.sort(x); np.argsort(x); np.sort(z, 0); z.argsort(); np.searchsorted(np.sort(x), y, 'right')
     np.median(x); np.median(z, 1); np.quantile(x, [0.2, 1]); np.nanpercentile(z, 30, 0, keepdims=True)
     np.flip(x); np.flip(z, 1); np.flipud(z); np.fliplr(z); z.swapaxes(0, 1); np.expand_dims(x, 1); np.rot90(z)

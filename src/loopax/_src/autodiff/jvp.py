@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from loopax._src import ir
 from loopax._src.autodiff import custom, flow, rules
 from loopax._src.base import dtypes
+from loopax._src.base.dtypes import DType
 
 _CHEAP_CYCLES = 12
 _MOST_STORED = 2**22
@@ -29,6 +30,17 @@ def _tangent_sources(op: ir.Apply) -> Sequence[ir.Value]:
 
 def _extremes(op: ir.Map, active: set[Hashable]) -> list[ir.Reduction]:
     return [r for r in op.reductions if r.kind in ("min", "max") and r.result in active]
+
+
+def _nested(op: ir.Map, r: ir.Reduction) -> tuple[ir.Map, ir.Reduction] | None:
+    """The map and the reduction that give the term of `r`, if they only continue it along another axis."""
+    for inner in (x for x in op.body.ops if isinstance(x, ir.Map)):
+        for nested in inner.reductions:
+            if (nested.result, nested.kind) == (r.term, r.kind):
+                return (
+                    (inner, nested) if nested.init == ir.reductions.identity(r.kind, r.init.dtype) else None
+                )
+    return None
 
 
 def _has_effects(op: ir.Map) -> bool:
@@ -206,6 +218,21 @@ class _Jvp(ir.Rewriter):
             self.tangents[r.result] = self._mean_over_ties(op, r, stored.get(r.result, []))
         return self.values(op.results)
 
+    def _ties(self, op: ir.Map, r: ir.Reduction, i: ir.Value, extreme: ir.Value, dtype: DType) -> ir.Value:
+        """How many elements of iteration `i` equal `extreme`. Those of a nest of maps count one by one."""
+        b = self.b
+        if (found := _nested(op, r)) is None:
+            self.block(op.body, i)
+            return b.convert(b.op("eq", self[r.term], extreme), dtype)
+        inner, nested = found
+        self.block(ir.Block(op.body.params, op.body.ops[: op.body.ops.index(inner)], ()), i)
+        return b.map(
+            self[inner.count],
+            lambda j: [self._ties(inner, nested, j, extreme, dtype)],
+            [("add", ir.Const(dtype, 0))],
+            bound=inner.bound,
+        )[0]
+
     def _mean_over_ties(self, op: ir.Map, r: ir.Reduction, stored: list[ir.Value]) -> ir.Value:
         """There is usually one winner, and then only its iteration has a tangent, or is reversed."""
         b, count, extreme = self.b, self[op.count], self[r.result]
@@ -224,12 +251,22 @@ class _Jvp(ir.Rewriter):
         def share(x: ir.Value, tangent: ir.Value) -> list[ir.Value]:
             return [b.op("select", b.op("eq", x, extreme), tangent, 0)]
 
+        def weight(i: ir.Value) -> ir.Value:
+            return self._ties(op, r, i, extreme, count.dtype)
+
+        def weighted(i: ir.Value) -> list[ir.Value]:
+            """The tangent of an inner map is the mean over its own ties."""
+            (part,) = share(*term(i))
+            return [b.op("mul", part, b.convert(weight(i), part.dtype)) if is_nest else part]
+
         def mean() -> list[ir.Value]:
             start = share(self[r.init], self.tangent(r.init))[0] if has_init else zero
             width = op.width or ir.reductions.width_for(op.most)
-            (total,) = b.map(count, lambda i: share(*term(i)), [("add", start)], bound=op.bound, width=width)
-            return [b.op("div", total, b.convert(b.op("max", ties, 1), total.dtype))]
+            (total,) = b.map(count, weighted, [("add", start)], bound=op.bound, width=width)
+            (parts,) = b.map(count, lambda i: [weight(i)], starts[:1], bound=op.bound) if is_nest else [ties]
+            return [b.op("div", total, b.convert(b.op("max", parts, 1), total.dtype))]
 
+        is_nest = len(stored) < 2 and _nested(op, r) is not None
         has_init = r.init != ir.reductions.identity(r.kind, zero.dtype)
         init_ties = b.op("eq", self[r.init], extreme) if has_init else ir.FALSE
         starts = [("add", b.convert(init_ties, count.dtype)), ("min", never)]

@@ -51,7 +51,7 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     if isinstance(x, Array) or isinstance(y, Array):
         x, y = ndarrays.from_sequence(cx, x), ndarrays.from_sequence(cx, y)
         if name == "matmul":
-            return _on_pairs(cx, name, x, y) if has_pairs(x) or has_pairs(y) else reductions.matmul(cx, x, y)
+            return reductions.matmul(cx, x, y)
         return ufuncs.apply(cx, functools.partial(binary, cx, name), x, y)
     if all(is_number(z) or isinstance(z, Pair) for z in (x, y)) and (has_pairs(x) or has_pairs(y)):
         return _on_pairs(cx, name, x, y)

@@ -9,9 +9,10 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import ndarrays, pairs
+from loopax._src.frontend import layouts, ndarrays, pairs
 from loopax._src.frontend.arrays import elements, folds, indices, maps, products, views
 from loopax._src.frontend.context import Context, run_static
+from loopax._src.frontend.promotion import as_default
 from loopax._src.frontend.values import Array, Element, describe, static_int
 
 _OPS = {"sum": "add", "prod": "mul", "min": "min", "max": "max", "any": "or", "all": "and"}
@@ -19,15 +20,16 @@ _OPS = {"sum": "add", "prod": "mul", "min": "min", "max": "max", "any": "or", "a
 NAMES = tuple(_OPS)
 
 
-def result_dtype(cx: Context, name: str, dtype: DType) -> DType:
-    """The dtype of the result."""
+def result_dtype(cx: Context, name: str, a: Array, axes: Sequence[int]) -> DType:
+    """Integers add and multiply in 64 bits, or with x64 off in 32 where no result can need more."""
     if name in ("any", "all"):
         return BOOL
-    if pairs.is_complex(dtype):
-        return dtype
-    if name in ("min", "max") or dtypes.is_float(dtype) or dtype.itemsize >= cx.int.itemsize:
-        return dtype
-    return dtypes.int_type(cx.int.itemsize, dtypes.KINDS[dtype] != "u")
+    if name in ("min", "max") or a.dtype.kind not in "biu":
+        return a.dtype
+    count = layouts.room(tuple(a.shape[k] for k in axes))
+    narrow, wide = (dtypes.int_type(size, a.dtype.kind != "u") for size in (cx.int.itemsize, 8))
+    ends = (count * end for end in dtypes.bounds(a.dtype))
+    return narrow if (a.dtype == BOOL or name == "sum") and dtypes.holds(narrow, *ends) else wide
 
 
 def axes_of(a: Array, axis: Any) -> tuple[int, ...]:
@@ -92,8 +94,13 @@ def reduce(
 ) -> Any:
     """With a `dtype`, the elements are converted to it first."""
     a = _numbers(cx, name, a)
-    axes, natural = axes_of(a, axis), result_dtype(cx, name, a.dtype)
-    a, dtype = (a, natural) if dtype is None else (ndarrays.converted(cx, a, dtype), dtype)
+    axes, is_default = axes_of(a, axis), dtype is None and name in ("sum", "prod")
+    if dtype is None:
+        dtype = result_dtype(cx, name, a, axes)
+        if is_default and initial is not None and dtype.kind in "iu":
+            dtype = dtypes.int_type(8, dtype.kind == "i")
+    else:
+        a = ndarrays.copy(cx, a, dtype) if a.dtype != dtype else a
     if name in ("any", "all") and where is not None:
         a = maps.convert(cx, a, BOOL)
     if name in ("min", "max") and initial is None:
@@ -104,7 +111,8 @@ def reduce(
     if initial is not None:
         start = elements.convert(cx.b, ndarrays.element_of(cx, initial, dtype), result.dtype)
         result = maps.elementwise(cx, lambda x: elements.combine(cx.b, _OPS[name], x, start), result)
-    return _finished(cx, maps.convert(cx, result, dtype), a, axes, keepdims)
+    found = _finished(cx, maps.convert(cx, result, dtype), a, axes, keepdims)
+    return as_default(cx, found) if is_default else found
 
 
 def mean(cx: Context, a: Any, axis: Any, dtype: DType | None, keepdims: bool, where: Any) -> Any:
@@ -140,7 +148,7 @@ def arg_extreme(cx: Context, name: str, a: Any, axis: Any = None, keepdims: bool
 
 
 def matmul(cx: Context, x: Any, y: Any) -> Any:
-    x, y = ndarrays.as_array(cx, x), ndarrays.as_array(cx, y)
+    x, y = _numbers(cx, "product", x), _numbers(cx, "product", y)
     if not x.shape or indices.differ(x.shape[-1:], y.shape[-2:][:1]):
         raise KernelError(f"Cannot multiply {describe(x)} by {describe(y)}.", "Make their inner sizes agree.")
     if y.ndim > 1:

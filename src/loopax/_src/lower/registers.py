@@ -53,6 +53,8 @@ class _Unroll(ir.Rewriter):
             return False
         if isinstance(op, ir.Map) and op.static_count == 1:  # it stands for `jax.checkpoint`
             return False
+        if isinstance(op, ir.Map) and _has_ties(op) and any(map(_has_ties, op.body.find(ir.Map))):
+            return False  # only as a nest do they share a tie evenly
         growth = (count.value - 1) * sum(1 for _ in op.inner())
         helps = any(
             a.buffer not in self.hopeless and not isinstance(a.index, ir.Const) for a in _accesses(op.body)
@@ -68,11 +70,7 @@ class _Unroll(ir.Rewriter):
         count, inits = self[op.count], self.values(op.inits)
         assert isinstance(count, ir.Const)
         counters = [ir.Const(count.dtype, i) for i in range(count.value)]
-        if (
-            isinstance(op, ir.Map)
-            and count.value > 2
-            and any(map(ir.reductions.has_ties, op.kinds, (x.dtype for x in inits)))
-        ):
+        if isinstance(op, ir.Map) and _has_ties(op):
             return self._over_terms(op, inits, [self.block(op.body, i) for i in counters])
         return ir.expand.unrolled(self, op, counters)
 
@@ -87,6 +85,10 @@ class _Unroll(ir.Rewriter):
         return b.map(
             self[op.count], lambda i: [b.load(x, i) for x in columns], reductions, **ir.fields_of(op)
         )
+
+
+def _has_ties(op: ir.Map) -> bool:
+    return any(ir.reductions.has_ties(r.kind, r.init.dtype) for r in op.reductions)
 
 
 def promote(program: ir.Program) -> ir.Program:

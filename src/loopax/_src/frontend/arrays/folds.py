@@ -27,7 +27,10 @@ def total(cx: Context, kind: str, dtype: Any, shape: Shape, term: At) -> Element
     start = identity(kind, wide)
 
     def terms(index: Index) -> list[ir.Value]:
-        return elements.parts(elements.convert(b, term(index), wide))
+        found = elements.parts(elements.convert(b, term(index), wide))
+        # A map that takes its terms straight from another shares ties with it, as one over several axes does.
+        is_extreme = ir.reductions.has_ties(kind, found[0].dtype) and isinstance(found[0].op, ir.Map)
+        return [b.op("signed_like", *found, *found)] if is_extreme else found
 
     def multiply(index: Index, product: Element) -> list[Element]:
         return [elements.combine(b, "mul", product, tuple(terms(index)))]

@@ -42,8 +42,8 @@ def reduce(
     reductions: Sequence[tuple[str, ir.Value]],
 ) -> Sequence[ir.Value]:
     """Combines the `terms` at every index, in any order. A reduction is a kind and its identity."""
-    # A map shares the derivative of a tie evenly, and a chain of ops does not.
-    has_ties = any(ir.reductions.has_ties(kind, x.dtype) for kind, x in reductions)
+    # A nest of maps shares the derivative of a tie evenly, and a chain of ops does not.
+    has_ties = any(ir.reductions.has_ties(kind, x.dtype) for kind, x in reductions) and capacity(shape) > 2
 
     def combine(xs: Sequence[ir.Value], ys: Sequence[ir.Value]) -> Sequence[ir.Value]:
         return [cx.b.op(kind, x, y) for (kind, _), x, y in zip(reductions, xs, ys, strict=True)]
@@ -52,7 +52,7 @@ def reduce(
         if len(index) == len(shape):
             cx.step()
             return terms(index)
-        if _is_unrolled(shape, len(index)) and (shape[len(index)] < 3 or not has_ties):
+        if _is_unrolled(shape, len(index)) and (shape[len(index)] == 1 or not has_ties):
             return functools.reduce(combine, (nest(*index, i) for i in range(shape[len(index)])))
         return map_(cx, shape[len(index)], functools.partial(nest, *index), reductions)
 

@@ -164,7 +164,7 @@ def _arange(cx: Context, start: Any, stop: Any = None, step: Any = 1, dtype: Any
         count: Any = max(run_static(lambda: math.ceil((stop - start) / step)), 0)
     else:
         count = extent(cx, _count_steps(cx, start, stop, step))
-    if not dtypes.is_int(dtype):
+    if dtype.kind not in "iu":
         start, stop, step = _in_double(cx, *bounds) if dtypes.is_float(kind.dtype) else bounds
         return _tabulate(cx, (count,), dtype, lambda i: _affine(cx, i, start, _as_python(cx, step)))
     b, wide = cx.b, _wide_int(cx, dtype)
@@ -219,7 +219,7 @@ def _linspace(
         is_end = scalars.binary(cx, "eq", i, divisor).value if endpoint else ir.FALSE
         x = _affine(cx, i, start, step)
         value = cx.b.op("select", is_end, cast(cx, stop, x.dtype), x.value)
-        return Num(cx.b.op("floor", value) if dtypes.is_int(dtype) else value)
+        return Num(cx.b.op("floor", value) if dtype.kind in "iu" else value)
 
     return _tabulate(cx, shape, dtype, entry)
 

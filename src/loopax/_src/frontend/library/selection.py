@@ -45,6 +45,8 @@ def _joined_dtype(cx: Context, pieces: list[Array]) -> Any:
 
 def _join_rows(cx: Context, a: Array, axis: Any) -> Array:
     """`concatenate` of the rows of one array, however many they are."""
+    failure = ir.Failure("ValueError", ("need at least one array to concatenate",))
+    cx.b.check(indices.test(cx, "lt", 0, a.shape[0]), failure)
     if axis is None:
         return views.flat(cx, lazy.copy(cx, a))
     (k,) = reductions.axes_of(views.row(cx, a, [0]), axis)

@@ -73,12 +73,14 @@ def _running(name: str, op: str) -> Rule:
     def rule(cx: Context, a: Any, axis: Any = None, dtype: Any = None) -> Array:
         a, axis = _along(cx, name, a, axis)
         dtype = _dtype(cx, name, dtype)
-        dtype = reductions.result_dtype(cx, "sum", a.dtype) if dtype is None else dtype
+        dtype = reductions.result_dtype(cx, name.removeprefix("cum"), a, [axis]) if dtype is None else dtype
         start, combine = (
             folds.identity(op, folds.accumulator(dtype)),
             functools.partial(elements.combine, cx.b, op),
         )
-        return folds.scan(cx, ndarrays.converted(cx, a, dtype), axis, start, combine, False)
+        return folds.scan(
+            cx, ndarrays.copy(cx, a, dtype) if a.dtype != dtype else a, axis, start, combine, False
+        )
 
     return rule
 

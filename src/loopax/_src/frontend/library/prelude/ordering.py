@@ -34,7 +34,7 @@ def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
-    bins = np.asarray(bins)
+    x, bins = alike(x, bins)
     falls = _precedes(bins[1:], bins[:-1]).any()
     if falls and _precedes(bins[:-1], bins[1:]).any():
         raise ValueError("bins must be monotonically increasing or decreasing")
@@ -51,7 +51,7 @@ def _one_period(xp: Any, fp: Any, period: Any) -> Any:
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     dtype, fp = float_for(x, xp, fp), widened(fp)
-    x, xp = alike(x, widened(xp))
+    x, xp = [widened(z) for z in alike(x, xp)]
     if len(xp) != len(fp) or len(xp) == 0 or xp.ndim != 1 or fp.ndim != 1:
         raise ValueError("xp and fp must be vectors of one length, which is not 0")
     if period is not None:

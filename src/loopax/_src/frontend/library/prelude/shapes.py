@@ -176,7 +176,9 @@ def column_stack(tup: Any) -> Any:
 
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
     if isinstance(arrays, np.ndarray):
-        return np.array(moveaxis(arrays, 0, axis), dtype)
+        return np.concatenate(
+            expand_dims(arrays, normalize_axis_index(axis, arrays.ndim) + 1), axis, dtype=dtype
+        )
     return np.concatenate([expand_dims(x, axis) for x in arrays], axis, dtype=dtype)
 
 
@@ -207,7 +209,9 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     is_listed = isinstance(repeats, (tuple, list))
     if np.ndim(repeats) == 0 or (is_listed and len(repeats) == 1):
         times = int(repeats[0] if is_listed else repeats)
-        return take(a, np.arange(a.shape[axis] * times) // max(times, 1), axis)
+        head, tail = a.shape[: axis + 1], a.shape[axis + 1 :]
+        copies = np.broadcast_to(expand_dims(a, axis + 1), (*head, times, *tail))
+        return copies.flatten().reshape((*head[:-1], head[-1] * times, *tail))
     counts = np.zeros(a.shape[axis], int)
     counts[:] = repeats
     total = sum([int(count) for count in repeats]) if is_listed else counts.sum()  # literals fix the shape
@@ -221,11 +225,11 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 def tile(A: Any, reps: Any) -> Any:
     reps = [int(times) for times in (reps if np.ndim(reps) else (reps,))]
-    if any([times < 0 for times in reps]):
-        raise ValueError("reps may not contain negative values")
     a = np.array(A, copy=None, ndmin=len(reps))
-    shape = [n * times for n, times in zip(a.shape, [*[1] * (a.ndim - len(reps)), *reps], strict=True)]
-    return a[tuple([i % max(n, 1) for i, n in zip(grids(shape), a.shape, strict=True)])]
+    sizes = tuple(zip([*[1] * (a.ndim - len(reps)), *reps], a.shape, strict=True))
+    spread = expand_dims(a, tuple(range(0, 2 * a.ndim, 2)))
+    copies = np.broadcast_to(spread, [n for both in sizes for n in both])
+    return copies.flatten().reshape([times * n for times, n in sizes])
 
 
 def resize(a: Any, new_shape: Any) -> Any:
@@ -293,7 +297,9 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
         if not -n <= obj < n:
             raise IndexError(f"index {obj} is out of bounds for an axis of size {n}")
         kept = np.arange(n - 1)
-        return arr[along(axis, kept + (kept >= obj % n))]
+        result = np.empty_like(arr, shape=(*arr.shape[:axis], len(kept), *arr.shape[axis + 1 :]))
+        result[...] = arr[along(axis, kept + (kept >= obj % n))]
+        return result
     is_kept = np.ones(n, np.bool_)
     is_kept[obj] = False
     return arr[along(axis, is_kept)]
@@ -313,7 +319,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     count = len(values) if len(places) == 1 else len(places)
     places = np.zeros(count, int) + np.where(places < 0, places + n, places)
     places[np.argsort(places)] += np.arange(count)
-    result = np.empty((*arr.shape[:axis], n + count, *arr.shape[axis + 1 :]), arr.dtype)
+    result = np.empty_like(arr, shape=(*arr.shape[:axis], n + count, *arr.shape[axis + 1 :]))
     rows, is_old = moveaxis(result, axis, 0), np.ones(n + count, np.bool_)
     rows[places], is_old[places] = values, False
     rows[is_old] = moveaxis(arr, axis, 0)

@@ -40,9 +40,9 @@ def average(
     else:
         x, w = alike(widened(a), widened(_weights_for(a, axis, np.asarray(weights))))
         total = w.sum(axis, keepdims=keepdims)
+        result = np.asarray(np.sum(x * w, axis, keepdims=keepdims) / total, float_for(a, weights))
         if np.any(total == 0):
             raise ZeroDivisionError("the weights sum to zero")
-        result = np.asarray(np.sum(x * w, axis, keepdims=keepdims) / total, float_for(a, weights))
     return (result, np.full_like(result, total)) if returned else result
 
 
