@@ -9,6 +9,7 @@ import warnings
 
 import jax
 import numpy as np
+import pytest
 from support import library_rows
 from support.oracles import load
 
