@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +91,14 @@ def test_foreign_calls_check_too():
             loopax.kernel_call(ptx, "k", np.int32(0), WIDE)
 
 
-def test_a_plain_call_does_no_work_in_python():
-    k = loopax.kernel(lambda x, n, pair: x * n + pair[0])
-    k(np.ones(3), 2, (1.0, 2.0))
-    assert k._single.attempt is k._single._direct
+@pytest.mark.parametrize("extra", [2, np.arange(3), {"b": 1.0, "a": 2.0}, "text"])
+def test_a_second_call_is_dispatched_by_cpp(extra):
+    k, x, seen = loopax.kernel(lambda x, _: x + 1), np.ones(3), set()
+    k(x, extra)
+    sys.setprofile(lambda frame, *_: seen.add(frame.f_code.co_name))
+    try:
+        k(x, extra)
+    finally:
+        sys.setprofile(None)
+    assert "__call__" in seen and "cache_miss" not in seen
+    assert ("_call_with_care" in seen) == isinstance(extra, dict | str)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from loopax._src.base import trees
-from loopax._src.base.narrowing import LEAF_TYPES
 from loopax._src.primitive import statics
 from loopax._src.primitive.statics import Static
 
@@ -20,6 +19,9 @@ _Part = None | Static | tuple[trees.Tree, tuple[tuple[int, Static], ...]]
 Shape = tuple[tuple[_Part, ...], tuple[str, ...]]
 """The arguments, and the keywords of the last ones."""
 
+# Classes of arrays and numbers, which are quicker to look up than to flatten. JAX's join when they are met.
+_OPERANDS: set[type] = {bool, int, float, np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")}
+
 
 def is_concrete(x: Any, kinds: str = "biuf") -> bool:
     """Whether `x` is a number whose value is known, and whose dtype is of one of NumPy's `kinds`."""
@@ -29,7 +31,11 @@ def is_concrete(x: Any, kinds: str = "biuf") -> bool:
 
 
 def _is_fixed(x: Any, is_needed: bool) -> bool:
-    return (is_needed and is_concrete(x)) or (type(x) not in LEAF_TYPES and statics.is_constant(x))
+    if type(x) not in _OPERANDS:
+        if not isinstance(x, jax.Array | jax.Ref):
+            return (is_needed and is_concrete(x)) or statics.is_constant(x)
+        _OPERANDS.add(type(x))
+    return is_needed and is_concrete(x)
 
 
 def _static(x: Any) -> Static:
@@ -54,18 +60,24 @@ def split(
     args: Sequence[Any], kwargs: dict[str, Any], declared: Collection[Slot], needed: Collection[Leaf]
 ) -> tuple[Shape, list[Any]]:
     """`declared` arguments are static, and so are the `needed` numbers."""
-    if not (kwargs or declared or needed) and LEAF_TYPES.issuperset(map(type, args)):
+    if not (kwargs or declared or needed) and _OPERANDS.issuperset(map(type, args)):
         return ((None,) * len(args), ()), list(args)
     parts: list[_Part] = []
     operands: list[Any] = []
     for slot, argument in (*enumerate(args), *kwargs.items()):
         if slot in declared:
             parts.append(statics.declared(argument))
-        elif type(argument) in LEAF_TYPES and (slot, 0) not in needed:
+        elif type(argument) in _OPERANDS and (slot, 0) not in needed:
             parts.append(None)
             operands.append(argument)
+        elif type(argument) is str:
+            parts.append(statics.snapshot(argument))
         else:
             found, tree = trees.flatten(argument)
+            if not needed and _OPERANDS.issuperset(map(type, found)):
+                parts.append((tree, ()))
+                operands += found
+                continue
             fixed = []
             for k, x in enumerate(found):
                 if _is_fixed(x, (slot, k) in needed):

@@ -1,10 +1,10 @@
 """Decides how a call of a kernel reaches `jax.jit`, whose cache keeps the traces.
 
-Note [Needs]. `jax.jit` has a fast way in, in C++, but it sorts dicts, cuts wide integers and takes NumPy's
-arrays for its own. A kernel goes straight there until one of its traces shows a need for more. That trace
-ends with `_Unmet`, and from then on Python takes each call apart and does what the needs ask. The needs are
-part of the key, so that no call finds a trace that was made for fewer. To check integers, the commonest
-need, takes no key: the call then goes on to the fast way.
+Note [Needs]. `jax.jit` has a fast way in, in C++, but it sorts dicts and takes NumPy's arrays for its own.
+Once its integers are checked, a call goes straight there, until one of the kernel's traces shows a need for
+more. That trace ends with `_Unmet`, and from then on Python takes each call apart and does what the needs
+ask. The needs are part of the key. So no call finds a trace that was made for fewer, nor a key whose first
+call has raised, for which JAX never takes the fast way again.
 
 Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
 kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
@@ -32,7 +32,7 @@ from loopax._src.primitive.direct import Outcome
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.interrupts import raise_interrupt
 
-_Need = Literal["integers", "arguments", "rooms", "refs", "writes", "prints"]
+_Need = Literal["arguments", "rooms", "refs", "writes", "prints"]
 _AS_IT_IS = contextlib.nullcontext()
 _MOST_TRIALS = 32  # integers past these stay static together
 
@@ -61,15 +61,6 @@ class Target:
     signature: inspect.Signature | None  # without a grid's indices
 
 
-@dataclasses.dataclass
-class _FastWay:
-    """What its traces must know of the dispatcher."""
-
-    declared: frozenset[Slot]
-    sees_keywords: bool
-    checks_integers: bool = False
-
-
 class Dispatcher:
     # Not attributes of the instance: JAX copies those onto a function that wraps this one, over its own.
     lower = property(lambda self: self._plain.lower)
@@ -83,20 +74,18 @@ class Dispatcher:
             k for k, p in enumerate(parameters) if p.name in names and p.kind == p.POSITIONAL_OR_KEYWORD
         )
         self._target, self._declared = target, frozenset[Slot]({*names, *positions})
-        sees_keywords = not target.signature or any(p.kind == p.VAR_KEYWORD for p in parameters)
-        self._fast_way = _FastWay(self._declared, sees_keywords)
         self._needs: frozenset[_Need] = frozenset()
         self._needed: frozenset[Leaf] = frozenset()
         self._plain, self._direct = self._jit(_run_plain), self._jit(_run_direct)
         self._keyed, self._probe = self._jit(_run_keyed, True), self._jit(_probe, True)
         functools.update_wrapper(self, self._plain, updated=())
-        self.attempt: Callable[..., Any] = self._direct  # with what is known to be needed so far
+        self.attempt: Callable[..., Any] = self._call_fast  # with what is known to be needed so far
 
     def _jit(self, function: Callable[..., Any], has_key: bool = False) -> Any:
-        target, way = self._target, self._fast_way
+        target, declared = self._target, self._declared
 
         def run(*_args: Any, **_kwargs: Any) -> Any:  # `jax.jit` fails on a keyword with either name
-            return function(target, *_args) if has_key else function(target, _args, _kwargs, way)
+            return function(target, *_args) if has_key else function(target, _args, _kwargs, declared)
 
         run.__name__ = run.__qualname__ = target.name
         if target.static_argnames and not has_key:
@@ -145,11 +134,7 @@ class Dispatcher:
                 "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
                 "Pass a key to the kernel and use jax.random.",
             ) from None
-        is_fast = self.attempt != self._call_with_care
-        if isinstance(error, _Unmet) and error.args == ("integers",):
-            self.attempt = self._call_checked if is_fast else self.attempt
-            self._fast_way.checks_integers = True
-            return True
+        is_fast = self.attempt == self._call_fast
         if isinstance(error, _Unmet):
             self._needs = self._needs.union(error.args)
         elif isinstance(error, OverflowError):  # an array that is written to keeps its width
@@ -169,7 +154,7 @@ class Dispatcher:
         self.attempt = self._call_with_care
         return True
 
-    def _call_checked(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_fast(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if kwargs or self._declared:
             named = (*enumerate(args), *kwargs.items())
@@ -252,19 +237,18 @@ class Dispatcher:
         return True
 
 
-def _run_plain(target: Target, args: Any, kwargs: Any, _: _FastWay) -> Any:
+def _run_plain(target: Target, args: Any, kwargs: Any, _: Collection[Slot]) -> Any:
     """For `lower` and its kin, which have the meaning that they have for `jax.jit`."""
     result = direct.launch(target.trace(args, kwargs, False), target.on_error, target.tape_bytes, False)
     return result.value() if type(result) is Outcome else result
 
 
-def _run_direct(target: Target, args: Any, kwargs: Any, way: _FastWay) -> Any:
-    leaves = [x for _, x in arguments.leaves(args, kwargs, way.declared)]
-    is_hidden = (way.sees_keywords and len(kwargs) > 1) or arguments.hides_something(
-        args, kwargs, way.declared
-    )
-    _require(frozenset(), arguments=is_hidden, refs=_has_refs(leaves))
-    _require(frozenset(), integers=not way.checks_integers and any(map(narrowing.may_be_cut, leaves)))
+def _run_direct(target: Target, args: Any, kwargs: Any, declared: Collection[Slot]) -> Any:
+    parameters = target.signature and target.signature.parameters.values()
+    sees_keywords = parameters is None or any(p.kind == p.VAR_KEYWORD for p in parameters)
+    is_hidden = (sees_keywords and len(kwargs) > 1) or arguments.hides_something(args, kwargs, declared)
+    has_refs = _has_refs(x for _, x in arguments.leaves(args, kwargs, declared))
+    _require(frozenset(), arguments=is_hidden, refs=has_refs)
     return _run(target, args, kwargs, frozenset(), False, False)
 
 
