@@ -91,9 +91,10 @@ def test_reading_an_unset_constant_raises(name, variable):
 
 
 @pytest.mark.parametrize("name", ["optional", "guarded"])
-def test_an_unset_constant_that_a_launch_may_skip_only_warns(name):
-    with pytest.warns(UserWarning, match="may read zeros.*'unset'"):
-        assert cuda(SOURCE, name, array(()), 0) == 5
+def test_so_does_one_that_a_launch_may_skip(name):
+    with pytest.raises(ValueError, match="'unset', which nothing has set"):
+        cuda(SOURCE, name, array(()), 0)
+    assert cuda(SOURCE, name, array(()), 0, constants={"unset": (0, 0)}) == 5
 
 
 def test_a_static_member_that_nvrtc_would_read_as_zero():
@@ -106,16 +107,16 @@ def test_an_initialiser_of_zeros_counts():
     assert cuda(SOURCE, "zero", array(()), 1) == 2
 
 
-def test_an_initialiser_that_host_code_would_replace_warns():
-    with pytest.warns(UserWarning, match="host code that sets 'factor' never runs"):
-        assert cuda(SOURCE, "copied", array(())) == 0
+def test_an_initialiser_that_host_code_would_replace_raises():
+    with pytest.raises(ValueError, match="host code that sets 'factor' never runs"):
+        cuda(SOURCE, "copied", array(()))
+    assert cuda(SOURCE, "copied", array(()), constants={"factor": 2}) == 2
 
 
 def test_a_device_variable_that_is_only_read():
     assert cuda(SOURCE, "shift", array(()), constants={"bias": 2.5}) == 2.5
-    with pytest.warns(UserWarning, match="'bias', which nothing sets") as record:
-        assert cuda(SOURCE, "shift", array(())) == 0
-    assert len(record) == 1
+    with pytest.raises(ValueError, match="'bias', which nothing has set"):
+        cuda(SOURCE, "shift", array(()))
 
 
 @pytest.mark.parametrize(
@@ -141,8 +142,8 @@ def test_constants_of_ptx():
         return loopax.kernel_call(to_ptx(SOURCE), "scale", GAIN, block_dims=2, constants=constants)
 
     assert call(gain=GAIN).tolist() == call(gain=GAIN.astype("f8")).tolist() == [23, 63]
-    with pytest.warns(UserWarning, match="'gain' has no value in the PTX"):
-        assert call().tolist() == [0, 0]
+    with pytest.raises(ValueError, match="'gain' has no value in the PTX"):
+        call()
     with pytest.raises(TypeError, match="8 bytes"):
         call(gain=GAIN[:1])
 

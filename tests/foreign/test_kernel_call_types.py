@@ -33,6 +33,7 @@ KERNELS = {
     "offset": ("size_t x", "((const char*)out)[x] + x"),
     "count": ("int x", "x"),
     "small": ("short x", "x"),
+    "bits": ("unsigned short x", "x"),
     "mask": ("unsigned x", "x >> 31"),
     "flag": ("bool x", "x"),
     "mode": ("Mode x", "x == Mode::b"),
@@ -189,19 +190,20 @@ def test_results_are_checked_too():
 
 
 @pytest.mark.parametrize(
-    ("name", "x", "expected", "message"),
+    ("name", "x", "message", "mended", "expected"),
     [
-        ("words", np.array([1, 1, 0, 0], "u1"), 257, "Each word holds 4"),
-        ("small", np.int32(40000), -25536, "reads as -25536"),
-        ("either", (3, 0.5), 3.5, "union or bit-field"),
-        ("mask", -1, 1, "reads as 4294967295"),
-        ("count", 2**31, -(2**31), "reads as -2147483648"),
+        ("words", np.uint8([1, 1, 0, 0]), "Each word holds 4", np.uint8([1, 1, 0, 0]).view("u4"), 257),
+        ("small", np.int32(40000), "reads as -25536", -25536, -25536),
+        ("either", (3, 0.5), "union or bit-field", (3, np.float32(0.5)), 3.5),
+        ("mask", -1, "reads as 4294967295", 4294967295, 1),
+        ("count", 2**31, "reads as -2147483648", -(2**31), -(2**31)),
+        ("bits", np.float16(1), r"pass a \.view", np.float16(1).view("u2"), 0x3C00),
     ],
 )
-def test_what_may_be_meant_as_bits_warns(name, x, expected, message):
-    with pytest.warns(UserWarning, match=message) as record:
-        assert seen(name, x) == expected
-    assert record[0].filename.endswith("cuda_kernels.py")  # which calls kernel_call
+def test_what_may_be_meant_as_bits_must_be_given_as_bits(name, x, message, mended, expected):
+    with pytest.raises((TypeError, ValueError), match=message):
+        seen(name, x)
+    assert seen(name, mended) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Sets a kernel's `__constant__` variables, and reports a read of one that has no value."""
+"""Sets a kernel's `__constant__` variables, and refuses a read of one that has no value."""
 
 import functools
 from collections.abc import Mapping
@@ -24,7 +24,6 @@ class _Use(NamedTuple):
     is_only_read: bool
     is_pointed_to: bool
     """Whether the initialiser of a variable has its address."""
-    is_always_read: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -37,7 +36,6 @@ def _uses(ptx: str, name: str) -> dict[str, _Use]:
             v,
             v.space == "const" or flow.is_only_read(program, v),
             v.name in pointed_to,
-            flow.is_always_read(program.entry, v),
         )
         for v in program.variables
         if v.space in ("const", "global")
@@ -108,22 +106,18 @@ def _check_unset(use: _Use, known: Global, has_source: bool) -> None:
         return
     if variable.initial or known.has_initialiser:
         if known.is_set_by_host:
-            conversions.warn(
-                f"The host code that sets {name!r} never runs, so it keeps its first value. {fix}"
-            )
-        return
-    if variable.space == "const" and not has_source:
-        conversions.warn(
-            f"The __constant__ variable {name!r} has no value in the PTX, so it reads as zeros. {fix} "
+            raise ValueError(f"The host code that sets {name!r} never runs. {fix}")
+    elif variable.space == "const" and not has_source:
+        raise ValueError(
+            f"The __constant__ variable {name!r} has no value in the PTX. {fix} "
             "Compilers also omit an initialiser that is all zeros: if it had one, pass the zeros."
         )
-    elif variable.space == "const":
-        unset = f"the __constant__ variable {name!r}, which nothing has set. {fix} Host code never runs."
-        if use.is_always_read:
-            raise ValueError(f"The kernel reads {unset}")
-        conversions.warn(f"The kernel may read zeros from {unset}")
-    elif has_source and known.member.type.count:
-        conversions.warn(f"The kernel reads the __device__ variable {name!r}, which nothing sets. {fix}")
+    elif variable.space == "const" or (has_source and known.member.type.count):
+        kind = "__constant__" if variable.space == "const" else "__device__"
+        raise ValueError(
+            f"The kernel reads the {kind} variable {name!r}, which nothing has set. {fix} "
+            "Host code never runs."
+        )
 
 
 def set_constants(kernel: Kernel, given: Any, arguments: Arguments) -> tuple[str, list[tuple[Field, ...]]]:

@@ -1,9 +1,5 @@
 """What a C++ type accepts: which data a pointer may point to, and how a number becomes a value of it."""
 
-import os
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +12,6 @@ from loopax._src.foreign.cuda.signature import CType, Member, scalars
 
 Condition = tuple[jax.Array, str]
 """A traced bool that the launch must find true, and what it says."""
-
-
-def warn(message: str) -> None:
-    """Warns at the line that called `kernel_call`."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    depth = next(i for i, file in enumerate(files) if not file.startswith(os.path.dirname(__file__)))
-    warnings.warn(message, UserWarning, stacklevel=depth + 1)
 
 
 def _is_integer(dtype: np.dtype) -> bool:
@@ -73,7 +62,7 @@ def check_data(given: np.dtype, pointer: Member, label: str) -> None:
     problem = f"{label} has dtype {data}, but the kernel's {pointer} points to {wanted}."
     if _may_be_packed(data, pointee):
         count = 4 // data.itemsize
-        return warn(
+        raise TypeError(
             f"{problem} Each word holds {count} of its numbers. If that is meant, pass a .view() of it."
         )
     if pointee.has_pointers:
@@ -138,7 +127,7 @@ def _to_integer(x: Any, dtype: np.dtype) -> tuple[Any, Any]:
         dtype = jax.dtypes.canonicalize_dtype(dtype) if isinstance(x, jax.Array) else dtype
         return x.astype(dtype), _fits(x, np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
     bits = 8 * dtype.itemsize
-    # A number may be meant as bits. One that is known gets a warning; a traced one must not overflow.
+    # A number may be meant as bits. `convert` looks closer at one that is known.
     is_strict = isinstance(x, jax.Array) and dtype.kind == "i" and x.dtype.itemsize > dtype.itemsize > 1
     is_widened = isinstance(x, jax.Array) and x.dtype.itemsize < 8 == dtype.itemsize
     return x if is_widened else x.astype(dtype), _fits(
@@ -179,10 +168,9 @@ def convert(given: Any, target: Member, label: str) -> tuple[Any, list[Condition
             f"Convert it to {dtype} with .astype() or .view()."
         )
     if dtype == np.uint16 and is_float(x.dtype) and x.dtype.itemsize == 2:  # C without cuda_fp16.h
-        warn(
-            f"{label} is {source}, and the kernel's {target} gets its bits. If that is meant, pass a .view()."
+        raise TypeError(
+            f"{label} is {source}, and the kernel's {target} is an integer. For its bits, pass a .view()."
         )
-        return x.view(dtype), []
     with np.errstate(all="ignore"):
         y, holds = _to_float(x, dtype, is_weak(given)) if is_float(dtype) else _to_integer(x, dtype)
     if holds is not None and isinstance(holds := holds.all(), jax.core.Tracer):
@@ -194,5 +182,7 @@ def convert(given: Any, target: Member, label: str) -> tuple[Any, list[Condition
     # Another signedness of the same width is the same bits.
     may_wrap = xp is np and dtype.kind in "iu" and (is_weak(given) or source.itemsize != dtype.itemsize)
     if may_wrap and not target.type.is_enum and (y != x).any():
-        warn(f"{label} is {value}, which the kernel's {target} reads as {y}. If that is meant, pass that.")
+        raise ValueError(
+            f"{label} is {value}, which the kernel's {target} reads as {y}. If that is meant, pass that."
+        )
     return y, []

@@ -113,9 +113,9 @@ class TypedArguments(Arguments):
                 is_right = is_packed if covered else is_typed or declared.type.is_opaque
                 pairs.append((leaf, slot))
                 if is_right and not covered and is_weak(leaf):
-                    conversions.warn(
-                        f"{label} has a Python number for a union or bit-field of {declared}, and passes the "
-                        f"bits of a {slot.dtype}. Give it its C type, as in np.float32(x)."
+                    raise TypeError(
+                        f"{label} has a Python number for a union or bit-field of {declared}. "
+                        "Give it its C type, as in np.float32(x)."
                     )
             if not is_right:
                 raise _mismatch(x, declared, label)

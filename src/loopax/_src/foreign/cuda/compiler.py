@@ -6,7 +6,6 @@ second is optimised and gives the code.
 
 import functools
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import NamedTuple
@@ -179,8 +178,8 @@ def compile_kernel(source: Source, name: str) -> Kernel:
     ptx = rewrite.keep_only(ptx, symbol)
     entry, signature = parse(ptx).entries[symbol], debug_info.parameters(symbol)
     if signature is None or [m.type.size for m in signature] != [p.size for p in entry.parameters]:
-        warnings.warn(
-            f"The compiler gave no types for {name!r}, so its arguments go unchecked.", stacklevel=4
+        raise CompileError(
+            f"The compiler gave no types for the parameters of {name!r}, so its arguments cannot be checked. "
+            "Compile it with `nvcc -ptx`, and pass that with kernel_type='ptx'."
         )
-        signature = None
     return Kernel(ptx, entry, signature, variables)

@@ -6,7 +6,6 @@ from loopax._src.foreign.ptx.parser import Function, Instruction, Variable
 from loopax._src.foreign.ptx.program import NAMES, Program
 
 _CARRIERS = {"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or"}
-_CHOOSERS = {"bra", "brx", "call", "ret", "exit", "trap", "selp", "slct"}
 _READERS = {"ld", "ldu", "setp", "isspacep", "prefetch", "prefetchu"}
 
 
@@ -39,25 +38,6 @@ def is_dereferenced(function: Function, registers: Iterable[Variable], pointers:
         mentioned(instruction, (o for o in instruction.operands if o.startswith("["))) & bases
         for instruction in function.instructions
     )
-
-
-def is_always_read(entry: Function, variable: Variable) -> bool:
-    """Whether every thread surely stores something that comes from `variable`.
-
-    A load alone proves nothing, as a compiler may move it ahead of the test that guards it.
-    """
-    addresses, loaded = derived(entry, [variable]), set[Variable]()
-    for instruction in entry.instructions:
-        if instruction.guard or instruction.opcode in _CHOOSERS:
-            return False
-        targets, sources = (
-            mentioned(instruction, x) for x in (instruction.operands[:1], instruction.operands[1:])
-        )
-        if instruction.opcode in ("st", "atom", "red") and sources & loaded:
-            return {"param", "local"}.isdisjoint(instruction.modifiers)
-        if sources & loaded or (instruction.opcode == "ld" and sources & addresses):
-            loaded |= targets
-    return False
 
 
 def is_only_read(program: Program, variable: Variable) -> bool:
