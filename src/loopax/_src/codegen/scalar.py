@@ -81,15 +81,28 @@ def _convert(b: ll.IRBuilder, x: ll.Value, source: DType, result: DType) -> ll.V
     if result == BOOL:
         return b.fcmp_unordered("!=", x, zero)
     if result in (INT32, INT64):  # one instruction does, where every lane fits 32 bits
-        large = b.fcmp_unordered(">=", llvm.intrinsic(b, "fabs", x), constant(x.type, 2.0**31))
         return llvm.choose(
             b,
-            llvm.any_lane(b, large),
+            _passes_32_bits(b, x),
             lambda: [_saturate(b, x, result)],
             lambda: [b.sext(b.fptosi(x, like(x.type, I32)), type_)],
             likely=False,
         )[0]
     return _saturate(b, x, result)
+
+
+def _passes_32_bits(b: ll.IRBuilder, x: ll.Value) -> ll.Value:
+    return llvm.any_lane(b, b.fcmp_unordered(">=", llvm.intrinsic(b, "fabs", x), constant(x.type, 2.0**31)))
+
+
+def _convert_fits(b: ll.IRBuilder, x: ll.Value) -> ll.Value:
+    """It starts with the conversion's own test, so the two share one branch."""
+
+    def exactly() -> list[ll.Value]:
+        low, high = constant(x.type, -(2.0**63)), constant(x.type, 2.0**63)
+        return [b.and_(b.fcmp_ordered(">=", x, low), b.fcmp_ordered("<", x, high))]
+
+    return llvm.choose(b, _passes_32_bits(b, x), exactly, lambda: [constant(like(x.type, I1), 1)], False)[0]
 
 
 def _saturate(b: ll.IRBuilder, x: ll.Value, result: DType) -> ll.Value:
@@ -124,6 +137,7 @@ _FLOAT: dict[str, Rule] = {
     "min": _float_extreme("<"),
     "max": _float_extreme(">"),
     "abs": _intrinsic("fabs"),
+    "convert_fits": _convert_fits,
     "signed_like": _intrinsic("copysign"),
     **{name: _intrinsic(name) for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     "eq": lambda b, x, y: b.fcmp_ordered("==", x, y),

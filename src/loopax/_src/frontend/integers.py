@@ -272,8 +272,8 @@ def of_float(cx: Context, x: ir.Value) -> Num:
     """`int(x)`."""
     b, long = cx.b, x.dtype.itemsize == 8
     x = b.convert(x, x.dtype if long else FLOAT32)
-    fits = b.op("and", b.op("le", -(2.0**63), x), b.op("lt", x, 2.0**63))
-    b.check(fits, ir.Failure("OverflowError", ("the float ", " cannot become an integer of 64 bits")), x)
+    failure = ir.Failure("OverflowError", ("the float ", " cannot become an integer of 64 bits"))
+    b.check(b.op("convert_fits", x), failure, x)
     # No float lies just below 2 ** 63, so a small sum with this needs no check.
     return number(cx, b.op("assume", b.convert(x, INT64), -(2**63), 2**63 - 2**10), long)
 

@@ -74,6 +74,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "umul_fits": _fits("u", 4, operator.mul),
     # A float converts to an integer by truncating and saturating, with NaN as 0.
     "convert": Elementwise(1, "biuf"),
+    "convert_fits": Elementwise(1, "f", 1, lambda x: -(2**63) <= x < 2**63, BOOL),  # to an int64
     "bitcast": Elementwise(1, "iuf", 0),
     # Index arithmetic has ops of its own, for range analysis to recognise.
     # `wrap` leaves an index that is out of range as it is, so the error needs no second copy of it.
