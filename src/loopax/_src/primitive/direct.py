@@ -91,26 +91,10 @@ def _result_types(*operands: Any, launch: Launch) -> list[Any]:
     return [placement.array_type(x, [None] * x.ndim, operands) for x in types]
 
 
-def _run(platform: str, launch: Launch, *operands: Any) -> list[Any]:
-    with jax.enable_x64(jax.dtypes.canonicalize_dtype(np.int64) == np.int64 or bool(launch.updates)):
-        pairs = zip(launch.operands, operands, strict=True)
-        results = run.catching(platform, launch, *(_as(x, launch.type_of(port)) for port, x in pairs))
-        olds = {k: operands[old] for k, old in launch.updated.items()}
-        return [_as(x, olds.get(k, x)) for k, x in enumerate(results)]
-
-
-def _as(x: Any, like: Any) -> Any:
-    """The same bits, as numbers or as words."""
-    if x.dtype.itemsize == like.dtype.itemsize:
-        return x
-    pairs = x.reshape(-1, 2) if x.dtype.itemsize < like.dtype.itemsize else x
-    return jax.lax.bitcast_convert_type(pairs, like.dtype).reshape(like.shape)
-
-
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
     def lower_for(platform: str, ctx: Any, *operands: Any) -> Any:
         whole = ctx.replace(avals_in=list(map(placement.anywhere, ctx.avals_in)))
-        return mlir.lower_fun(functools.partial(_run, platform, launch))(whole, *operands)
+        return mlir.lower_fun(functools.partial(run.catching, platform, launch))(whole, *operands)
 
     name = f"The loopax kernel {launch.name}"
     return partitioner.constrain(ctx, platforms.lower_for_each(name, lower_for, ctx, operands))

@@ -170,6 +170,11 @@ class Dispatcher:
         with HANDLER.interrupts.held() if "refs" in self._needs else _AS_IT_IS:
             key, operands, written = self._prepare(needed, args, kwargs)
             narrowing.check(operands, self._target.name)
+            if key.is_direct and "refs" in key.needs and jax.default_backend() == "cpu":
+                # An operand that an earlier failure has spoilt would fail the whole program.
+                for x in operands:
+                    if isinstance(x, jax.Array):
+                        x.block_until_ready()
             if key.is_direct and "prints" in key.needs:
                 outcome = self._step_by_step(key, operands)
             else:

@@ -65,7 +65,20 @@ def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> l
 
 
 def catching(platform: str, launch: Launch, *operands: Any) -> list[jax.Array]:
-    """`run`, with a `MESSAGE` after the results in place of an error. See Note [Direct calls]."""
+    """`run`, with a `MESSAGE` after the results in place of an error. See Note [Direct calls].
+
+    An operand that is updated may be 64-bit numbers as words, and so is its result then.
+    """
+    types = [launch.type_of(port) for port in launch.operands]
+    if _gpu_runtime(platform) and any(
+        x.dtype != type_.dtype for x, type_ in zip(operands, types, strict=True)
+    ):
+        with jax.enable_x64():  # XLA's own ops use them there. The CPU's code takes only their addresses.
+            found = catching(platform, launch, *map(_bits_as, operands, types))
+            return [
+                _bits_as(x, operands[launch.updated[k]]) if k in launch.updated else x
+                for k, x in enumerate(found)
+            ]
     silence = jnp.zeros(MESSAGE.shape, MESSAGE.dtype)
     if is_empty(launch):
         return [*run(platform, launch, None, *operands), silence]
@@ -80,6 +93,11 @@ def catching(platform: str, launch: Launch, *operands: Any) -> list[jax.Array]:
         if outcome.aliased.get(old) != k:
             results[k] = jax.lax.select(message[0] != 0, operands[old], results[k])
     return [*results, message]
+
+
+def _bits_as(x: jax.Array, like: Any) -> jax.Array:
+    pairs = x.reshape(-1, 2) if x.dtype.itemsize < like.dtype.itemsize else x
+    return x if x.dtype == like.dtype else jax.lax.bitcast_convert_type(pairs, like.dtype).reshape(like.shape)
 
 
 def _start(
@@ -99,10 +117,13 @@ def _finish(
     ports, outputs = launch.results, list(outcome.outputs)
     ok = outputs.pop()[1] if launch.on_error != "nan" and len(outputs) > len(ports) else None
     totals = [(layout, peers.total(x, layout) if peers else x) for layout, x in outputs]
-    results = [x.astype(port.param.dtype) for (_, x), port in zip(totals, ports, strict=False)]
+    updated = launch.updated
+    results = [
+        totals[k][1] if k in updated else totals[k][1].astype(x.param.dtype) for k, x in enumerate(ports)
+    ]
     if flags := dict(totals[len(ports) :]):
         for k, (x, port) in enumerate(zip(results, ports, strict=True)):
-            if (old := launch.updated.get(k)) is None:
+            if (old := updated.get(k)) is None:
                 spoilt = jax.lax.full_like(x, jnp.nan if dtypes.is_float(x.dtype) else 0)
                 results[k] = _where_failed(flags, port.layout, spoilt, x)
             elif outcome.aliased.get(old) != k:  # in place, it holds only what it had or was given
@@ -116,6 +137,8 @@ def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None, ca
     types = [
         jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
     ]
+    for k, old in launch.updated.items() if catches else ():
+        types[k] = operands[old]
     call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
     stored = compile.shared_payload(launch, plan, has_peers=peers is not None)
     catching = payload.with_flag(stored, payload.OnFailure.CATCH)
