@@ -227,3 +227,14 @@ def test_a_cpu_section_takes_refs():
     assert f(x) == jax.jit(f)(x) == 51
     assert jax.grad(f)(x).tolist() == [32, 0]
     assert jax.vmap(f)(jnp.stack([x, -x])).tolist() == [51, 39]
+
+
+def test_an_operand_from_a_failed_call_does_not_spoil_the_ref():
+    @jax.jit
+    def late(m):  # large enough for XLA to run it in the background
+        return loopax.kernel(lambda table, i: table[i])(np.arange(2), (m @ m).sum().astype(int))[None]
+
+    x = new(X)
+    with fails("IndexError"):
+        loopax.kernel(scatter)(x, late(jnp.ones((99, 99))))
+    same(x[...], X)
