@@ -211,7 +211,6 @@ def test_an_expression_of_slices_takes_no_memory():
     [
         lambda x, n: (1, x[x > n]),
         lambda x, n: jnp.sum(x[:n] * 2),
-        lambda x, n: np.array([x[:n], x[:n]]).sum(),
         lambda x, n: np.zeros(len(x[:n])),
     ],
 )

@@ -29,7 +29,7 @@ ODD_WHEN_EMPTY = ("sum(", "np.average(m, 0", "np.nanquantile(m", "np.polyval(")
 # By the lengths, and by the kind of dtype.
 REFUSED = {
     "run-time": r"linalg\.(?!norm)|norm\(s|einsum|squeeze\(m?\)|ravel|reshape|cov\([ms][,)]|corrcoef\(s|"
-    r"tuple\(|list\(|enumerate|math\.prod|\[w\]",
+    r"tuple\(|list\(|enumerate|math\.prod",
     "c": r"min|max|ptp|clip|histogram|bincount|float32|interp|modf|frexp|hypot|sum\(m\)",
 }
 ROOM = 300  # elements of a result
@@ -121,6 +121,12 @@ def is_close(got, want, args):
         return np.all(is_same | (abs(got - want) <= 16 * float(eps) * float(size)))
 
 
+def overflows(results):
+    """With x64 off, a kernel may raise OverflowError for these."""
+    too_wide = (x.dtype.kind in "iu" and np.any(x != x.astype(f"{x.dtype.kind}4")) for x in results)
+    return not jax.config.jax_enable_x64 and any(too_wide)
+
+
 def may_refuse(row, lengths, dtype):
     return re.search(REFUSED.get(lengths, "^$"), row) or re.search(REFUSED.get(dtype.kind, "^$"), row)
 
@@ -155,7 +161,7 @@ def fault(folder, row, lengths, given):
                 return f"no {want!r} for {args}"
             continue
         if succeeded[k] != 1:
-            if has_empty:  # NumPy skips some of its checks then
+            if has_empty or overflows(want):  # NumPy skips some of its checks on an empty array
                 continue
             return f"a failure for {args}"
         got = [unpacked(*jax.tree.map(lambda x, k=k: x[k], leaf)) for leaf in leaves]

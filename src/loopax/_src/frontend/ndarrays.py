@@ -37,9 +37,9 @@ from loopax._src.frontend.values import (
     Stack,
     capacity,
     describe,
+    extents_of,
     is_known,
     is_ragged,
-    shape_of,
 )
 
 
@@ -177,16 +177,22 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
         cx.step()
         if not isinstance(item, tuple | list | range):
             leaves.append((index, cx.lift(item)))
-            return shape_of(leaves[-1][1])
-        shapes = {gather(part, (*index, i)) for i, part in enumerate(item)}
-        if len(shapes) > 1:
-            raise KernelError("The rows of this array differ in shape.", "Give every row the same length.")
-        return (len(item), *next(iter(shapes), ()))
+            return extents_of(leaves[-1][1])
+        first, *others = [gather(part, (*index, i)) for i, part in enumerate(item)] or [()]
+        for shape in others:
+            if indices.differ(first, shape):
+                raise KernelError(
+                    "The rows of this array differ in shape.", "Give every row the same length."
+                )
+            failure = ir.Failure("ValueError", ("the rows of an array have lengths ", " and ", ""))
+            for n, m in zip(first, shape, strict=True):
+                indices.require_equal(cx, n, m, failure)
+        return (len(item), *first)
 
     shape = gather(x, ())
     if dtype is None:
         dtype = common_dtype(cx, as_operands(cx, [leaf for _, leaf in leaves])) if leaves else cx.float
-    rows = [(index, converted(cx, leaf, dtype)) for index, leaf in leaves]
+    rows = [(i, views.resized(cx, converted(cx, leaf, dtype), shape[len(i) :])) for i, leaf in leaves]
     if lazy.is_small(shape):
         return lazy.table(cx, shape, dtype, [x for _, a in rows for x in lazy.read_all(cx, a)])
     result = lazy.new(cx, dtype, shape)

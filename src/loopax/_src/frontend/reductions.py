@@ -32,6 +32,12 @@ def result_dtype(cx: Context, name: str, a: Array, axes: Sequence[int]) -> DType
     return narrow if (a.dtype == BOOL or name == "sum") and dtypes.holds(narrow, *ends) else wide
 
 
+def meeting_dtype(cx: Context, arrays: Sequence[Array]) -> DType:
+    """JAX's dtype for them, but NumPy's among integers, which loses no sign."""
+    are_whole = all(dtypes.KINDS.get(x.dtype) in ("b", "i", "u") for x in arrays)
+    return np.result_type(*(x.dtype for x in arrays)) if are_whole else ndarrays.common_dtype(cx, arrays)
+
+
 def axes_of(a: Array, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(a.shape)))
@@ -160,4 +166,4 @@ def matmul(cx: Context, x: Any, y: Any) -> Any:
     if y.ndim > 2:  # otherwise a stack on the left is one tall matrix
         batch = indices.common_shape(cx, x.shape[:-2], y.shape[:-2])
         x, y = (views.broadcast(cx, z, batch + z.shape[-2:]) for z in (x, y))
-    return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, ndarrays.common_dtype(cx, [x, y])))
+    return ndarrays.settle(cx, products.contract(cx, x, y, len(batch), 1, meeting_dtype(cx, [x, y])))

@@ -223,7 +223,10 @@ def _skipping_nan(op: str) -> Rule:
     return rule
 
 
-def _clip(cx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
+def _clip(
+    cx: Context, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    a_min, a_max = min if a_min is None else a_min, max if a_max is None else a_max
     a = a if a_min is None else _extremum("max")(cx, a, a_min)
     return a if a_max is None else _extremum("min")(cx, a, a_max)
 

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
 from loopax._src import ir
-from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import iteration, layouts, ndarrays, operators, reductions, scalars
 from loopax._src.frontend.arrays import gathers, indices, lazy, lengths, views
@@ -37,12 +34,6 @@ def ndenumerate(cx: Context, arr: Any) -> iteration.Iteration:
     return iteration.Iteration(places.count, item, once=True)
 
 
-def _joined_dtype(cx: Context, pieces: list[Array]) -> Any:
-    """JAX's, but NumPy's among integers, which loses no sign."""
-    are_whole = all(dtypes.KINDS.get(x.dtype) in ("b", "i", "u") for x in pieces)
-    return np.result_type(*(x.dtype for x in pieces)) if are_whole else ndarrays.common_dtype(cx, pieces)
-
-
 def _join_rows(cx: Context, a: Array, axis: Any) -> Array:
     """`concatenate` of the rows of one array, however many they are."""
     failure = ir.Failure("ValueError", ("need at least one array to concatenate",))
@@ -67,7 +58,7 @@ def concatenate(cx: Context, arrays: Any, /, axis: Any = 0, *, dtype: Any = None
     if axis is None:
         pieces, axis = [views.flat(cx, x) for x in pieces], 0
     (axis,), first = reductions.axes_of(pieces[0], axis), pieces[0]
-    dtype = _joined_dtype(cx, pieces) if dtype is None else dtype
+    dtype = reductions.meeting_dtype(cx, pieces) if dtype is None else dtype
 
     def fitted(x: Array) -> Array:
         shape = (*first.shape[:axis], *x.shape[axis : axis + 1], *first.shape[axis + 1 :])

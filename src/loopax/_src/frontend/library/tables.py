@@ -167,7 +167,7 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
     elif _is_key(callee) and callee in prelude.FUNCTIONS:
         function = prelude.FUNCTIONS[callee]
     else:
-        function, args = prelude.of_ufunc(callee, args)
+        function, args = prelude.of_ufunc(callee, args, keywords)
     if function is not None:
         _check_call(callee, function, args, keywords)
     return function and (function, args)
@@ -198,7 +198,7 @@ def _check_call(callee: Any, ours: Any, args: Sequence[Any], keywords: dict[str,
 
 def _numpys_keywords(function: Any) -> Collection[str]:
     if isinstance(function, np.ufunc):
-        return ("where", "dtype", "casting", "order", "subok", "signature")
+        return ("casting", "order", "subok", "signature")
     try:
         return inspect.signature(function).parameters if _is_numpys(function) else ()
     except ValueError:  # older versions of NumPy give none for what is written in C
@@ -232,6 +232,8 @@ def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
 
 def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """The `out` of a call to NumPy, if it has one, and the other arguments and keywords."""
+    if prelude.has_options(callee, keywords):
+        return None
     if isinstance(callee, np.ufunc) and len(args) == callee.nin + 1 and callee.nout == 1:
         return args[-1], args[:-1], keywords
     if "out" in keywords and (isinstance(callee, Method) or _is_listed(callee) or _is_numpys(callee)):

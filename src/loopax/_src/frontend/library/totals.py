@@ -86,9 +86,15 @@ def _running(name: str, op: str) -> Rule:
 
 
 def _dot(cx: Context, a: Any, b: Any) -> Any:
-    a, b = ndarrays.as_array(cx, a), ndarrays.as_array(cx, b)
+    given = [(ndarrays.as_array(cx, x), is_static(x)) for x in (a, b)]
+    is_long = all(x.dtype.itemsize >= 4 for x, _ in given)  # as in the prelude's `factors`
+    a, b = (
+        maps.convert(cx, x, dtypes.INT64) if is_long and is_literal and x.dtype == cx.int else x
+        for x, is_literal in given
+    )
     if not a.shape or not b.shape:
-        return operators.binary(cx, "mul", ndarrays.settle(cx, a), ndarrays.settle(cx, b))
+        dtype = reductions.meeting_dtype(cx, [a, b])
+        return operators.binary(cx, "mul", *(ndarrays.settle(cx, maps.convert(cx, x, dtype)) for x in (a, b)))
     if len(b.shape) > 2:
         raise KernelError(
             "In a kernel, `dot` takes a vector or a matrix on its right.", "Use `@` or np.tensordot."
@@ -133,8 +139,14 @@ def _argsort(
 
 
 def _searchsorted(cx: Context, a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
-    a = ndarrays.as_array(cx, a)
-    if a.ndim != 1 or not isinstance(side, str) or side not in ("left", "right"):
+    a, given = ndarrays.as_array(cx, a), ndarrays.as_array(cx, v).dtype
+    if (
+        a.ndim != 1
+        or pairs.is_key(a.dtype)
+        or pairs.is_key(given)
+        or not isinstance(side, str)
+        or side not in ("left", "right")
+    ):
         raise KernelError(
             f"`searchsorted` cannot search {describe(a)} from the side {describe(side)}.",
             'Give it a vector, and "left" or "right".',
@@ -142,8 +154,7 @@ def _searchsorted(cx: Context, a: Any, v: Any, side: Any = "left", sorter: Any =
     if sorter is not None:
         a = indexing.read(cx, a, ndarrays.as_array(cx, sorter))
     # JAX's dtype for the two would round integers, or lose their signs.
-    given = a.dtype, ndarrays.as_array(cx, v).dtype
-    dtype = np.result_type(*(dtypes.FLOAT32 if d == dtypes.BFLOAT16 else d for d in given))
+    dtype = np.result_type(*(dtypes.FLOAT32 if d == dtypes.BFLOAT16 else d for d in (a.dtype, given)))
     a, v = maps.convert(cx, a, dtype), ndarrays.from_nested(cx, v, dtype)
 
     def keys(x: Element) -> list[ir.Value]:

@@ -6,7 +6,7 @@ rules, such as views, reductions and `sort`. Their errors are reported at the li
 
 import heapq
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,13 @@ def owns(callee: Any) -> bool:
     return isinstance(callee, types.FunctionType) and (callee.__module__ or "").startswith(__name__)
 
 
-def of_ufunc(callee: Any, args: Sequence[Any]) -> tuple[Callable[..., Any] | None, Sequence[Any]]:
+def has_options(callee: Any, keywords: Collection[str]) -> bool:
+    return isinstance(callee, np.ufunc) and callee.nout == 1 and ("where" in keywords or "dtype" in keywords)
+
+
+def of_ufunc(callee: Any, args: Sequence[Any], keywords: Collection[str]) -> tuple[Any, Sequence[Any]]:
     """The function, if there is one, and the arguments for a call such as `np.add.outer(a, b)`."""
+    if has_options(callee, keywords):
+        return ufuncs.with_options, [callee, *args]
     owner = getattr(callee, "__self__", None)
     return getattr(ufuncs, callee.__name__, None) if isinstance(owner, np.ufunc) else None, [owner, *args]

@@ -25,8 +25,6 @@ def _sorted_rows(a: Any, axes: Any) -> Any:
 
 def _position(q: Any, last: Any) -> Any:
     exact, given = np.asarray(q, np.float64), np.asarray(q)
-    if not np.all((exact >= 0) & (exact <= 1)):
-        raise ValueError("quantiles must lie between 0 and 1, and percentiles between 0 and 100")
     position = trailing(exact, np.ndim(last)) * last
     if given.dtype != np.float32:
         return position
@@ -37,7 +35,7 @@ def _position(q: Any, last: Any) -> Any:
 
 
 def _picked(rows: Any, places: Any, by_row: bool) -> Any:
-    places = np.asarray(places).astype(int)
+    places = np.clip(np.asarray(places).astype(int), 0, len(rows) - 1)  # which spares a check
     return rows[(places, *grids(rows.shape[1:]))] if by_row else rows[places]
 
 
@@ -45,36 +43,36 @@ def _quantile(a: Any, q: Any, dtype: Any, axis: Any, method: str, keepdims: bool
     a, axes = np.asarray(a), axes_of(a, axis)
     rows = _sorted_rows(a, axes)
     is_empty = len(rows) == 0
-    if is_empty and method != "median" and not skips_nan:
+    if is_empty and (method in _ROUNDINGS or not (skips_nan or method == "median")):
         raise IndexError("an empty array has no quantile")
     if is_empty:  # then every quantile is NaN, so any element will do for it
         rows = np.zeros((1, *rows.shape[1:]), rows.dtype)
     last = np.maximum(np.sum(rows == rows, 0) - 1, 0) if skips_nan else len(rows) - 1
-    position = _position(q, last)
     if method in _ROUNDINGS:
-        result = _picked(rows, _ROUNDINGS[method](position), skips_nan).copy()
+        result = _picked(rows, _ROUNDINGS[method](_position(q, last)), skips_nan).copy()
+    elif method == "median":
+        low, high = [widened(_picked(rows, (last + k) // 2, skips_nan)) for k in (0, 1)]
+        result = np.asarray(np.where(last % 2, (low + high) / 2, low), dtype)
     else:
+        position = _position(q, last)
         below = np.floor(position)
-        low = widened(_picked(rows, below, skips_nan))
-        high = widened(_picked(rows, np.minimum(below + 1, last), skips_nan))
+        low, high = [widened(_picked(rows, np.minimum(below + k, last), skips_nan)) for k in (0, 1)]
         share = trailing(position - below, 0 if skips_nan else rows.ndim - 1)
-        if method == "median":
-            result = np.where(share > 0, (low + high) / 2, low)
-        else:
-            share = np.ceil(share) / 2 if method == "midpoint" else share
-            t = np.asarray(share, np.promote_types(low.dtype, dtype))
-            result = np.where(share < 0.5, low + (high - low) * t, high - (high - low) * (1 - t))
-        result = np.asarray(result, dtype)
+        share = np.ceil(share) / 2 if method == "midpoint" else share
+        t = np.asarray(share, np.promote_types(low.dtype, dtype))
+        result = np.asarray(
+            np.where(share < 0.5, low + (high - low) * t, high - (high - low) * (1 - t)), dtype
+        )
     if not is_whole(result):
         result = np.where(np.isnan(rows[0 if skips_nan else -1]) | is_empty, np.nan, result)
-    elif is_empty:
-        raise IndexError("an empty array of integers has no quantile")
     return expand_dims(result, tuple([np.ndim(q) + k for k in axes]) if keepdims else ())
 
 
 def _of_shares(a: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool, skips_nan: bool) -> Any:
     if method not in ("linear", "midpoint", *_ROUNDINGS):
         raise ValueError("in a kernel, the method is 'linear', 'lower', 'higher', 'nearest' or 'midpoint'")
+    if not (np.all(np.greater_equal(q, 0)) and np.all(np.less_equal(q, whole))):
+        raise ValueError("quantiles must lie between 0 and 1, and percentiles between 0 and 100")
     dtype = float_for(a, q) if np.ndim(q) else float_for(a)
     return _quantile(
         a, q if whole == 1 else np.asarray(q, np.float64) / whole, dtype, axis, method, keepdims, skips_nan
@@ -98,11 +96,11 @@ def nanpercentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", k
 
 
 def median(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    return _quantile(a, np.float64(0.5), float_for(a), axis, "median", keepdims, False)
+    return _quantile(a, 0.5, float_for(a), axis, "median", keepdims, False)
 
 
 def nanmedian(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    return _quantile(a, np.float64(0.5), float_for(a), axis, "median", keepdims, True)
+    return _quantile(a, 0.5, float_for(a), axis, "median", keepdims, True)
 
 
 # Histograms

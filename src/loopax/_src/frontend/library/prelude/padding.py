@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from loopax._src.frontend.library.prelude.precision import is_whole, widened
+from loopax._src.frontend.library.prelude.precision import widened
 from loopax._src.frontend.library.prelude.shapes import along, trailing
 
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
@@ -34,7 +34,7 @@ def _margin(a: Any, axis: int, side: int, width: Any, mode: str, value: Any) -> 
     if mode in ("wrap", "reflect", "symmetric"):
         return a[along(axis, _source(np.arange(width) + (n if side else -width), n, mode))]
     if mode in _STATISTICS:
-        is_whole_mean = is_whole(a) and mode in ("mean", "median")
+        is_whole_mean = a.dtype.kind in "iu" and mode in ("mean", "median")
         found = _STATISTICS[mode](widened(a) if is_whole_mean else a, axis, keepdims=True)
         return np.broadcast_to((np.rint(found) if is_whole_mean else found).astype(a.dtype), shape)
     edge = a[along(axis, -side)][along(axis, None)] if a.ndim > 1 else a[-side]

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from loopax._src.frontend.values import is_static
+
 
 def is_whole(a: Any) -> bool:
     return np.asarray(a).dtype.kind in "biu"
@@ -31,3 +33,11 @@ def alike(a: Any, b: Any) -> Any:
     """Both as arrays of NumPy's dtype for the two. JAX's would round integers, or lose their signs."""
     dtype = np.promote_types(np.asarray(a).dtype, np.asarray(b).dtype)
     return np.asarray(a, dtype), np.asarray(b, dtype)
+
+
+def factors(a: Any, b: Any) -> Any:
+    """Both as arrays. Integers meet in NumPy's dtype, where literals have 64 bits even with x64 off."""
+    if not (is_whole(a) and is_whole(b)):
+        return np.asarray(a), np.asarray(b)
+    is_long = np.asarray(a).itemsize >= 4 and np.asarray(b).itemsize >= 4  # or else 32 bits leave room
+    return alike(*[np.asarray(x, np.int64) if is_long and is_static(x) else x for x in (a, b)])

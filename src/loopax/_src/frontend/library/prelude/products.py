@@ -8,15 +8,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loopax._src.base import limits
+from loopax._src.frontend.library.prelude.precision import factors, is_whole
 from loopax._src.frontend.library.prelude.shapes import expand_dims, with_axis
 from loopax._src.frontend.values import is_static
 
 
 def outer(a: Any, b: Any) -> Any:
+    a, b = factors(a, b)
     return with_axis(a, None)[0][:, None] * with_axis(b, None)[0]
 
 
 def vdot(a: Any, b: Any, /) -> Any:
+    a, b = factors(a, b)
     return with_axis(a, None)[0].conj() @ with_axis(b, None)[0]
 
 
@@ -29,7 +32,7 @@ def _as_matrix(a: Any, rows: Any, columns: Any) -> Any:
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = np.asarray(a), np.asarray(b)
+    a, b = factors(a, b)
     axes = axes if isinstance(axes, (tuple, list)) else (tuple(range(-axes, 0)), tuple(range(axes)))
     left, right = normalize_axis_tuple(axes[0], a.ndim), normalize_axis_tuple(axes[1], b.ndim)
     if [a.shape[k] for k in left] != [b.shape[k] for k in right]:
@@ -41,20 +44,19 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 def inner(a: Any, b: Any, /) -> Any:
-    if np.ndim(a) == 0 or np.ndim(b) == 0:
-        return np.asarray(a) * np.asarray(b)
-    return np.dot(a, np.transpose(b)) if np.ndim(b) < 3 else tensordot(a, b, (-1, -1))
+    a, b = factors(a, b)
+    return np.dot(a, b.T) if a.ndim and b.ndim < 3 else tensordot(a, b, (-1, -1)) if a.ndim else a * b
 
 
 def kron(a: Any, b: Any) -> Any:
-    rank = max(np.ndim(a), np.ndim(b))
+    (a, b), rank = factors(a, b), max(np.ndim(a), np.ndim(b))
     a, b = np.array(a, copy=None, ndmin=rank), np.array(b, copy=None, ndmin=rank)
     blocks = expand_dims(a, tuple(range(1, 2 * rank, 2))) * expand_dims(b, tuple(range(0, 2 * rank, 2)))
     return blocks.flatten().reshape([n * m for n, m in zip(a.shape, b.shape, strict=True)])
 
 
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
-    a, b = np.asarray(a), np.asarray(b)
+    a, b = factors(a, b)
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis, axis, axis)
     if a.shape[axisa] != 3 or b.shape[axisb] != 3:
         raise ValueError("a cross product takes vectors of 3 elements")
@@ -65,7 +67,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
 
 def _slide(a: Any, v: Any, mode: str, is_late: Any) -> Any:
     """The convolution. Where "same" has two middles, `is_late` takes the second."""
-    a, v = np.atleast_1d(a, v)
+    a, v = np.atleast_1d(*factors(a, v))
     if a.ndim > 1 or v.ndim > 1 or len(a) == 0 or len(v) == 0:
         raise ValueError("a convolution takes two vectors that are not empty")
     dtype = np.concatenate((a[:0], v[:0])).dtype
@@ -88,12 +90,13 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    return _slide(a, np.conj(v)[::-1] if np.iscomplexobj(v) else np.flip(v), mode, len(v) > len(a))
+    a, v = factors(a, v)
+    return _slide(a, v.conj()[::-1], mode, len(v) > len(a))
 
 
 def polyval(p: Any, x: Any) -> Any:
-    p, x = np.asarray(p), np.asarray(x) if np.ndim(x) or x.dtype.kind in "biu" else x
-    y = np.zeros_like(x * np.sum(p, 0).astype(p.dtype)) if p.ndim > 1 else np.zeros_like(x * p.dtype.type(0))
+    p, x = factors(p, x) if np.ndim(x) or is_whole(x) else (np.asarray(p), x)  # Python's floats stay weak
+    y = np.zeros_like(x * p.sum(0).astype(p.dtype))
     for coefficient in tuple(p) if is_static(len(p)) and len(p) <= limits.SMALL else p:
         y = y * x + coefficient
     return y

@@ -1,4 +1,4 @@
-"""The methods of ufuncs."""
+"""The methods of ufuncs, and their keywords."""
 
 from typing import Any
 
@@ -14,6 +14,23 @@ _REDUCTIONS: dict[Any, Any] = {
     np.logical_and: np.all,
     np.logical_or: np.any,
 }
+
+
+def with_options(ufunc: Any, /, *args: Any, out: Any = None, where: Any = None, dtype: Any = None) -> Any:
+    """A call with `where` or `dtype`."""
+    xs, out = args[: ufunc.nin], args[ufunc.nin] if len(args) > ufunc.nin else out
+    if dtype is not None:
+        xs = tuple([np.asarray(x, dtype) for x in xs])
+        if np.dtype(dtype) == np.bool_ or ufunc(*xs).dtype != xs[0].dtype:
+            raise TypeError("in a kernel, the `dtype` of a ufunc must suit both its arguments and its result")
+    if where is None:
+        return ufunc(*xs, out=out)
+    if out is None:
+        raise TypeError("without `out`, the elements that `where` leaves out would be undefined")
+    # Ones stand in for those elements, so that they neither fail nor spoil a derivative.
+    xs = tuple([np.where(where, x, np.ones_like(x)) if np.ndim(x) else x for x in xs])
+    np.copyto(out, ufunc(*xs), where=where)
+    return out
 
 
 def outer(ufunc: Any, a: Any, b: Any) -> Any:
