@@ -103,6 +103,28 @@ def test_layouts_give_views_where_numpy_does():
         as_python(through_reshapes, lambda m=whole, index=index: (m := m.copy("K"), [m[*index]]))
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a.T.ravel(),
+        lambda a: a.T.reshape(-1),
+        lambda a: np.ascontiguousarray(a.T),
+        lambda a: np.asarray(a, np.float64).T.ravel(),
+        lambda a: np.asarray(a, float),
+        lambda a: a.astype(np.float64, copy=False),
+    ],
+)
+def test_a_view_that_only_the_real_dtype_and_order_show(view):
+    def bump(a, n):
+        v, other = view(a), view(a).copy()
+        for _ in range(n):
+            v, other = other, v
+        other += 1
+
+    with jax.enable_x64(False):
+        as_python(loopax.kernel(bump), lambda: (a := X[:6].reshape(2, 3).copy("F"), [a, 1]))
+
+
 def test_shared_memory_is_right_or_refused():
     @loopax.kernel
     def shift(source, target):

@@ -99,6 +99,18 @@ def is_written(cx: Context, local: Array) -> bool:
     return any(overlap.may_alias(cx, local.storage, storage) for storage in set(cx.writes))
 
 
+def may_update_argument(cx: Context) -> bool:
+    """Whether `+=` has rebound an argument, or a copy was written to that in NumPy could be a view of one."""
+    pending, seen = list(cx.writes), set(cx.writes)
+    while pending:
+        if (storage := pending.pop()).origins:
+            return True
+        sources = {source for source in storage.sources or () if source} - seen
+        seen |= sources
+        pending += sources
+    return cx.rebinds_argument
+
+
 def check_one_item(extents: tuple[int, ...], has_refs: bool, has_arrays: bool) -> None:
     if extents and (has_refs or has_arrays):
         what = "a Ref" if has_refs else "a NumPy argument"

@@ -147,9 +147,9 @@ def _watching(cx: Context, stops_at_write: bool) -> Iterator[None]:
             raise refs.Write from None
         raise
     except KernelError:
-        if not (stops_at_write and cx.rebinds_argument):
+        if not (stops_at_write and refs.may_update_argument(cx)):
             raise
-    if stops_at_write and cx.rebinds_argument:
+    if stops_at_write and refs.may_update_argument(cx):
         raise refs.Write
 
 

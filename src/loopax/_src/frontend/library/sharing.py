@@ -7,7 +7,7 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import flow, layouts, ndarrays, pairs, reductions, scalars
+from loopax._src.frontend import aliases, flow, layouts, ndarrays, pairs, reductions, scalars
 from loopax._src.frontend.arrays import indices, lazy, lengths, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import creation
@@ -43,6 +43,13 @@ def _undecided(what: str) -> KernelError:
     )
 
 
+def _instead_of(cx: Context, a: Any, result: Any) -> Any:
+    """A NumPy argument has a dtype and an order that JAX hides, with which NumPy might not have copied `a`."""
+    if isinstance(a, Array) and isinstance(result, Array) and result.storage is not a.storage:
+        result.storage.origins = {*aliases.origins(cx, a), *(a.storage.origins or ())} or None
+    return result
+
+
 def _view_if_contiguous(cx: Context, a: Array, view: Any, copy: Any) -> Any:
     """`view()` where the elements of `a` follow one another in NumPy, and otherwise `copy()`."""
     is_contiguous = lengths.is_contiguous(cx, a)
@@ -65,12 +72,15 @@ def _array(
 ) -> Any:
     if copy is False or not is_static((copy, ndmin)):
         raise KernelError("In a kernel, `copy` is True or None, and `ndmin` a literal.", "Use np.asarray.")
-    a, dtype = object, creation.as_dtype(cx, dtype)
+    a = object
+    is_wide = isinstance(a, Array) and (dtype is float or dtype is complex) and a.dtype == np.dtype(dtype)
+    dtype = a.dtype if is_wide and not copy else creation.as_dtype(cx, dtype)
     if copy or not isinstance(a, Array) or not (dtype is None or dtype == a.dtype):
         a = ndarrays.from_nested(cx, a, dtype)
         a = a if order == "K" else lazy.copy(cx, a, order=_order(a, order))
     elif order != "K":
         a = _read_in(cx, _contiguous(cx, _read_in(cx, a, order)), order)
+    a = a if copy else _instead_of(cx, object, a)
     return ndarrays.settle(cx, views.broadcast(cx, a, (1,) * (ndmin - a.ndim) + a.shape))
 
 
@@ -105,7 +115,7 @@ def _read_in(cx: Context, a: Any, order: Any) -> Array:
 
 def reshape(cx: Context, a: Any, shape: Any, order: Any = "C") -> Any:
     a, sizes = _read_in(cx, a, order), creation.sizes_of(cx, shape)[:: 1 if order == "C" else -1]
-    return ndarrays.settle(cx, _read_in(cx, _reshaped(cx, a, sizes), order))
+    return ndarrays.settle(cx, _read_in(cx, _instead_of(cx, a, _reshaped(cx, a, sizes)), order))
 
 
 def _reshaped(cx: Context, a: Array, sizes: list[Any]) -> Array:
@@ -167,7 +177,7 @@ def _ravel(cx: Context, a: Any, order: Any = "C") -> Array:
 
     if not a.access.may_change and layouts.is_padded(a.storage):
         return ndarrays.freeze(_flatten(cx, a))
-    return _view_if_contiguous(cx, a, view, lambda: _flatten(cx, a))
+    return _instead_of(cx, a, _view_if_contiguous(cx, a, view, lambda: _flatten(cx, a)))
 
 
 def flat(cx: Context, a: Array) -> Flat:
