@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -283,3 +284,31 @@ def test_a_float_that_is_an_index_converts_in_32_bits(backend):
     assert "int64" not in loopax.inspect(interpolate, 1.0, table)[0].ir
     overflows(interpolate.py_func, 2.0**32, table, match="IndexError|out of bounds")
     overflows(interpolate.py_func, np.nan, table)
+
+
+@both_widths
+@pytest.mark.parametrize(
+    ("body", "advice", "old", "new", "exact"),
+    [
+        ("s = 0\nfor v in x: s += v", "int(a)", "+= v", "+= int(v)", 200 * 40_000),
+        ("s = 0\nfor v in x: s += v * v", "int(a) * int(b)", "v * v", "int(v) * int(v)", 16 * 10**8),
+        ("s = 0.0\nfor v in x[:9]: s += v * v", "int(a) * int(b)", "v * v", "int(v) * int(v)", 360_000),
+        ("s = 1\nfor v in x[:8]: s *= v", "int(a)", "*= v", "*= int(v)", 200**8),
+        ("s = sum(v for v in x)", "int(a)", "(v ", "(int(v) ", 200 * 40_000),
+        ("s = sum(x)", "np.sum", "sum", "np.sum", 200 * 40_000),
+        ("s = 0\nfor v in x[:9]: s += v", "np.uint8(0)", "= 0", "= np.uint8(0)", 1800 % 256),
+    ],
+)
+def test_the_advice_on_a_narrow_total_works(tmp_path, body, advice, old, new, exact, wide):
+    def run(name, body):
+        lines = ["def f(x):", *body.splitlines(), "return int(s) // 2**31, int(s) % 2**31"]
+        high, low = loopax.kernel(load(tmp_path / name, "\n    ".join(lines)).f)(
+            np.full(40_000, 200, np.uint8)
+        )
+        return int(high) * 2**31 + int(low)
+
+    with jax.enable_x64(wide):
+        with pytest.warns(UserWarning, match=re.escape(advice)):
+            run("before.py", body)
+        with warnings.catch_warnings(action="error"):
+            assert run("after.py", body.replace(old, new)) == exact

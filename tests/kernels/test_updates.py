@@ -177,7 +177,7 @@ def test_a_helper_that_only_jax_can_trace_cannot_update():
 )
 def test_a_total_of_narrow_integers_warns(tmp_path, start, step, x, want):
     f = define(tmp_path, f"s = {start}\nfor v in x:\n  {step}\nreturn s")
-    with pytest.warns(UserWarning, match=rf"{x.dtype}.*can wrap.*int\(v\)"):
+    with pytest.warns(UserWarning, match=rf"{x.dtype}.*can wrap.*Fix"):
         assert f(x, 0, 0) == want
 
 

@@ -28,7 +28,7 @@ def _truncated(x, y):
 
 
 @functools.cache
-def _function(kind, dtype):
+def function(kind, dtype):
     plain = (lambda x: x) if kind == "convert" else _OTHERS.get(kind) or ir.ELEMENTWISE[kind].fold
     if not dtypes.is_int(dtype):
         cast = bool if dtype == dtypes.BOOL else float
@@ -58,7 +58,7 @@ def _block(block, env, order, *params):
     env.update(zip(block.params, params, strict=True))
     for op in block.ops:
         if isinstance(op, ir.Apply):
-            env[op.result] = _function(op.kind, op.result.dtype)(*[env[x] for x in op.args])
+            env[op.result] = function(op.kind, op.result.dtype)(*[env[x] for x in op.args])
         else:
             env.update(zip(op.results, _run(op, env, order) or (), strict=True))
     return [env[x] for x in block.yields]
@@ -72,7 +72,7 @@ def _run(op, env, order):
         case ir.Store():
             buffer, index, x = env[op.buffer], env[op.index], env[op.value]
             assert index >= 0
-            buffer[index] = _function(op.combine, op.buffer.dtype)(buffer[index], x) if op.combine else x
+            buffer[index] = function(op.combine, op.buffer.dtype)(buffer[index], x) if op.combine else x
         case ir.Check():
             if not env[op.ok]:
                 raise Failed(op.failure.error, op.location.line, *(env[x] for x in op.values))
@@ -107,7 +107,7 @@ def _map(op, env, order):
     for k, (kind, init, _, result) in enumerate(op.reductions):
         column = [terms[i][k] for i in range(count)]
         if kind in ir.reductions.FOLDS:
-            results.append(functools.reduce(_function(kind, result.dtype), column, env[init]))
+            results.append(functools.reduce(function(kind, result.dtype), column, env[init]))
         elif not column:
             results.append(env[init])
         elif kind == "pick":

@@ -96,7 +96,7 @@ def _term(cx: Context, element: Any, term: Any) -> Any:
     )
 
 
-def check_accumulator(cx: Context, name: str, total: Any, term: Any) -> None:
+def check_accumulator(cx: Context, name: str, total: Any, term: Any, of_array: bool = False) -> None:
     """Warns where a Python number gathers 8- or 16-bit integers, which wrap as they do in NumPy."""
     if cx.numba or name not in ("add", "sub", "mul"):
         return
@@ -104,16 +104,16 @@ def check_accumulator(cx: Context, name: str, total: Any, term: Any) -> None:
         return
     if term.weak or not dtypes.is_int(term.dtype) or term.dtype.itemsize > 2:
         return
+    fix = "Convert each element before any arithmetic on it, as in `int(a) * int(b)`."
     if not dtypes.is_float(kind_of(cx, total).dtype):
         problem = f"This total starts as a Python integer, but takes the dtype {term.dtype} of its terms"
+        fix = "Use `np.sum`, which adds in 64 bits." if of_array else fix
+        fix += f" If it should wrap, start it as `np.{term.dtype}({int(name == 'mul')})`."
     elif _may_have_wrapped(term):
         problem = f"The terms of this total are computed in {term.dtype}"
     else:
         return
-    cx.warn(
-        f"{problem}, and can wrap around, as in NumPy.",
-        f"Widen each element first, as in int(v) or np.int32(v). To wrap, start from np.{term.dtype}(...).",
-    )
+    cx.warn(f"{problem}, and can wrap around, as in NumPy.", fix)
 
 
 def _may_have_wrapped(x: Num) -> bool:

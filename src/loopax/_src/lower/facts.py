@@ -129,7 +129,9 @@ class Facts:
         """The range of an op that takes or gives a float, and whether its result is surely no NaN."""
         if op.kind == "convert_fits":
             low, high = self.range(args[0])
-            return intervals.TRUE if self._is_number(args[0]) and -(2**63) <= low <= high < 2**63 else None, True
+            return intervals.TRUE if self._is_number(args[0]) and -(
+                2**63
+            ) <= low <= high < 2**63 else None, True
         is_choice = op.kind in ("select", "min", "max", "convert")
         found = self.of_result(op, args) if is_choice or any(arg in self.known for arg in args) else None
         if not (found and all(map(self._is_number, args))):

@@ -156,18 +156,18 @@ def _list(cx: Context, iterable: Any = ()) -> Any:
 
 def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
     def add(total: Any, term: Any) -> Any:
-        updates.check_accumulator(cx, "add", total, term)
+        updates.check_accumulator(cx, "add", total, term, isinstance(iterable, Array))
         return operators.binary(cx, "add", updates.variable(cx, total, term), term)
 
     if not isinstance(iterable, Array) or iterable.shape[0] == 0 or has_pairs(iterable) or has_pairs(start):
         return reduce(cx, add, iterable, start)
     first = add(start, Num(ir.Const(iterable.dtype, 0)))  # np.sum widens small integers, but `+` does not
-    if iterable.ndim == 1 and isinstance(first, Num):  # only a number can be of Python's or a default kind
-        kind = kind_of(cx, first)
-        total = kind.number(ndarrays.settle(cx, folds.reduce(cx, "add", iterable, [0], kind.dtype)).value)
-    else:
-        total = ndarrays.settle(cx, folds.reduce(cx, "add", iterable, [0], ndarrays.dtype_of(cx, first)))
-    return operators.binary(cx, "add", start, total)
+    total = folds.reduce(
+        cx, "add", iterable, [0], first.dtype if isinstance(first, Num) else ndarrays.dtype_of(cx, first)
+    )
+    total = ndarrays.settle(cx, total)
+    is_scalar = isinstance(first, Num) and isinstance(total, Num)
+    return operators.binary(cx, "add", start, kind_of(cx, first).number(total.value) if is_scalar else total)
 
 
 def _search(wanted: bool, cx: Context, iterable: Any) -> Any:
