@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import unicodedata
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -60,6 +64,27 @@ class KernelError(Exception):
         where = self._location.excerpt() if self._location else ""
         fix = self._fix and f"Fix: {self._fix} {self._other_fix}".rstrip()
         return "\n".join(part for part in (self._problem, where, fix) if part)
+
+
+Warning_ = tuple[str, str, int]
+_listeners = contextvars.ContextVar[tuple[list[Warning_], ...]]("listeners", default=())
+
+
+def warn(message: str, file: str, line: int) -> None:
+    """How a pass warns, so that the warning is kept with its result."""
+    for heard in _listeners.get():
+        heard.append((message, file, line))
+    warnings.warn_explicit(message, UserWarning, file, line)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Warning_]]:
+    """Collects the arguments of `warn`."""
+    token = _listeners.set((*_listeners.get(), heard := []))
+    try:
+        yield heard
+    finally:
+        _listeners.reset(token)
 
 
 def locate(error: KernelError, location: Location | None) -> KernelError:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from loopax._src import ir
-from loopax._src.base import dtypes, tracebacks, trees
+from loopax._src.base import dtypes, phases, tracebacks, trees
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
 from loopax._src.frontend import calls, pairs, refs, results
@@ -55,6 +55,7 @@ class Traced:
         return arrays[:count], list(outputs[len(arrays) :])
 
 
+@phases.phase("tracing")
 def trace(
     kernel: Any,
     name: str,

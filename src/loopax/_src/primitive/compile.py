@@ -2,14 +2,31 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 from loopax._src import ir, lower, stages
-from loopax._src.base import settings
+from loopax._src.base import phases, settings
+from loopax._src.base.dtypes import DType
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
+from loopax._src.primitive import stored
 from loopax._src.primitive.launch import Launch
 from loopax._src.runtime import cpu, payload
+
+T = TypeVar("T")
+
+
+def _stored(kind: Any, launch: Launch, make: Callable[[], T]) -> T:
+    """What `make` gives for `launch`, perhaps in an earlier process."""
+    if not all(isinstance(size, int) for size in launch.sizes):
+        return make()
+    return stored.result(lambda: (kind, launch, launch.rule_programs()), make)
+
+
+def check_transposable(launch: Launch) -> None:
+    """Refuses a transposed launch whose kernel is not linear."""
+    _stored("linear", launch, lambda: launch.swept() is not None)
 
 
 def schedule(launch: Launch, platform: str) -> ir.Schedule:
@@ -18,9 +35,13 @@ def schedule(launch: Launch, platform: str) -> ir.Schedule:
 
 @functools.lru_cache(maxsize=128)
 def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedule:
-    target = lower.Target(gpu=True) if platform == "cuda" else lower.Target(False, cpu.vector_bits())
-    layouts = [port.layout for port in launch.ports]
-    return lower.schedule(launch.runnable(platform), layouts, launch.sizes, target, launch.on_error)
+    @phases.phase("passes")
+    def make() -> ir.Schedule:
+        target = lower.Target(gpu=True) if platform == "cuda" else lower.Target(False, cpu.vector_bits())
+        layouts = [port.layout for port in launch.ports]
+        return lower.schedule(launch.runnable(platform), layouts, launch.sizes, target, launch.on_error)
+
+    return _stored("schedule", launch, make) if platform == "cuda" else make()  # `CpuCall` is far smaller
 
 
 def staged(launch: Launch) -> stages.Staged | None:
@@ -30,8 +51,11 @@ def staged(launch: Launch) -> stages.Staged | None:
 
 @functools.lru_cache(maxsize=128)
 def _staged(launch: Launch, _: settings.Settings) -> stages.Staged | None:
-    layouts = [port.layout for port in launch.ports]
-    return stages.plan(launch.runnable("cuda"), layouts, launch.sizes)
+    @phases.phase("passes")
+    def make() -> stages.Staged | None:
+        return stages.plan(launch.runnable("cuda"), [port.layout for port in launch.ports], launch.sizes)
+
+    return _stored("stages", launch, make)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,24 +91,48 @@ def stage_code(plan: ir.Schedule) -> ptx.GpuCode:
 
 @functools.lru_cache(maxsize=512)
 def _generate_ptx(planned: _Planned, sizes: tuple[int | None, ...]) -> ptx.GpuCode:
-    return ptx.emit(planned.plan, sizes)
+    make = phases.phase("code generation")(lambda: ptx.emit(planned.plan, sizes))
+    is_known = all(isinstance(size, int | None) for size in planned.plan.sizes)
+    return stored.result(lambda: ("ptx", planned.plan, sizes), make) if is_known else make()
 
 
-def relays(plan: ir.Schedule) -> bool:
+def _relays(plan: ir.Schedule) -> bool:
     """Whether a failure would end the launch at once, which on one of several CPU devices it must not."""
     return not plan.flags and plan.program.body.has(ir.Check)
 
 
-def shared_payload(launch: Launch, plan: ir.Schedule, has_peers: bool) -> bytes:
-    """The payload, which is generated once for all batch sizes that lead to the same decisions."""
-    return _generate_payload(_planned(launch, plan, "cpu"), has_peers)
+class CpuCall(NamedTuple):
+    """All that XLA needs to run a launch on the CPU."""
+
+    payload: bytes
+    outputs: tuple[tuple[ir.Layout, DType], ...]  # one for each result, and then the flags
+    aliased: dict[int, int]  # as in a `Schedule`
+    relays: bool
+
+
+def cpu_call(launch: Launch, has_peers: bool) -> CpuCall:
+    return _cpu_call(launch, has_peers, settings.current())
 
 
 @functools.lru_cache(maxsize=128)
+def _cpu_call(launch: Launch, has_peers: bool, _: settings.Settings) -> CpuCall:
+    def make() -> CpuCall:
+        plan = schedule(launch, "cpu")
+        code = _generate_payload(_planned(launch, plan, "cpu"), has_peers)
+        return CpuCall(
+            code, tuple((plan.layouts[x], x.dtype) for x in plan.modes), plan.aliased, _relays(plan)
+        )
+
+    return _stored(("cpu", cpu.vector_bits(), has_peers), launch, make)
+
+
+@functools.lru_cache(maxsize=128)
+@phases.phase("code generation")
 def _generate_payload(planned: _Planned, has_peers: bool) -> bytes:
+    """It runs once for all batch sizes that lead to the same decisions."""
     plan = planned.plan
     # A device cannot stop alone, and to agree with the others just for that would slow every call.
-    return cpu_payload(plan, cpu_codegen.emit(plan, stoppable=not has_peers or relays(plan)))
+    return cpu_payload(plan, cpu_codegen.emit(plan, stoppable=not has_peers or _relays(plan)))
 
 
 def describe_checks(program: ir.Program) -> list[str]:

@@ -16,10 +16,10 @@ import numpy as np
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import mlir, xla
 
-from loopax._src import frontend, ir, lower
+from loopax._src import frontend, ir
 from loopax._src.base import partitioner, platforms, trees
 from loopax._src.primitive import placement, printing, rules, run
-from loopax._src.primitive.launch import Launch, Port
+from loopax._src.primitive.launch import Launch, Port, prepare
 
 with jax.ensure_compile_time_eval():  # the import itself may be under a transformation
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -67,7 +67,7 @@ def launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None, catch
         Port(param, ir.Layout(shape, shared if param.buffer.kind == "in" or param in summed else own))
         for param, shape in zip(program.params, traced.shapes, strict=True)
     )
-    prepared, operands = lower.prepare(program, summed), traced.operands
+    prepared, operands = prepare(program, summed), traced.operands
     whole = Launch(prepared, ports, program.extents, on_error, tape_bytes, traced.updates)
     if prepared.body.has(ir.Print):
         whole, operands = printing.print_first(whole, operands)

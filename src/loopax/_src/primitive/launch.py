@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
 
 from loopax._src import autodiff, ir, lower
-from loopax._src.base import limits
+from loopax._src.base import limits, phases
+from loopax._src.primitive import stored
 
 
 class Port(NamedTuple):
@@ -79,8 +80,20 @@ class Launch:
 
     def swept(self) -> ir.Program:
         """The program without the outputs that have no port, and with its backward sweep if it has one."""
-        params = tuple(port.param for port in self.ports)
-        return _swept(self.program, params, tuple(port.param for port in self.ports if port.flipped))
+        return _swept(self._unswept(), self._flipped())
+
+    def rule_programs(self) -> list[ir.Program]:
+        """What the backward sweep takes from custom rules. With those, `program` decides all that it does."""
+        rules = (op.rule for op in self.program.body.find(ir.Custom))
+        if not (self.is_transposed and any(rule.flip or rule.transpose for rule in rules)):
+            return []
+        return [op.rule.transpose() for op in self._unswept().body.find(ir.Custom) if op.rule.transpose]
+
+    def _flipped(self) -> tuple[ir.Value, ...]:
+        return tuple(port.param for port in self.ports if port.flipped)
+
+    def _unswept(self) -> ir.Program:
+        return _unswept(self.program, tuple(port.param for port in self.ports), self._flipped())
 
     def budget(self, platform: str) -> autodiff.Budget | None:
         """What reverse mode may keep for each item that is under way."""
@@ -107,23 +120,38 @@ class Launch:
         return autodiff.as_traced(_laid_out(self.swept(), budget))
 
 
+def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
+    make = phases.phase("passes")(lambda: lower.prepare(program, summed))
+    return stored.result(lambda: ("prepare", program, [x in summed for x in program.params]), make)
+
+
 @functools.lru_cache(maxsize=128)
 def _prepare_rule(program: ir.Program) -> ir.Program:
-    return lower.prepare(lower.without_prints(program), ())
+    return prepare(lower.without_prints(program), ())
 
 
-jvp_program = functools.lru_cache(maxsize=128)(functools.partial(autodiff.jvp, prepare=_prepare_rule))
-_laid_out = functools.lru_cache(maxsize=128)(autodiff.lay_out_tape)
+_deriving = phases.phase("derivatives")
+jvp_program = functools.lru_cache(maxsize=128)(
+    _deriving(functools.partial(autodiff.jvp, prepare=_prepare_rule))
+)
+_laid_out = functools.lru_cache(maxsize=128)(_deriving(autodiff.lay_out_tape))
 
 
 @functools.lru_cache(maxsize=128)
-def _swept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
+@phases.phase("passes")
+def _unswept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
     program = ir.prune(dataclasses.replace(program, params=params))
     if (plain := autodiff.drop_rules(autodiff.use_transposes(program, flipped))) is not program:
         program = ir.prune(lower.promote(plain))  # the buffers of those calls become registers
+    return program
+
+
+@functools.lru_cache(maxsize=128)
+def _swept(program: ir.Program, flipped: tuple[ir.Value, ...]) -> ir.Program:
     if flipped:
         # Once an array has its place on the tape, it is hard to see that it need not be zeroed.
-        program = lower.skip_zeroing_locals(autodiff.transpose(program, flipped, _prepare_rule))
+        with phases.phase("derivatives"):
+            program = lower.skip_zeroing_locals(autodiff.transpose(program, flipped, _prepare_rule))
     else:  # a map that runs once only marks a call for reverse mode to run again
         program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
     autodiff.check_runnable(program)

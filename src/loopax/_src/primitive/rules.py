@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from loopax._src import ir
 from loopax._src.base import compat, dtypes
-from loopax._src.primitive import merging, placement, sharding
+from loopax._src.primitive import compile, merging, placement, sharding
 from loopax._src.primitive.launch import Launch, Port, jvp_program
 
 launch_p = Primitive("loopax")
@@ -116,7 +116,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> lis
         flips = port.is_result or ad.is_undefined_primal(array)
         ports.append(port._replace(flipped=port.flipped != flips))
     transposed = launch.with_ports(ports)
-    transposed.swept()  # refuses a kernel that is not linear now, while the user's call is on the stack
+    compile.check_transposable(transposed)  # now, while the user's call is on the stack
     found = _run(transposed, arrays)
     return [
         placement.like(found[port.param], x.aval) if port.param in found else None

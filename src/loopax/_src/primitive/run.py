@@ -32,21 +32,20 @@ def fingerprint(launch: Launch, platform: str) -> bytes:
     """Equal for launches that do the same on several devices, in any process, and for no others."""
     on_gpu = _gpu_runtime(platform) is not None
     if on_gpu and (staged := compile.staged(launch)):
-        program, kernels = staged.program, (compile.stage_code(plan).ptx for plan in staged.plans)
-        code = "".join([ir.show(program), *kernels]).encode()
+        kernels = (compile.stage_code(plan).ptx for plan in staged.plans)
+        code = "".join([ascii(_gpu_failure(staged.program)), ir.show(staged.program), *kernels]).encode()
     elif on_gpu:
         plan = compile.schedule(launch, "cuda")
-        program, code = plan.program, compile.gpu_code(launch, plan).ptx.encode()
+        code = (ascii(_gpu_failure(plan.program)) + compile.gpu_code(launch, plan).ptx).encode()
     else:
-        plan = compile.schedule(launch, "cpu")
-        program, code = plan.program, compile.shared_payload(launch, plan, has_peers=True)
+        code = compile.cpu_call(launch, has_peers=True).payload
     arrays = [(port.layout, port.param.dtype.name) for port in (*launch.operands, *launch.results)]
     options = launch.sizes, launch.on_error, launch.updated
-    return ascii((arrays, options, _gpu_failure(program))).encode() + code
+    return ascii((arrays, options)).encode() + code
 
 
 class _Outcome(NamedTuple):
-    program: ir.Program
+    failure: str  # what a GPU reports
     outputs: list[tuple[ir.Layout, jax.Array]]  # one for each result, and then the flags
     aliased: dict[int, int]  # from an operand to the result that it became in place
     message: jax.Array | None = None
@@ -61,7 +60,7 @@ def run(platform: str, launch: Launch, peers: Peers | None, *operands: Any) -> l
     results, ok = _finish(launch, operands, outcome, peers)
     if ok is None:
         return results
-    return device.require(peers.all(ok) if peers else ok, _gpu_failure(outcome.program), results)
+    return device.require(peers.all(ok) if peers else ok, outcome.failure, results)
 
 
 def catching(platform: str, launch: Launch, *operands: Any) -> list[jax.Array]:
@@ -85,7 +84,7 @@ def catching(platform: str, launch: Launch, *operands: Any) -> list[jax.Array]:
     outcome = _start(_gpu_runtime(platform), launch, operands, None, True)
     (results, ok), message = _finish(launch, operands, outcome, None), outcome.message
     if ok is not None:
-        text = printable(_gpu_failure(outcome.program), MESSAGE.size - 1).encode().ljust(MESSAGE.size, b"\0")
+        text = printable(outcome.failure, MESSAGE.size - 1).encode().ljust(MESSAGE.size, b"\0")
         message = jnp.where(ok, silence, np.frombuffer(text, MESSAGE.dtype))
     if message is None:
         return [*results, silence]
@@ -133,30 +132,28 @@ def _finish(
 
 
 def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None, catches: bool) -> _Outcome:
-    plan, message = compile.schedule(launch, "cpu"), None
-    types = [
-        jax.ShapeDtypeStruct(plan.layouts[out].full_shape(launch.sizes), out.dtype) for out in plan.modes
-    ]
+    code, message = compile.cpu_call(launch, has_peers=peers is not None), None
+    types = [jax.ShapeDtypeStruct(layout.full_shape(launch.sizes), dtype) for layout, dtype in code.outputs]
     for k, old in launch.updated.items() if catches else ():
         types[k] = operands[old]
-    call = functools.partial(cpu.launch, aliases=plan.aliased, name=launch.name)
-    stored = compile.shared_payload(launch, plan, has_peers=peers is not None)
-    catching = payload.with_flag(stored, payload.OnFailure.CATCH)
+    call = functools.partial(cpu.launch, aliases=code.aliased, name=launch.name)
+    catching = payload.with_flag(code.payload, payload.OnFailure.CATCH)
     if catches:
         *outputs, message = call(catching, [*types, MESSAGE], *operands)
-    elif peers and compile.relays(plan):
+    elif peers and code.relays:
         *outputs, relayed = call(catching, [*types, relay.MESSAGE], *operands)
         outputs = relay.raise_together(relayed, outputs, peers)
     else:
-        outputs = call(stored, types, *operands)
-    laid = [(plan.layouts[out], x) for out, x in zip(plan.modes, outputs, strict=True)]
-    return _Outcome(plan.program, laid, plan.aliased, message)
+        outputs = call(code.payload, types, *operands)
+    laid = [(layout, x) for (layout, _), x in zip(code.outputs, outputs, strict=True)]
+    return _Outcome("", laid, code.aliased, message)
 
 
 def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: gpu_launch.Runner) -> _Outcome:
     plan = compile.schedule(launch, "cuda")
     outputs = gpu_launch.whole(run, compile.gpu_code(launch, plan), plan, launch.sizes, operands)
-    return _Outcome(plan.program, [(plan.layouts[out], x) for out, x in outputs.items()], plan.aliased)
+    laid = [(plan.layouts[out], x) for out, x in outputs.items()]
+    return _Outcome(_gpu_failure(plan.program), laid, plan.aliased)
 
 
 def _run_stages(
@@ -175,7 +172,7 @@ def _run_stages(
         outputs.append((ir.Layout((), (None,) * failed.ndim), jnp.all(failed == 0)))
     inputs, results = [x for x in staged.program.params if x not in staged.modes], list(staged.modes)
     aliased = {inputs.index(source): results.index(output) for output, source in staged.aliases.items()}
-    return _Outcome(staged.program, outputs, aliased)
+    return _Outcome(_gpu_failure(staged.program), outputs, aliased)
 
 
 def _where_failed(

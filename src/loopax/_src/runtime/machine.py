@@ -8,11 +8,13 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from llvmlite import binding as llvm
 
+from loopax._src.base import disk, phases
 from loopax._src.base.llvm import run_pipeline
 
 T = TypeVar("T")
@@ -69,12 +71,20 @@ def _parsed(code: str | bytes, target: llvm.TargetMachine) -> Iterator[llvm.Modu
         yield module
 
 
+@phases.phase("LLVM")
 def compile_kernel(bitcode: bytes, optimise: bool) -> tuple[bytes, list[str]]:
     """An object file, and the names of the functions that it leaves undefined."""
+    host = host_features().flatten(), llvm.get_host_cpu_name(), llvm.get_process_triple()
+    key = ascii(("object", host, optimise)).encode() + bitcode
+    undefined, _, object_file = disk.kept(key, lambda: _compile(bitcode, optimise)).partition(b"\n")
+    return object_file, json.loads(undefined)
+
+
+def _compile(bitcode: bytes, optimise: bool) -> bytes:
     with _target_machine(3) as target, _parsed(bitcode, target) as module:
         _run_passes(module, target, optimise)
         undefined = [function.name for function in module.functions if function.is_declaration]
-        return target.emit_object(module), undefined
+        return json.dumps(undefined).encode() + b"\n" + target.emit_object(module)
 
 
 def kernel_assembly(bitcode: bytes, optimise: bool) -> str:
@@ -102,6 +112,7 @@ def link(object_file: bytes, names: Sequence[str], imports: Mapping[str, int]) -
     return builder.link(_linker(), f"loopax{next(_library_numbers)}")
 
 
+@phases.phase("LLVM")
 def load_support(llvm_ir: str, names: Sequence[str]) -> list[int]:
     """Loads the runtime's own code for the life of the process, and gives the addresses of `names`.
 

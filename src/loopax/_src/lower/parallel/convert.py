@@ -1,13 +1,12 @@
 """Rewrites the user's loops as maps, by their plans."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, errors
 from loopax._src.base.dtypes import INT64, DType
 from loopax._src.lower.parallel import guards, updates
 from loopax._src.lower.parallel.induction import close_counters
@@ -30,7 +29,7 @@ def find_maps(program: ir.Program) -> ir.Program:
     rewriter = _Parallelize(program)
     program = rewriter.run(program)
     for (file, line), reason in rewriter.warnings.items():
-        warnings.warn_explicit(f"This prange loop stays serial: {reason}.", UserWarning, file, line)
+        errors.warn(f"This prange loop stays serial: {reason}.", file, line)
     return program
 
 
