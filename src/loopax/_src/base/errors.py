@@ -80,7 +80,8 @@ def warn(message: str, file: str, line: int) -> None:
 @contextlib.contextmanager
 def listening() -> Iterator[list[Warning_]]:
     """Collects the arguments of `warn`."""
-    token = _listeners.set((*_listeners.get(), heard := []))
+    heard: list[Warning_] = []
+    token = _listeners.set((*_listeners.get(), heard))
     try:
         yield heard
     finally:

@@ -1,10 +1,13 @@
 """Small helpers over `llvmlite.ir` that treat scalars and vectors alike."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import binding
 from llvmlite import ir as ll
+
+from loopax._src.base.instructions import Builder, typed
 
 I1, I8, I16, I32, I64 = (ll.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ll.FloatType(), ll.DoubleType()
@@ -19,8 +22,11 @@ def element_of(type_: ll.Type) -> ll.Type:
     return type_.element if isinstance(type_, ll.VectorType) else type_
 
 
+_vector = functools.cache(ll.VectorType)  # a type remembers its text
+
+
 def vector_of(element: ll.Type, lanes: int) -> ll.Type:
-    return ll.VectorType(element, lanes) if lanes > 1 else element
+    return _vector(element, lanes) if lanes > 1 else element
 
 
 def like(type_: ll.Type, element: ll.Type) -> ll.Type:
@@ -48,6 +54,11 @@ def constant(type_: ll.Type, value: float) -> ll.Value:
 
 
 def constants(element: ll.Type, values: Sequence[int]) -> ll.Value:
+    return _constants(element, tuple(values))
+
+
+@functools.lru_cache(maxsize=1024)
+def _constants(element: ll.Type, values: tuple[int, ...]) -> ll.Value:
     text = ", ".join(f"{element} {value}" for value in values)
     return _Text(ll.VectorType(element, len(values)), f"<{text}>")
 
@@ -56,7 +67,7 @@ def splat(b: ll.IRBuilder, value: ll.Value, lanes: int) -> ll.Value:
     """`value` in each of `lanes` lanes, unless it is a vector already."""
     if lanes == 1 or isinstance(value.type, ll.VectorType):
         return value
-    type_ = ll.VectorType(value.type, lanes)
+    type_ = vector_of(value.type, lanes)
     if isinstance(value, ll.Constant):
         return _Text(type_, f"splat ({value})")
     first = b.insert_element(_Text(type_, "poison"), value, I32(0))
@@ -66,7 +77,7 @@ def splat(b: ll.IRBuilder, value: ll.Value, lanes: int) -> ll.Value:
 def shuffle(b: ll.IRBuilder, x: ll.Value, y: ll.Value, picks: Sequence[int]) -> ll.Value:
     """The lanes that `picks` names, where those of `y` follow those of `x`."""
     operands = (x, y, constants(I32, picks))
-    return instruction(b, ll.VectorType(x.type.element, len(picks)), "shufflevector", *operands)
+    return instruction(b, _vector(x.type.element, len(picks)), "shufflevector", *operands)
 
 
 class _Instruction(ll.Instruction):
@@ -77,6 +88,8 @@ class _Instruction(ll.Instruction):
 
 def instruction(b: ll.IRBuilder, result: ll.Type, opname: str, *operands: ll.Value) -> ll.Value:
     """An instruction that lists its operands with their types, for those that llvmlite lacks on vectors."""
+    if isinstance(b, Builder):
+        return b.pure(result, f"{opname} {', '.join(map(typed, operands))}")
     made = _Instruction(b.block, result, opname, operands)
     b._insert(made)
     return made

@@ -6,6 +6,7 @@ from llvmlite import ir as ll
 
 from loopax._src import ir
 from loopax._src.base import llvm
+from loopax._src.base.instructions import Builder
 from loopax._src.base.llvm import I8, I64, PTR
 from loopax._src.codegen.scratch import Scratch
 
@@ -34,7 +35,7 @@ class Frame:
         self.function = ll.Function(module, ll.FunctionType(llvm.I32, types), module.get_unique_name(name))
         self.function.linkage = "internal"
         self.function.attributes.add("nounwind")
-        self.b = ll.IRBuilder(self.function.append_basic_block())
+        self.b = Builder(self.function.append_basic_block())
         args = iter(self.function.args)
         self.pointers = dict(zip(self._given, args, strict=False))
         slots = dict(zip(self._slots, args, strict=False))

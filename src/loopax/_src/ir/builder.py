@@ -43,7 +43,9 @@ class Scope:
         return value
 
     def finish(self, yields: Sequence[Value] = ()) -> Block:
-        ops = (op for item in self.ops for op in (item.ops if type(item) is Slot else (item,)))
+        ops = self.ops
+        if Slot in map(type, ops):
+            ops = [op for item in ops for op in (item.ops if type(item) is Slot else (item,))]
         return Block(tuple(self.params), tuple(ops), tuple(yields))
 
 
@@ -73,33 +75,42 @@ class Builder:
 
     def find(self, kind: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
         """The result of this pure op, if it has run on every path to here."""
-        scope: Scope | None = self.scope
-        while scope is not None and (kind, args, dtype) not in scope.known:
+        key, scope = (kind, args, dtype), self.scope
+        while (found := scope.known.get(key)) is None and scope.parent is not None:
             scope = scope.parent
-        return scope.known[kind, args, dtype] if scope else None
+        return found
 
     # Scalars
 
     def op(self, kind: str, *operands: Operand, dtype: DType | None = None) -> Value:
         """An elementwise op. Only a cast needs the `dtype` of its result."""
-        alike = operands[1:] if kind in TESTING else operands
-        shared = next(x.dtype for x in alike if isinstance(x, Value))
-        args = tuple(x if isinstance(x, Value) else Const(shared, x) for x in operands)
-        if kind == "distance":
-            shared = dtypes.int_type(shared.itemsize, signed=False)
-        dtype = next(d for d in (dtype, ELEMENTWISE[kind].result, shared) if d is not None)
+        shared = [x.dtype for x in operands[kind in TESTING :] if isinstance(x, Value)][0]  # noqa: RUF015
+        return self._op(
+            kind, tuple([x if isinstance(x, Value) else Const(shared, x) for x in operands]), dtype
+        )
+
+    def _op(self, kind: str, args: tuple[Value, ...], dtype: DType | None) -> Value:
+        """Every pass spends most of its time here."""
+        if dtype is None and (dtype := ELEMENTWISE[kind].result) is None:
+            dtype = args[kind in TESTING].dtype
+            dtype = dtypes.int_type(dtype.itemsize, signed=False) if kind == "distance" else dtype
         result = simplify(self, kind, args, dtype) or self.find(kind, args, dtype)
         if result is None:
-            self.scope.known[kind, args, dtype] = result = Value(dtype)
-            self.emit(Apply(kind, args, result, location=self.location))
+            scope, result = self.scope, Value(dtype)
+            scope.known[kind, args, dtype], result.op = (
+                result,
+                Apply(kind, args, result, location=self.location),
+            )
+            scope.ops.append(result.op)
+            scope.defined.add(result)
         return result
 
     def apply(self, like: Apply, args: Sequence[Value]) -> Value:
         """The same op as `like`, on other arguments."""
-        return self.op(like.kind, *args, dtype=like.result.dtype if like.kind in CASTS else None)
+        return self._op(like.kind, tuple(args), like.result.dtype if like.kind in CASTS else None)
 
     def convert(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype == dtype else self.op("convert", x, dtype=dtype)
+        return x if x.dtype == dtype else self._op("convert", (x,), dtype)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return self.op("bitcast", x, dtype=dtype)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -39,15 +43,12 @@ Type = DType | Buffer
 class Value:
     """A scalar or a buffer. `op` defines it, unless it is a parameter or a constant."""
 
-    __slots__ = ("op", "type")
+    __slots__ = ("dtype", "op", "type")
 
     def __init__(self, type_: Type) -> None:
         self.type = type_
+        self.dtype: DType = type_.dtype if isinstance(type_, Buffer) else type_
         self.op: Op | None = None
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype if isinstance(self.type, Buffer) else self.type
 
     @property
     def buffer(self) -> Buffer:
@@ -64,28 +65,39 @@ class Value:
 
 
 class Const(Value):
-    """A number, rounded or wrapped to its dtype. Equal constants are the same value."""
+    """A number, rounded or wrapped to its dtype. Equal constants are the same object."""
 
-    __slots__ = ("_key", "value")
+    __slots__ = ("__weakref__", "value")
+    value: Any
+
+    def __new__(cls, dtype: DType, value: Any) -> Const:
+        return _whole(dtype, value) if type(value) is int else _constant(dtype, value)
 
     def __init__(self, dtype: DType, value: Any) -> None:
-        super().__init__(dtype)
-        self.value: Any
-        if dtypes.is_float(dtype):
-            with np.errstate(over="ignore"):
-                self.value = float(dtype.type(float(value)))
-        elif dtype == dtypes.BOOL:
-            self.value = bool(value)
-        else:
-            low, high = dtypes.bounds(dtype)
-            self.value = (int(value) - low) % (high - low + 1) + low
-        self._key = (dtype, repr(self.value))  # the text tells -0.0 from 0.0, and equates NaNs
+        """`__new__` has done it all."""
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Const) and self._key == other._key
 
-    def __hash__(self) -> int:
-        return hash(self._key)
+_constants: weakref.WeakValueDictionary[tuple[DType, str], Const] = weakref.WeakValueDictionary()
+_constants_lock = threading.RLock()
+
+
+def _constant(dtype: DType, value: Any) -> Const:
+    if dtypes.is_float(dtype):
+        with np.errstate(over="ignore"):
+            value = float(dtype.type(float(value)))
+    elif dtype == dtypes.BOOL:
+        value = bool(value)
+    else:
+        low, high = dtypes.bounds(dtype)
+        value = (int(value) - low) % (high - low + 1) + low
+    new = object.__new__(Const)
+    Value.__init__(new, dtype)
+    new.value = value
+    with _constants_lock:  # the text tells -0.0 from 0.0, and equates NaNs
+        return _constants.setdefault((dtype, repr(value)), new)
+
+
+_whole = functools.lru_cache(maxsize=4096)(_constant)
 
 
 class Undef(Value):
@@ -130,8 +142,7 @@ class Op:
 
     def inner(self) -> Iterator[Op]:
         """The ops of its regions, nested ones too."""
-        for region in self.regions:
-            yield from region.walk()
+        return itertools.chain.from_iterable(map(Block.walk, self.regions))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -154,7 +165,7 @@ class Apply(Op):
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Block:
     """Ops in order. They see the values of the blocks around them."""
 
@@ -164,19 +175,27 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """Every op, nested ones too, in program order."""
-        pending = list(reversed(self.ops))
-        while pending:
-            op = pending.pop()
-            yield op
-            for region in reversed(op.regions):
-                pending.extend(reversed(region.ops))
+        return iter(self._all)
+
+    @functools.cached_property
+    def _all(self) -> list[Op]:
+        found = []
+        for op in self.ops:
+            found.append(op)
+            for region in op.regions:
+                found += region._all
+        return found
+
+    @functools.cached_property
+    def _classes(self) -> set[type[Op]]:
+        return set(map(type, self._all))
 
     def find(self, *classes: type[SomeOp]) -> Iterator[SomeOp]:
         """The ops of these classes, nested ones too."""
-        return (op for op in self.walk() if isinstance(op, classes))
+        return iter([op for op in self._all if isinstance(op, classes)] if self.has(*classes) else ())
 
     def has(self, *classes: type[Op]) -> bool:
-        return any(True for _ in self.find(*classes))
+        return any(issubclass(found, classes) for found in self._classes)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -87,14 +87,14 @@ class Table:
         start, root, number = len(self._rows), self._number(x), self._number
         while self._unread:
             y = self._objects[k := self._unread.pop()]
-            name, parts, _ = _reader(type(y))
-            self._rows[k] = (name, *map(number, parts(y)))  # type: ignore[misc]
+            name, parts, _ = _reader(y.__class__)
+            self._rows[k] = (name, *map(number, parts(y)))
         return json.dumps([root, self._rows[start:]], separators=(",", ":"), check_circular=False).encode()
 
     def _number(self, x: Any) -> int:
         if (number := self._by_id.get(id(x))) is not None:
             return number
-        name, parts, has_identity = _reader(type(x))
+        name, parts, has_identity = _reader(x.__class__)
         row = None
         if has_identity:
             self._unread.append(len(self._rows))
@@ -153,7 +153,7 @@ def _class(name: str) -> Any:
 
 
 def _fill(x: Any, parts: Any) -> Any:
-    for field, part in zip(_fields(type(x)), parts, strict=True):
+    for field, part in zip(_fields(x.__class__), parts, strict=True):
         object.__setattr__(x, field, part)
     return x
 
@@ -171,5 +171,5 @@ def _builder(name: str) -> Callable[[list[Any]], Any] | None:
     if issubclass(kind, enum.Enum):
         return lambda parts: kind[parts[0]]
     if issubclass(kind, tuple):
-        return kind._make  # type: ignore[attr-defined]
+        return kind._make
     return None if _has_identity(kind) else lambda parts: _fill(object.__new__(kind), parts)

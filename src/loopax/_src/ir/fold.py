@@ -19,8 +19,11 @@ if TYPE_CHECKING:
 
 def simplify(b: Builder, kind: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
     """A simpler value that equals `kind(*args)`, if there is one."""
-    evaluate = ELEMENTWISE[kind].fold
-    if evaluate is not None and all(isinstance(arg, Const) for arg in args):
+    if (
+        type(args[0]) is Const
+        and (evaluate := ELEMENTWISE[kind].fold)
+        and all(type(x) is Const for x in args)
+    ):
         return Const(dtype, evaluate(*(number(arg) for arg in args)))
     if kind in CASTS:
         return _cast(b, kind, args[0], dtype)
@@ -57,15 +60,20 @@ def _cast(b: Builder, kind: str, x: Value, dtype: DType) -> Value | None:
     return None
 
 
+def _is_minus_zero(x: Value) -> bool:
+    return isinstance(x, Const) and x.value == 0 and math.copysign(1, x.value) < 0
+
+
 def _add(b: Builder, x: Value, y: Value) -> Value | None:
     if dtypes.is_float(x.dtype):
-        return y if x == Const(x.dtype, -0.0) else x if y == Const(x.dtype, -0.0) else None
+        return y if _is_minus_zero(x) else x if _is_minus_zero(y) else None
     if isinstance(x, Const):
         return b.op("add", y, x)
-    if number(y) == 0:
+    if not isinstance(y, Const):
+        return None
+    if y.value == 0:
         return x
-    inner = x.made_by("add")
-    if inner and isinstance(y, Const) and isinstance(inner.args[1], Const):
+    if (inner := x.made_by("add")) and isinstance(inner.args[1], Const):
         return b.op("add", inner.args[0], y.value + inner.args[1].value)
     return None
 
@@ -77,11 +85,11 @@ def _sub(b: Builder, x: Value, y: Value) -> Value | None:
 def _mul(b: Builder, x: Value, y: Value) -> Value | None:
     if isinstance(x, Const):
         return b.op("mul", y, x)
-    if number(y) == 1:
+    if (factor := number(y)) == 1:
         return x
-    if number(y) == -1:
+    if factor == -1:
         return b.op("neg", x)
-    return y if number(y) == 0 and dtypes.is_int(x.dtype) else None
+    return y if factor == 0 and dtypes.is_int(x.dtype) else None
 
 
 def _div(b: Builder, x: Value, y: Value) -> Value | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 
 from loopax._src.ir import ops
-from loopax._src.ir.core import Block, Op, Program, Value
+from loopax._src.ir.core import Apply, Block, Op, Program, Value
 from loopax._src.ir.reductions import SEARCHES
 from loopax._src.ir.rewrite import Rewriter
 from loopax._src.ir.uses import Graph
@@ -39,6 +39,10 @@ def _slots(op: ops.Push | ops.Pop) -> list[Hashable]:
 
 def _link(needs: Graph, block: Block, parent: Op | None) -> None:
     for op in block.ops:
+        if type(op) is Apply:
+            needs.link_one(op.result, op)
+            needs.link_one(op, parent, *op.args)
+            continue
         needs.link([op], [parent])
         needs.link(op.results, [op])
         for region in op.regions:
@@ -84,9 +88,12 @@ class _Prune(Rewriter):
         self.live = live
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op in self.live:
-            op = self._trim(op)
-            self.bind(op.results, super().rewrite(op))
+        if op not in self.live:
+            return []
+        if not (op.regions or isinstance(op, ops.Push | ops.Pop)):
+            return super().rewrite(op)
+        op = self._trim(op)
+        self.bind(op.results, super().rewrite(op))
         return []
 
     def _trim(self, op: Op) -> Op:

@@ -29,7 +29,8 @@ class Rewriter:
         return self.env.get(old, old)
 
     def values(self, olds: Iterable[Value]) -> list[Value]:
-        return [self[old] for old in olds]
+        find = self.env.get
+        return [find(old, old) for old in olds]
 
     def bind(self, olds: Iterable[Value], news: Iterable[Value]) -> None:
         self.env.update(zip(olds, news, strict=False))
@@ -44,15 +45,18 @@ class Rewriter:
         self.bind(block.params, params)
         for op in block.ops:
             self.b.location = op.location
-            self.bind(op.results, self.rewrite(op))
+            if len(news := self.rewrite(op)) == 1 and type(op) is Apply:  # most are, so this saves a fifth
+                self.env[op.result] = news[0]
+            elif news:
+                self.bind(op.results, news)
         return self.values(block.yields)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         """Emits what replaces `op`, and returns what replaces its results."""
         b = self.b
+        if type(op) is Apply:
+            return [b.apply(op, self.values(op.args))]
         match op:
-            case Apply():
-                return [b.apply(op, self.values(op.args))]
             case ops.Load() | ops.Store():
                 return self.access(op, self[op.buffer], self[op.index])
             case ops.Check():

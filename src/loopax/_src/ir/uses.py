@@ -9,12 +9,12 @@ from loopax._src.ir.ops import If, Load, Loop, Map
 
 
 def use_counts(block: Block) -> Counter[Value]:
-    counts = Counter(block.yields)
+    used = list(block.yields)
     for op in block.walk():
-        counts.update(op.operands)
+        used += op.operands
         for region in op.regions:
-            counts.update(region.yields)
-    return counts
+            used += region.yields
+    return Counter(used)
 
 
 def free_values(block: Block) -> list[Value]:
@@ -31,10 +31,13 @@ def is_pure(op: Op) -> TypeGuard[Apply | Load]:
 def homes(block: Block) -> dict[Value | Op, Block]:
     """The block that holds each op and defines each value."""
     found: dict[Value | Op, Block] = {}
-    for home in (block, *(region for op in block.walk() for region in op.regions)):
-        found.update(dict.fromkeys(home.params, home))
+    for home in (block, *[region for op in block.walk() for region in op.regions]):
+        for x in home.params:
+            found[x] = home
         for op in home.ops:
-            found.update(dict.fromkeys((op, *op.results), home))
+            found[op] = home
+            for x in op.results:
+                found[x] = home
     return found
 
 
@@ -48,6 +51,9 @@ class Graph:
         targets = list(targets)
         for source in sources:
             self._edges[source].extend(targets)
+
+    def link_one(self, source: Hashable, *targets: Hashable) -> None:
+        self._edges[source] += targets
 
     def link_merges(self, op: Op) -> None:
         """Adds the ways that values take through a branch, a loop or a map."""
