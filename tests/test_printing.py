@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from support import backends
 from support.gpu_free import run_python
 
 import loopax
+from loopax._src.runtime import direct
 
 FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 X = np.float32([0.5, 3, 1.25, 9])
@@ -207,3 +209,68 @@ for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
 """
     lines = run_python("-c", script).splitlines()
     assert len(lines) == 4 * len(set(lines)) == 4 * 7
+
+
+def settle(x, steps, report):
+    for step in range(steps):
+        for _ in range(2000):
+            x = np.sin(x) + 0.1
+        jax.debug.callback(report, step)
+    return x.sum()
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.grad, lambda f: jax.jit(jax.value_and_grad(f)), lambda f: jax.grad(jax.checkpoint(f))]
+)
+def test_one_item_prints_from_the_run_that_gives_its_value(transform):
+    seen, k = [], loopax.kernel(settle)
+
+    def report(step):
+        seen.append(int(step))
+
+    with jax.default_device(jax.devices("cpu")[0]), mock.patch.object(direct, "Printer", side_effect=AssertionError):
+        found = jax.block_until_ready(transform(lambda x: k(x, 3, report))(X))
+    assert seen == [0, 1, 2]
+    np.testing.assert_allclose(jax.tree.leaves(found)[0], jax.tree.leaves(transform(loopax.kernel(quietly))(X))[0], rtol=1e-5)
+
+
+def quietly(x):
+    for _ in range(6000):
+        x = np.sin(x) + 0.1
+    return x.sum()
+
+
+def test_the_maps_between_prints_keep_their_lanes_and_a_failure_repeats_no_line(capsys):
+    @loopax.kernel
+    def gather(table, picks):
+        total = 0.0
+        for row in picks:
+            print("row", row[0])
+            for i in range(len(row)):
+                total += np.sin(table[row[i]])
+        return total
+
+    picks = np.zeros((3, 1000), np.int32)
+    picks[:, 0], picks[1, [500, 501]] = range(3), (7, 8)
+    assert loopax.inspect(gather, X, picks)[0].loops[1].lanes > 1
+    with pytest.raises(FAILURE, match="index 7 is out"):
+        gather(X, picks)
+    assert capsys.readouterr().out == "row 0\nrow 1\n"
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError("in the callback"), KeyboardInterrupt()])
+def test_a_callback_that_raises_ends_the_run_and_leaves_the_array(error):
+    def stop(step):
+        if step == 2:
+            raise error
+
+    @loopax.kernel
+    def count(cells):
+        for step in range(2**30):
+            cells[0] += 1
+            jax.debug.callback(stop, step)
+
+    cells, is_interrupt = jax.new_ref(np.zeros(1, np.float32)), isinstance(error, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt if is_interrupt else FAILURE, match=None if is_interrupt else "in the callback"):
+        count(cells)
+    assert cells[0] in (0, 1, 2, 3)

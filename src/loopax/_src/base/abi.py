@@ -24,7 +24,9 @@ MESSAGE_OFFSET = 24
 TASK_TYPE = ll.FunctionType(I32, [PTR, I64, I64, PTR])  # context, begin, end, worker
 # worker, task, context, count, cost_ns, scratch_bytes
 FORK_TYPE = ll.FunctionType(I32, [PTR, PTR, PTR, I64, I64, I64])
-PRINT_TYPE = ll.FunctionType(I32, [I64, PTR, I64])  # the number of the op, its data, their size
+# It takes four words: the number of the op, its data, their size, and where the message of a failure goes.
+PRINT_TYPE = ll.FunctionType(I32, [PTR])
+PRINTED, PRINT_FAILED, PRINT_INTERRUPTED = range(3)
 
 PLAN_NAME = "loopax_plan"
 PLAN_TYPE = ll.FunctionType(VOID, [PTR, PTR])  # buffers, plan

@@ -38,9 +38,16 @@ def emit(schedule: ir.Schedule, stoppable: bool = True) -> CpuCode:
     if schedule.forks:  # the runtime then knows of one unit, which stands for all
         begin, end = I64(0), _units(b, schedule, sizes)
     call = functools.partial(work.call, b, work.arguments(pointers), memory, sizes, begin, end, worker)
+    receiver = abi.field_of(b, worker, abi.PRINT) if schedule.program.body.has(ir.Print) else None
+    if receiver:  # see Note [Printing]
+        b.store(b.load(pointers[schedule.program.params[0]], typ=PTR, align=4), receiver)
     status = call(I1(bool(schedule.aliases)))  # see Note [The first failure]
     if needs_care(schedule.program.body) and not schedule.flags and not schedule.aliases:
         with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
+            if receiver:  # a print that has failed clears it, and the others have come out already
+                with b.if_then(b.icmp_unsigned("==", b.load(receiver, typ=PTR), PTR(None))):
+                    b.ret(status)
+                b.store(PTR(None), receiver)
             call(I1(1))
     b.ret(status)
 

@@ -89,10 +89,17 @@ class HostBody(Body):
             b.store(
                 scalar.to_memory(b, self._get(x), x.dtype), llvm.offset(b, data, I8, I64(offset)), align=1
             )
-        send = b.load(abi.field_of(b, self.host.worker, abi.PRINT), typ=ll.PointerType(abi.PRINT_TYPE))
-        status = b.call(send, [I64(self._prints.index(op)), data, I64(offsets[-1])])
-        with b.if_then(b.icmp_unsigned("!=", status, I32(0)), likely=False):
-            b.ret(I32(1))
+        worker, record = self.host.worker, llvm.stack(b, ll.ArrayType(I64, 4))
+        for k, word in enumerate([I64(self._prints.index(op)), data, I64(offsets[-1]), abi.message_of(b, worker)]):
+            b.store(word, llvm.offset(b, record, I64, I64(k)))
+        send = b.load(field := abi.field_of(b, worker, abi.PRINT), typ=ll.PointerType(abi.PRINT_TYPE))
+        with b.if_then(b.icmp_unsigned("!=", send, PTR(None))):
+            status = b.call(send, [record])
+            with b.if_then(b.icmp_unsigned("!=", status, I32(abi.PRINTED)), likely=False):
+                b.store(PTR(None), field)
+                with b.if_then(b.icmp_unsigned("!=", status, I32(abi.PRINT_FAILED))):
+                    messages.interrupted(b, worker, "KeyboardInterrupt")  # which `raise_interrupt` knows
+                b.ret(I32(1))
 
     @functools.cached_property
     def _prints(self) -> list[ir.Print]:

@@ -46,8 +46,8 @@ def no_memory_for_tape(frame: Frame, worker: ll.Value) -> None:
     _report(frame.b, worker, [text], [])
 
 
-def interrupted(b: ll.IRBuilder, worker: ll.Value) -> None:
-    _report(b, worker, [abi.INTERRUPTED], [])
+def interrupted(b: ll.IRBuilder, worker: ll.Value, text: str = abi.INTERRUPTED) -> None:
+    _report(b, worker, [text], [])
 
 
 def _origin(op: ir.Check) -> str:

@@ -108,6 +108,12 @@ class CpuCall(NamedTuple):
     outputs: tuple[tuple[ir.Layout, DType], ...]  # one for each result, and then the flags
     aliased: dict[int, int]  # as in a `Schedule`
     relays: bool
+    shows: tuple[Any, ...]
+
+
+def shows(plan: ir.Schedule) -> tuple[Any, ...]:
+    """Those of its prints, as its code numbers them."""
+    return tuple(op.show for op in plan.program.body.find(ir.Print))
 
 
 def cpu_call(launch: Launch, has_peers: bool) -> CpuCall:
@@ -120,7 +126,7 @@ def _cpu_call(launch: Launch, has_peers: bool, _: settings.Settings) -> CpuCall:
         plan = schedule(launch, "cpu")
         code = _generate_payload(_planned(launch, plan, "cpu"), has_peers)
         return CpuCall(
-            code, tuple((plan.layouts[x], x.dtype) for x in plan.modes), plan.aliased, _relays(plan)
+            code, tuple((plan.layouts[x], x.dtype) for x in plan.modes), plan.aliased, _relays(plan), shows(plan)
         )
 
     return _stored(("cpu", cpu.vector_bits(), has_peers), launch, make)

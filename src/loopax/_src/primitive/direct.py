@@ -69,12 +69,15 @@ def launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None, catch
     )
     prepared, operands = prepare(program, summed), traced.operands
     whole = Launch(prepared, ports, program.extents, on_error, tape_bytes, traced.updates)
+    primitive = direct_p if catches and whole.results else rules.launch_p
     if prepared.body.has(ir.Print):
-        whole, operands = printing.print_first(whole, operands)
-    if not (catches and whole.results):
-        leaves, _ = traced.finish(rules.bind(whole, operands) if whole.results else [])
+        found = printing.bind(primitive, whole, operands)
+    else:
+        found = primitive.bind(*placement.align(operands), launch=whole) if whole.results else []
+    if primitive is not direct_p:
+        leaves, _ = traced.finish(found)
         return traced.tree.unflatten(leaves) if traced.tree.is_jaxs else Outcome(leaves, traced.tree)
-    *outputs, message = direct_p.bind(*placement.align(operands), launch=whole)
+    *outputs, message = found
     leaves, written = traced.finish(outputs)
     return Outcome(leaves, traced.tree, written, message, prepared.body.has(ir.Check))
 

@@ -66,6 +66,11 @@ def batched(launch: Launch, operands: Sequence[Any], dims: Sequence[int | None])
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[list[Any], list[Any]]:
+    results = bind(dataclasses.replace(launch, is_differentiated=True), operands)
+    return results, tangents_of(launch, operands, tangents, results)
+
+
+def tangents_of(launch: Launch, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """A second launch gives the tangents, so the only residuals of reverse mode are the operands.
 
     A transposed launch computes the gradient of <c, y> by its flipped inputs, where y are its flipped
@@ -91,10 +96,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) ->
         if param in twins:
             ports.append(port._replace(param=twins[param]))
             given[twins[param]] = moving[param] if is_input else arrays.get(param)
-    results = bind(dataclasses.replace(launch, is_differentiated=True), operands)
     found = _run(dataclasses.replace(launch, program=program, ports=tuple(ports)), given) if moving else {}
     keys = (port.param if port.flipped else twins.get(port.param) for port in launch.results)
-    return results, [
+    return [
         found[key] if key in found else ad.Zero(jax.typeof(result).to_tangent_aval())
         for key, result in zip(keys, results, strict=True)
     ]

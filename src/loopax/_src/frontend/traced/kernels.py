@@ -53,10 +53,9 @@ def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     return [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=False)]
 
 
-def _prints(cx: Context, e: Equation, *xs: Array) -> Array:
-    """The part of a kernel that prints. Its result only makes the rest wait."""
-    _launch(cx, e, *xs)
-    return lazy.scalar(cx, ir.Const(e.dtype, 0))
+def _prints(cx: Context, e: Equation, *xs: Array) -> list[Array]:
+    """A kernel that prints, or the part of one. Its last result only makes others wait."""
+    return [*_launch(cx, e, *xs), lazy.scalar(cx, ir.Const(e.avals[-1].dtype, 0))]
 
 
 def _loses_rules(e: Equation) -> bool:
