@@ -20,6 +20,7 @@ OPTIONAL = {
     r'kernel_type="cuda"': "cuda.bindings",
     r"import.*\bdiffrax\b": "diffrax",
     r"import.*\bnumpyro\b": "numpyro",
+    r"import.*\btqdm\b": "tqdm",
     r"\.serialize\(": "flatbuffers",
 }
 

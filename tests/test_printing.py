@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import sys
+import time
 from unittest import mock
 
 import jax
@@ -220,7 +221,8 @@ def settle(x, steps, report):
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, jax.grad, lambda f: jax.jit(jax.value_and_grad(f)), lambda f: jax.grad(jax.checkpoint(f))]
+    "transform",
+    [lambda f: f, jax.grad, lambda f: jax.jit(jax.value_and_grad(f)), lambda f: jax.grad(jax.checkpoint(f))],
 )
 def test_one_item_prints_from_the_run_that_gives_its_value(transform):
     seen, k = [], loopax.kernel(settle)
@@ -228,10 +230,15 @@ def test_one_item_prints_from_the_run_that_gives_its_value(transform):
     def report(step):
         seen.append(int(step))
 
-    with jax.default_device(jax.devices("cpu")[0]), mock.patch.object(direct, "Printer", side_effect=AssertionError):
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        mock.patch.object(direct, "Printer", side_effect=AssertionError),
+    ):
         found = jax.block_until_ready(transform(lambda x: k(x, 3, report))(X))
     assert seen == [0, 1, 2]
-    np.testing.assert_allclose(jax.tree.leaves(found)[0], jax.tree.leaves(transform(loopax.kernel(quietly))(X))[0], rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.tree.leaves(found)[0], jax.tree.leaves(transform(loopax.kernel(quietly))(X))[0], rtol=1e-5
+    )
 
 
 def quietly(x):
@@ -271,6 +278,23 @@ def test_a_callback_that_raises_ends_the_run_and_leaves_the_array(error):
             jax.debug.callback(stop, step)
 
     cells, is_interrupt = jax.new_ref(np.zeros(1, np.float32)), isinstance(error, KeyboardInterrupt)
-    with pytest.raises(KeyboardInterrupt if is_interrupt else FAILURE, match=None if is_interrupt else "in the callback"):
+    with pytest.raises(
+        KeyboardInterrupt if is_interrupt else FAILURE, match=None if is_interrupt else "in the callback"
+    ):
         count(cells)
     assert cells[0] in (0, 1, 2, 3)
+
+
+def test_a_callback_may_read_a_clock_and_fill_the_users_containers():
+    stamps, values, last = [], [], {}
+
+    @loopax.kernel
+    def f(x):
+        for k in range(len(x)):
+            jax.debug.callback(lambda: stamps.append(time.monotonic()))
+            jax.debug.callback(values.append, x[k])
+            jax.debug.callback(lambda k: last.update(k=int(k)), k)
+        return x.sum()
+
+    f(X).block_until_ready()
+    assert (len(stamps), values, last) == (4, list(X), {"k": 3})

@@ -7,6 +7,7 @@ from loopax._src.frontend.origins import prange
 from loopax._src.primitive.api import grid, kernel
 from loopax._src.primitive.export import export_checks
 from loopax._src.primitive.inspect import inspect
+from loopax._src.primitive.profile import profile
 from loopax._src.runtime.host import on_cpu
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "numba_call",
     "on_cpu",
     "prange",
+    "profile",
 ]
 __version__ = "0.1.0"

@@ -26,6 +26,7 @@ class Location:
     start: int = 0
     end: int | None = None
     caller: Location | None = None
+    is_backward: bool = False  # the code is part of a backward sweep, which only a profile marks
 
     def __str__(self) -> str:
         return f'File "{printable(self.file, 4096)}", line {self.line}, in {self.function}'

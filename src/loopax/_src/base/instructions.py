@@ -66,6 +66,12 @@ class Builder(ll.IRBuilder):
         self._insert(line := _Line(type_, reference := f'%"v{self._count}"', f"{reference} = {text}"))
         return line
 
+    def _insert(self, instruction: ll.Instruction) -> None:
+        if self.debug_metadata is not None and isinstance(instruction, _Line):
+            instruction.text += f", !dbg {self.debug_metadata.get_reference()}"
+            instruction.metadata = {}
+        super()._insert(instruction)
+
     def pure(self, type_: ll.Type, text: str) -> ll.Value:
         """An instruction with no effect, unless the block has it already. Most addresses repeat."""
         if (line := self._known.get(key := (id(self._block), text))) is None:

@@ -1,11 +1,16 @@
 """The phases of compilation: how long each takes, and a rest for the garbage collector meanwhile."""
 
 import contextlib
+import functools
 import gc
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # A pass makes millions of objects that all stay alive until it ends. With Python's threshold of a few
 # hundred, searching them for garbage takes a fifth of the time.
@@ -19,7 +24,6 @@ _clocks: list[defaultdict[str, float]] = []
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """It can decorate a function too."""
     global _thresholds
     thread, start = threading.get_ident(), time.perf_counter()
     with _lock:
@@ -40,6 +44,20 @@ def phase(name: str) -> Iterator[None]:
                 del _open[thread]
             if not _open:
                 gc.set_threshold(*_thresholds)
+
+
+def of(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes a function a phase. With `contextlib`'s own decorator, its frame would show in tracebacks."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> T:
+            with phase(name):
+                return function(*args, **kwargs)
+
+        return run
+
+    return decorate
 
 
 @contextlib.contextmanager

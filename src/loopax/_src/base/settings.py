@@ -16,6 +16,7 @@ class Settings:
     verify: bool = False  # the IR is checked after every pass
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
     gpu_stand_in: Any = None
+    probe: Any = None  # see Note [Profiles] in primitive/profile.py
 
 
 _current = jax.make_user_context(Settings())

@@ -3,12 +3,13 @@
 import ast
 import contextlib
 import os
+import sysconfig
 from typing import NoReturn
 
 from jax.extend import source_info_util
 
 from loopax._src.base import compat, private
-from loopax._src.base.errors import KernelError
+from loopax._src.base.errors import KernelError, Location
 
 _PRIVATE_CODE = os.path.dirname(os.path.dirname(__file__))
 with contextlib.suppress(private.MissingName):  # Tracebacks are then only longer.
@@ -16,10 +17,26 @@ with contextlib.suppress(private.MissingName):  # Tracebacks are then only longe
 source_info_util.register_exclusion(_PRIVATE_CODE)
 
 
+def is_private(file: str) -> bool:
+    return file.startswith(_PRIVATE_CODE)
+
+
+def is_installed(file: str) -> bool:
+    """Whether it belongs to Python or to a package."""
+    return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+
+
+def users_part(location: Location | None) -> Location | None:
+    """The innermost call on the way to `location` that is not in loopax's own library."""
+    while location and is_private(location.file):
+        location = location.caller
+    return location
+
+
 def hide_outer_frames(error: Exception) -> None:
     """JAX hides only the frames within its own call. This hides those between it and the one that catches."""
     if (head := error.__traceback__) and compat.option("jax_traceback_filtering") != "off":
-        while head.tb_next and head.tb_next.tb_frame.f_code.co_filename.startswith(_PRIVATE_CODE):
+        while head.tb_next and is_private(head.tb_next.tb_frame.f_code.co_filename):
             head.tb_next = head.tb_next.tb_next
 
 

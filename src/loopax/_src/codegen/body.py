@@ -102,8 +102,10 @@ class Body:
         return [self._get(x, self._varies(model)) for x, model in zip(xs, models, strict=True)]
 
     def _block(self, block: ir.Block) -> None:
+        probe = self.memory.frame.probe
         for op in block.ops:
-            results = getattr(self, f"_{type(op).__name__.lower()}")(op)
+            emit = getattr(self, f"_{type(op).__name__.lower()}")
+            results = probe.around(self, op, emit) if probe else emit(op)
             self.values.update(zip(op.results, results or (), strict=False))
 
     def _masked(self, mask: Mask, block: ir.Block) -> None:

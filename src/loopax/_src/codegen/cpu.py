@@ -27,6 +27,8 @@ def emit(schedule: ir.Schedule, stoppable: bool = True) -> CpuCode:
     module, scratch = ll.Module(), Scratch(schedule, Machine(gpu=False, sharers=schedule.lanes))
     work = _work(module, scratch, polls.choose(schedule) if stoppable else polls.Polls())
     _plan(module, scratch)
+    if work.probe:
+        work.probe.finish()
 
     run = ll.Function(module, abi.RUN_TYPE, abi.RUN_NAME)
     b, (buffers, begin, end, worker) = ll.IRBuilder(run.append_basic_block()), run.args

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from llvmlite import ir as ll
 
 from loopax._src import ir
-from loopax._src.base import llvm
+from loopax._src.base import llvm, settings
 from loopax._src.base.instructions import Builder
 from loopax._src.base.llvm import I8, I64, PTR
 from loopax._src.codegen.scratch import Scratch
@@ -36,6 +36,9 @@ class Frame:
         self.function.linkage = "internal"
         self.function.attributes.add("nounwind")
         self.b = Builder(self.function.append_basic_block())
+        self.probe = None if self.machine.gpu else settings.current().probe
+        if self.probe:
+            self.probe.start(self.b, self.schedule)
         args = iter(self.function.args)
         self.pointers = dict(zip(self._given, args, strict=False))
         slots = dict(zip(self._slots, args, strict=False))

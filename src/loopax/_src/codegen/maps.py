@@ -90,7 +90,9 @@ class HostBody(Body):
                 scalar.to_memory(b, self._get(x), x.dtype), llvm.offset(b, data, I8, I64(offset)), align=1
             )
         worker, record = self.host.worker, llvm.stack(b, ll.ArrayType(I64, 4))
-        for k, word in enumerate([I64(self._prints.index(op)), data, I64(offsets[-1]), abi.message_of(b, worker)]):
+        for k, word in enumerate(
+            [I64(self._prints.index(op)), data, I64(offsets[-1]), abi.message_of(b, worker)]
+        ):
             b.store(word, llvm.offset(b, record, I64, I64(k)))
         send = b.load(field := abi.field_of(b, worker, abi.PRINT), typ=ll.PointerType(abi.PRINT_TYPE))
         with b.if_then(b.icmp_unsigned("!=", send, PTR(None))):

@@ -55,7 +55,6 @@ class Traced:
         return arrays[:count], list(outputs[len(arrays) :])
 
 
-@phases.phase("tracing")
 def trace(
     kernel: Any,
     name: str,
@@ -127,7 +126,10 @@ def trace(
         )
 
     try:
-        return _settle(hints, lambda: attempt(any(dtypes.index_type(extent) == INT64 for extent in extents)))
+        with phases.phase("tracing"):
+            return _settle(
+                hints, lambda: attempt(any(dtypes.index_type(extent) == INT64 for extent in extents))
+            )
     except KernelError as error:
         tracebacks.raise_in_source(locate(error, location))
     except RecursionError:

@@ -35,7 +35,7 @@ def schedule(launch: Launch, platform: str) -> ir.Schedule:
 
 @functools.lru_cache(maxsize=128)
 def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedule:
-    @phases.phase("passes")
+    @phases.of("passes")
     def make() -> ir.Schedule:
         target = lower.Target(gpu=True) if platform == "cuda" else lower.Target(False, cpu.vector_bits())
         layouts = [port.layout for port in launch.ports]
@@ -51,7 +51,7 @@ def staged(launch: Launch) -> stages.Staged | None:
 
 @functools.lru_cache(maxsize=128)
 def _staged(launch: Launch, _: settings.Settings) -> stages.Staged | None:
-    @phases.phase("passes")
+    @phases.of("passes")
     def make() -> stages.Staged | None:
         return stages.plan(launch.runnable("cuda"), [port.layout for port in launch.ports], launch.sizes)
 
@@ -91,7 +91,7 @@ def stage_code(plan: ir.Schedule) -> ptx.GpuCode:
 
 @functools.lru_cache(maxsize=512)
 def _generate_ptx(planned: _Planned, sizes: tuple[int | None, ...]) -> ptx.GpuCode:
-    make = phases.phase("code generation")(lambda: ptx.emit(planned.plan, sizes))
+    make = phases.of("code generation")(lambda: ptx.emit(planned.plan, sizes))
     is_known = all(isinstance(size, int | None) for size in planned.plan.sizes)
     return stored.result(lambda: ("ptx", planned.plan, sizes), make) if is_known else make()
 
@@ -126,14 +126,18 @@ def _cpu_call(launch: Launch, has_peers: bool, _: settings.Settings) -> CpuCall:
         plan = schedule(launch, "cpu")
         code = _generate_payload(_planned(launch, plan, "cpu"), has_peers)
         return CpuCall(
-            code, tuple((plan.layouts[x], x.dtype) for x in plan.modes), plan.aliased, _relays(plan), shows(plan)
+            code,
+            tuple((plan.layouts[x], x.dtype) for x in plan.modes),
+            plan.aliased,
+            _relays(plan),
+            shows(plan),
         )
 
     return _stored(("cpu", cpu.vector_bits(), has_peers), launch, make)
 
 
 @functools.lru_cache(maxsize=128)
-@phases.phase("code generation")
+@phases.of("code generation")
 def _generate_payload(planned: _Planned, has_peers: bool) -> bytes:
     """It runs once for all batch sizes that lead to the same decisions."""
     plan = planned.plan

@@ -122,7 +122,9 @@ def _reports(jaxpr: Any, platform: str) -> Iterator[LaunchReport]:
         if equation.primitive in (launch_p, direct_p):
             yield _report(equation.params["launch"], platform)
         elif equation.primitive is printing.print_p and equation.params["rest"]:
-            yield _report((printing.live if platform == "cpu" else printing.silent)(equation.params["launch"]), platform)
+            yield _report(
+                (printing.live if platform == "cpu" else printing.silent)(equation.params["launch"]), platform
+            )
         for inner in jaxprs_in_params(equation.params):
             yield from _reports(inner, "cpu" if sections.is_section(equation) else platform)
 

@@ -121,7 +121,7 @@ class Launch:
 
 
 def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
-    make = phases.phase("passes")(lambda: lower.prepare(program, summed))
+    make = phases.of("passes")(lambda: lower.prepare(program, summed))
     return stored.result(lambda: ("prepare", program, [x in summed for x in program.params]), make)
 
 
@@ -130,7 +130,7 @@ def _prepare_rule(program: ir.Program) -> ir.Program:
     return prepare(lower.without_prints(program), ())
 
 
-_deriving = phases.phase("derivatives")
+_deriving = phases.of("derivatives")
 jvp_program = functools.lru_cache(maxsize=128)(
     _deriving(functools.partial(autodiff.jvp, prepare=_prepare_rule))
 )
@@ -138,7 +138,7 @@ _laid_out = functools.lru_cache(maxsize=128)(_deriving(autodiff.lay_out_tape))
 
 
 @functools.lru_cache(maxsize=128)
-@phases.phase("passes")
+@phases.of("passes")
 def _unswept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[ir.Value, ...]) -> ir.Program:
     program = ir.prune(dataclasses.replace(program, params=params))
     if (plain := autodiff.drop_rules(autodiff.use_transposes(program, flipped))) is not program:

@@ -101,7 +101,11 @@ def _batch(
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     *results, done = print_p.bind(*operands, **params)
     zero = ad.Zero(jax.typeof(done).to_tangent_aval())
-    found = rules.tangents_of(silent(params["launch"]), [done, *operands], [zero, *tangents], results) if results else []
+    found = (
+        rules.tangents_of(silent(params["launch"]), [done, *operands], [zero, *tangents], results)
+        if results
+        else []
+    )
     return [*results, done], [*found, zero]
 
 

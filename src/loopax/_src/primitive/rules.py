@@ -70,7 +70,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) ->
     return results, tangents_of(launch, operands, tangents, results)
 
 
-def tangents_of(launch: Launch, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def tangents_of(
+    launch: Launch, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
     """A second launch gives the tangents, so the only residuals of reverse mode are the operands.
 
     A transposed launch computes the gradient of <c, y> by its flipped inputs, where y are its flipped

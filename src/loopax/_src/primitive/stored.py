@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 def result(key: Callable[[], Any], make: Callable[[], T]) -> T:
     """What `make` gives. It may depend only on the settings, and on what `key` gives, less its functions."""
-    if disk.folder() is None:
+    if disk.folder() is None or settings.current().probe:
         return make()
     table, made = Table(), []
 

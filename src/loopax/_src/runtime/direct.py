@@ -32,7 +32,12 @@ class Printer:
         """The launch itself reports a failure. Here one only ends the run, or else its own unit."""
         errors = (receiver := Receiver(self._shows)).errors
         with HANDLER.interrupts.stoppable(self) as flag:
-            args = [np.array(x, order="C") for x in (receiver.address, *operands)], flag, past_failures, receiver
+            args = (
+                [np.array(x, order="C") for x in (receiver.address, *operands)],
+                flag,
+                past_failures,
+                receiver,
+            )
             # This thread stays free to take a KeyboardInterrupt.
             thread = threading.Thread(target=self._run, args=args, name="loopax prints", daemon=True)
             try:
@@ -43,9 +48,7 @@ class Printer:
         if errors:
             raise errors[0]
 
-    def _run(
-        self, arrays: list[np.ndarray], flag: int, past_failures: bool, receiver: Receiver
-    ) -> None:
+    def _run(self, arrays: list[np.ndarray], flag: int, past_failures: bool, receiver: Receiver) -> None:
         buffers = (Buffer * len(arrays))(*(Buffer(data=x.ctypes.data) for x in arrays))
         plan, errors = Plan(), receiver.errors
         _Plan(self._code[abi.PLAN_NAME])(buffers, ctypes.byref(plan))

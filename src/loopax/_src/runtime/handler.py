@@ -4,11 +4,12 @@ XLA calls a handler as soon as it is registered, and never forgets it. So the im
 entries, and a process has one `Handler` however often this package is imported.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ import jax
 from loopax._src.base import registries
 from loopax._src.runtime import machine, payload, sites, xla
 from loopax._src.runtime.interrupts import Interrupts
-from loopax._src.runtime.loaded import Libraries
+from loopax._src.runtime.loaded import Libraries, Watcher
 from loopax._src.runtime.plugin import Plugin
 
 TARGET = "loopax_cpu_v1"
@@ -127,6 +128,14 @@ class Handler:
                 node = sites.Node(digest=tuple(contents.digest), site=self._new_site(contents))
                 self._nodes[contents.digest] = node
                 self._insert(ctypes.addressof(node))
+
+    @contextlib.contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        self._libraries.watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._libraries.watchers.remove(watcher)
 
     def free_kept_memory(self) -> int:
         """Frees the working memory that is kept between calls, and gives its size in bytes."""

@@ -8,6 +8,7 @@ the code whose sites have all been deleted.
 """
 
 import ctypes
+from collections.abc import Callable
 
 from loopax._src.base import abi
 from loopax._src.runtime import machine, payload
@@ -17,14 +18,19 @@ FOREIGN_PREFIX = "loopax_foreign_"
 
 _NAMES = (abi.PLAN_NAME, abi.RUN_NAME, abi.RESULTS_NAME)
 
+Watcher = Callable[[bytes, int], None]
+"""Takes each object file that is loaded, and the address of its `abi.RUN_NAME`."""
+
 
 class _Library:
-    def __init__(self, contents: payload.Contents, foreign: dict[str, int]) -> None:
+    def __init__(self, contents: payload.Contents, foreign: dict[str, int], watchers: list[Watcher]) -> None:
         object_file, undefined = machine.compile_kernel(contents.bitcode, contents.optimise)
         imports = [name for name in undefined if name.startswith(FOREIGN_PREFIX)]
         if not all(name in foreign for name in imports):
             raise payload.PayloadError("it is a numba_call of another process: compile the program here")
         self.code = machine.link(object_file, _NAMES, {name: foreign[name] for name in imports})
+        for watcher in watchers:
+            watcher(object_file, self.code[abi.RUN_NAME])
         self.grows_tape = "realloc" in undefined
         self.sites, self.releases = 0, ctypes.c_int64()
 
@@ -34,13 +40,14 @@ class Libraries:
 
     def __init__(self, foreign: dict[str, int]) -> None:
         self._foreign = foreign
+        self.watchers: list[Watcher] = []
         self._by_digest: dict[bytes, _Library] = {}
 
     def new_site(self, contents: payload.Contents, cores: int) -> ctypes.Structure:
         """A `Site` for the payload, whose code stays loaded until `delete_site` has been called on a copy."""
         if contents.digest not in self._by_digest:
             self._unload_unused()
-            self._by_digest[contents.digest] = _Library(contents, self._foreign)
+            self._by_digest[contents.digest] = _Library(contents, self._foreign, self.watchers)
         library = self._by_digest[contents.digest]
         library.sites += 1
         addresses = (library.code[name] for name in _NAMES)

@@ -71,7 +71,7 @@ def _parsed(code: str | bytes, target: llvm.TargetMachine) -> Iterator[llvm.Modu
         yield module
 
 
-@phases.phase("LLVM")
+@phases.of("LLVM")
 def compile_kernel(bitcode: bytes, optimise: bool) -> tuple[bytes, list[str]]:
     """An object file, and the names of the functions that it leaves undefined."""
     host = host_features().flatten(), llvm.get_host_cpu_name(), llvm.get_process_triple()
@@ -112,7 +112,7 @@ def link(object_file: bytes, names: Sequence[str], imports: Mapping[str, int]) -
     return builder.link(_linker(), f"loopax{next(_library_numbers)}")
 
 
-@phases.phase("LLVM")
+@phases.of("LLVM")
 def load_support(llvm_ir: str, names: Sequence[str]) -> list[int]:
     """Loads the runtime's own code for the life of the process, and gives the addresses of `names`.
 

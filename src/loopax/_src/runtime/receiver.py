@@ -1,4 +1,4 @@
-"""The Python function that compiled code calls at each print. See Note [Printing] in primitive/printing.py."""
+"""What compiled code calls at each print. See Note [Printing] in primitive/printing.py."""
 
 import ctypes
 from collections.abc import Callable, Generator, Sequence

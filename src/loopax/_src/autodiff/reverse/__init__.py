@@ -9,10 +9,11 @@ from collections.abc import Collection
 
 from loopax._src import ir
 from loopax._src.autodiff import custom
-from loopax._src.autodiff.reverse import arithmetic, control, maps, memory, products
+from loopax._src.autodiff.reverse import arithmetic, control, maps, marks, memory, products
 from loopax._src.autodiff.reverse.normalise import normalise
 from loopax._src.autodiff.reverse.saving import save_for_maps
 from loopax._src.autodiff.reverse.sweep import Rule, Sweep
+from loopax._src.base import settings
 
 _RULES: dict[type[ir.Op], Rule] = {
     ir.Apply: arithmetic.reverse_apply,
@@ -36,6 +37,7 @@ def transpose(program: ir.Program, flipped: Collection[ir.Value], prepare: custo
     sweep = Sweep(parts, saves, prepare, _RULES)
     program = parts.program
     sweep.reverse(program.body, {})
-    body = ir.Block((), (*sweep.primals.forward(program.body), *sweep.b.scope.ops), ())
+    backward = map(marks.as_backward, sweep.b.scope.ops) if settings.current().probe else sweep.b.scope.ops
+    body = ir.Block((), (*sweep.primals.forward(program.body), *backward), ())
     params = tuple(sweep.adjoints.get(param, param) for param in program.params)
     return ir.prune(dataclasses.replace(program, params=params, body=body))

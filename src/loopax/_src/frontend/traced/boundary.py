@@ -66,7 +66,9 @@ def _call(
         types = [type_of(cx, x) for x in exported]
         key = (wide, *types, *((*call.key, *map(history.index, call.needs)) for call in history))
         if key not in cx.jaxprs:
-            cx.jaxprs[key] = _trace(history, types, is_checked=not as_numpy)
+            cx.jaxprs[key] = _trace(
+                history, types, is_checked=not as_numpy and callee is not jax.debug.callback
+            )
     trace = cx.jaxprs[key]
     statics = trace.statics | {k: Made(this, k) for k in trace.replayed}
     if trace.replayed or trace.changed:

@@ -115,6 +115,7 @@ class Call:
         self.needs: list[Call] = []  # those that made something that it is given
         self.changes: list[Call] = []  # the later ones that changed what it made
         self._closures: dict[Closure, Maker] = {}
+        self._is_callback = callee is jax.debug.callback
         self._make = self._add((callee, tuple(args), keywords))
         # A function from the kernel reads its names when it is called, also where something has kept it.
         for earlier in self.history()[:-1]:
@@ -196,12 +197,20 @@ class Call:
             raise KernelError("This function assigns a name outside itself.", "Return the new value.")
         self.key.append(node)
         names = {name: frame.lookup(name) for name in _globals(_compile(closure))}
+        # A callback runs later, and must find the user's own list or dict, where JAX code gets a copy.
+        kept = {
+            name: x
+            for name, x in names.items()
+            if self._is_callback and isinstance(x, list | dict) and is_static(x)
+        }
+        self.key += map(Identity, kept.values())
+        names = {name: x for name, x in names.items() if name not in kept}
         make = self._add((names, closure.defaults, closure.keyword_defaults))
 
         def define(replay: Replay) -> None:
             names, defaults, keyword_defaults = make(replay)
             made = replay.function(closure)
-            made.__globals__.update(names)
+            made.__globals__.update(names | kept)
             made.__defaults__, made.__kwdefaults__ = defaults, keyword_defaults
 
         return define

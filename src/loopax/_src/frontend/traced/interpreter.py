@@ -10,11 +10,12 @@ import numpy as np
 from jax.extend.core import Literal
 
 from loopax._src import ir
-from loopax._src.base import dtypes, jaxprs, limits, side_effect
+from loopax._src.base import dtypes, jaxprs, limits, settings, side_effect
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import ndarrays, pairs
 from loopax._src.frontend.arrays import elements, lazy
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.traced import lines
 from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of, unsupported
 from loopax._src.frontend.values import Array, Element, Storage, clock
 
@@ -52,7 +53,9 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
             define(var, _constant(cx, value, var.aval))
     for var, x in zip(jaxpr.invars, args, strict=True):
         define(var, x)
+    call, is_profiled = cx.b.location, settings.current().probe is not None
     for eqn in equations:
+        cx.b.location = lines.location_of(eqn, call) if is_profiled else call
         xs = [read(atom) for atom in eqn.invars]
         storages = [x.storage for x in xs]
         spare = frozenset(filter(is_spare, storages))
@@ -60,6 +63,7 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
         e = Equation(eqn, spare, is_term=not terms.isdisjoint(eqn.outvars))
         for var, result in zip(eqn.outvars, _apply(cx, e, xs), strict=True):
             define(var, result)
+    cx.b.location = call
     return [read(atom) for atom in jaxpr.outvars]
 
 
