@@ -128,9 +128,10 @@ def test_failures():
             items.append(j)
         return items.pop() + items[i]
 
-    for n, i, message in [(0, 0, "pop from empty"), (3, 2, "index 2 is out of"), (2**21, 0, "list is full")]:
+    for n, i, message in [(0, 0, "pop from empty"), (3, 2, "index 2 is out of")]:
         with fails(message):
             jax.block_until_ready(k(n, i))
+    assert k(2**22, 7) == 2**22 + 6
 
 
 def test_unpacking_checks_a_run_time_length():

@@ -61,7 +61,7 @@ REFUSED = {
     "unpacking": ("a, b = x  #!\nreturn a", "unpack"),
     "huge literal": ("return np.int32(n) + 2**70  #!", "fit"),
     "string": ("return n + 'a'  #!", "number"),
-    "huge local": ("return np.zeros((2**20, 2**20))[n, n]  #!", "limit"),
+    "huge local": ("return np.zeros((2**25, 2**25))[n, n]  #!", "larger than any"),
 }
 
 POINT = "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\nORIGIN = Point(0)\n"
@@ -112,10 +112,9 @@ def doubling_calls(depth):
         doubling_calls(40),
         nested("if n > 0:", 80),
         "return [n + i for i in range(10**9)]",
-        "a = np.zeros(2**28)\nb = np.zeros(2**28)\na[n] = b[n + 1] = 1\nreturn a[n - 1] + b[n]",
         "return x" + ".T" * 900,
     ],
-    ids=["inlined size", "nesting", "unrolling", "local memory", "expression"],
+    ids=["inlined size", "nesting", "unrolling", "expression"],
 )
 def test_limits(tmp_path, body):
     refusal(define(tmp_path, body)).match("limit|deep|large")

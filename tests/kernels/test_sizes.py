@@ -3,12 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from support import backends, library_rows
-from support.oracles import agrees, check_derivatives, fails, load
+from support import backends, compiled, library_rows
+from support.oracles import agrees, check_derivatives, fails, load, same
 
 import loopax
 from loopax._src import frontend, ir
 from loopax._src.base import limits, settings
+from loopax._src.runtime.handler import HANDLER
 
 rng = np.random.default_rng(0)
 
@@ -51,51 +52,142 @@ def test_a_length_that_shapes_bound_takes_only_that_much_room():
         op.buffer.buffer.size
         for op in allocs(k, np.ones(30, np.float32), np.array([1])[0] + jax.numpy.int32(0))
     }
-    assert sizes == {30, 60, 70, limits.RESERVE}
+    assert sizes == {30, 60, 70, limits.MOST_ELEMENTS}
 
 
-def test_reverse_mode_zeroes_only_what_is_used(monkeypatch):
-    @loopax.kernel
-    def k(x, n):
-        a, named = np.zeros(n), x[:n] * 2
-        for i in range(n):
-            a[i] = a[i - 1] * named[i] + x[i]
-        return a.sum()
+@loopax.kernel
+def stepper(x, n, steps):
+    """Its state and its temporaries have a length that nothing bounds, and which changes."""
+    u, seen = np.linspace(0.0, 1.0, n) * x[0], [x[1]]
+    for t in range(steps):
+        w = np.sin(u * x[1]) + seen[t // 2]
+        u = np.cos(w) * w[::-1] if t % 5 else np.append(w, x[2])
+        u[0] = u[-1] * u[0]
+        seen.append(u.mean())
+    return (u * u).sum() + seen[-1]
 
-    sizes, alloc = [], ir.Builder.alloc
 
-    def watched(b, dtype, size, zeroed=False, used=None):
-        sizes.append(size * zeroed)
-        return alloc(b, dtype, size, zeroed, used)
+@loopax.kernel
+def frontiers(x, n, steps):
+    """Two lists that swap names, and grow in turn."""
+    old, new = [x[0], x[1]], [x[2]]
+    for t in range(steps):
+        for v in old:
+            if len(new) < n + 3 * t:
+                new.append(np.sin(v * new[-1]) + x[t % 3])
+        old, new = new, old
+    return np.sum(np.array(old) ** 2) + new[-1]
 
-    monkeypatch.setattr(ir.Builder, "alloc", watched)
-    jax.jit(jax.grad(k)).lower(np.ones(1000, np.float32), np.int32(3))
-    assert sizes and max(sizes) < 1000
+
+@pytest.mark.parametrize(("backend", "k"), backends.in_turn([stepper], [frontiers]), indirect=["backend"])
+def test_derivatives_through_memory_that_grows(backend, k, x64):
+    check_derivatives(k, rng.normal(size=(3, 3)), np.array([2, 40, 7]), np.array([0, 12, 23]))
+
+
+@pytest.mark.parametrize("k", [stepper, pytest.param(frontiers, marks=pytest.mark.slow)])
+def test_checkpoints_of_such_memory_change_no_bit(k, x64):
+    args = rng.normal(size=3), np.int64(20), np.int64(150)
+    whole, cut = (jax.grad(loopax.kernel(k.py_func, tape_bytes=size))(*args) for size in (2**30, 2**8))
+    assert np.all(whole != 0)
+    same(cut, whole)
+
+
+def test_a_gradient_touches_no_static_stand_in():
+    def k(x):
+        s = x[0]
+        for i in range(len(x)):
+            low, high = sorted([s, x[i]])
+            s = 0.9 * low + np.zeros(int(high) + 1).sum() + high
+        return s
+
+    plan = compiled.compiled(jax.grad(loopax.kernel(k)), np.ones(10_000, np.float32)).schedule
+    static = [
+        op.buffer.buffer for op in plan.program.body.find(ir.Alloc) if not op.buffer.buffer.is_unbounded
+    ]
+    assert sum(buffer.size for buffer in static) < 100_000
+
+
+@loopax.kernel
+def ones(n, m):
+    a = np.ones((n, m), np.int8)
+    a[0, 0] = 2
+    return a.sum()
+
+
+def test_a_local_takes_any_size_from_one_compilation(monkeypatch):
+    assert ones(10, 10) == 101
+    monkeypatch.setattr(frontend, "trace", None)
+    assert ones(5000, 6000) == 30_000_001
 
 
 def test_a_negative_or_huge_length_fails(x64):
-    @loopax.kernel
-    def k(n, m):
-        a = np.ones((n, m))
-        a[0, 0] = 2
-        return a.sum()
-
-    assert k(np.int64(1000), np.int64(1000)) == 1_000_001
-    for n, m, message in [(-1, 2, "length -1"), (2**40, 1, "MemoryError"), (2**20, 2**20, "state a bound")]:
-        with fails(message):
-            jax.block_until_ready(jax.jit(k)(np.int64(n), np.int64(m)))
-    with pytest.raises(loopax.KernelError, match="passes the limit"):
-        k(2**20, 2**20)
+    for n, m, message in [
+        (-1, 2, "length -1"),
+        (2**40, 1, "MemoryError"),
+        (2**20, 2**20, "passes the limit"),
+    ]:
+        with fails(f"{message}(.|\n)*np.ones"):
+            jax.block_until_ready(ones(n, m))
+    with pytest.raises(loopax.KernelError, match="larger than any machine"):
+        loopax.kernel(ones.py_func, static_argnames=["n", "m"])(2**30, 2**30)
 
 
-def test_a_stated_bound_gives_more_room():
+def test_a_length_past_the_machines_memory_fails(x64):
     @loopax.kernel
     def k(n):
-        a = np.ones(min(n, 50_000_000), np.int8)
-        a[-1] = 2
-        return a.sum()
+        wide, a = np.ones(2**31, np.int8), np.empty(n)  # the first makes indices 64 bits wide
+        a[n % 5] = 2.0
+        return wide[n % 7] + a[n % 5]
 
-    assert k(np.int32(3_000_000)) == 3_000_001
+    assert k(100) == 3
+    with fails("no memory for 8796093022208 elements of float64(.|\n)*np.empty"):
+        jax.block_until_ready(k(2**43))
+    assert k(100) == 3
+
+
+def test_locals_that_never_live_together_share_memory():
+    @loopax.kernel
+    def k(n):
+        u = np.ones(n, np.float32)
+        u = np.cumsum(np.cumsum(np.cumsum(np.cumsum(np.cumsum(np.cumsum(u) % 2) % 2) % 2) % 2) % 2)
+        return u[-1]
+
+    HANDLER.free_kept_memory()
+    for _ in range(3):
+        assert k(10**6) == k.py_func(10**6)
+    assert 4 * 10**6 < HANDLER.free_kept_memory() < 3 * 4 * 10**6
+
+
+def test_a_gpu_states_its_capacity():
+    with backends.use("ptx"):
+        k = loopax.kernel(ones.py_func)
+        assert k(30, 30) == 901
+        with pytest.raises(Exception, match="pass the 1,048,576 that a GPU holds"):
+            jax.block_until_ready(k(1025, 1024))
+
+
+def test_a_kernel_that_prints_has_an_arena(capsys):
+    @loopax.kernel
+    def k(n):
+        squares = []
+        for i in range(n):
+            squares.append(i * i % 1000)
+        print(squares[3], squares[-1])
+
+    k(10_000)
+    assert capsys.readouterr().out == "9 1\n"
+
+
+@pytest.mark.slow
+def test_arrays_past_two_gibibytes():
+    @loopax.kernel
+    def k(step):
+        out = np.zeros(2**31 + 5, np.int8)
+        out[-1] = out[2**31 - step] = step
+        return out
+
+    out = np.asarray(k(3))
+    assert out[-1] == out[-8] == 3 and np.count_nonzero(out) == 2
 
 
 ROWS = library_rows.RUN_TIME_LENGTHS

@@ -45,38 +45,17 @@ def test_only_the_integers_that_set_a_shape(monkeypatch):
         jax.jit(lambda n: ramp(1, {"n": n, "offset": 0}, step=1))(3)
 
 
-def test_an_integer_is_static_where_a_local_would_outgrow_its_room():
-    ones = jnp.ones(20)
-
+def test_the_size_of_a_local_makes_nothing_static():
     @loopax.kernel
-    def table(x, rows, *, columns, at):
+    def table(x, rows, *, columns):
         a = np.zeros((rows + 1, columns), np.float32)
-        a[rows, at] = x[0] * ones[at]
-        return a.sum() * at
-
-    def operands(rows, columns):
-        (launch,) = jax.make_jaxpr(lambda x: table(x, rows, columns=columns, at=2))(np.ones(1)).eqns
-        return len(launch.invars)
+        a[rows, 2] = x[0]
+        return a.sum()
 
     for rows, columns in [(3000, 1000), (5, 7), (np.int32(2**20), 3)]:
-        assert table(np.ones(1), rows, columns=columns, at=2) == 2
-    assert (operands(1023, 1024), operands(1024, 1024)) == (5, 3)
-    assert jax.grad(lambda x: table(x, 3000, columns=1000, at=2))(np.ones(1)) == 2
-    with jax.disable_jit():
-        assert loopax.kernel(table.py_func)(np.ones(1), 3000, columns=1000, at=2) == 2
-    last = loopax.kernel(lambda i, n, dtype: np.sort(np.arange(n, dtype=dtype))[-1 - i])
-    assert loopax.grid(last, 2)(2_000_000, np.int32).tolist() == [1_999_999, 1_999_998]
-
-
-def test_so_is_a_float():
-    @loopax.kernel
-    def highest(start, end, step):
-        x = np.full(int(end / step), start)
-        x[-1] *= 2
-        return x.max()
-
-    for step in (0.25, 1e-6, np.float32(1e-6)):
-        assert jax.value_and_grad(highest)(1.5, 3.0, step) == (3, 2)
+        assert table(np.ones(1), rows, columns=columns) == 1
+        (launch,) = jax.make_jaxpr(lambda x: table(x, rows, columns=columns))(np.ones(1)).eqns  # noqa: B023
+        assert len(launch.invars) == 3
 
 
 def test_strings_functions_and_enums():

@@ -31,7 +31,7 @@ def test_a_payload_is_deterministic_and_names_no_target():
 def test_every_changed_byte_and_every_cut_is_noticed():
     code = double()
     for at in range(len(code)):
-        for damaged in (code[:at], code[:at] + bytes([code[at] ^ 1]) + code[at + 1 :]):
+        for damaged in (code[:at], code[:at] + bytes([code[at] ^ 8]) + code[at + 1 :]):
             with pytest.raises(PayloadError):
                 unpack(damaged)
 
@@ -41,7 +41,7 @@ def test_every_changed_byte_and_every_cut_is_noticed():
     [
         (lambda code: b"", "damaged"),
         (lambda code: code[:-1], "damaged"),
-        (lambda code: code[:6] + b"\3" + code[7:], "version 3.*upgrade loopax"),
+        (lambda code: code[:6] + b"\4" + code[7:], "version 4.*upgrade loopax"),
         (lambda code: pack("", optimise=False), "could not load"),
         (
             lambda code: payload(

@@ -125,7 +125,7 @@ def test_numba_call_is_refused():
 def test_a_later_or_damaged_payload_raises(offset, message):
     stored = bytearray(ARTIFACT.read_bytes())
     for found in re.finditer(re.escape(payload.MAGIC + b"\1\0"), bytes(stored)):
-        stored[found.start() + offset] ^= 2
+        stored[found.start() + offset] ^= 8
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match=message):
         jax.export.deserialize(stored).call(X)
 
@@ -149,6 +149,16 @@ def test_so_does_the_one_that_forks():
     f, u = jax.export.deserialize(bytearray(stored)).call, jnp.linspace(0, 1, 200_000, dtype="float32")
     for found, wanted in zip(jax.value_and_grad(f)(u), jax.value_and_grad(relax)(u), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def test_a_committed_artifact_that_uses_the_arena():
+    stored = ARTIFACT.with_name("peaks_v3.jaxexport").read_bytes()
+    assert payload.MAGIC + b"\3\0" in stored
+    x = np.random.default_rng(0).normal(1, 2, (3, 5000)).cumsum(axis=1).astype(np.float32)
+    is_peak = np.diff(np.maximum.accumulate(x, axis=1), prepend=-np.inf) > 0
+    total, pull_back = jax.vjp(jax.export.deserialize(bytearray(stored)).call, x)
+    np.testing.assert_allclose(total, (x * x * is_peak).sum(axis=1), rtol=1e-5)
+    np.testing.assert_allclose(pull_back(np.ones(3, np.float32))[0], 2 * x * is_peak, rtol=1e-5)
 
 
 @gpu_free.needs_ptxas

@@ -61,7 +61,7 @@ def _needs_order(op: ir.Op, active: set[Hashable]) -> bool:
     return (
         any(r.kind == "mul" and r.result in active for r in op.reductions)
         or any(store.buffer in active for store in updates)
-        or (bool(_extremes(op, active)) and op.most is None and _has_effects(op))
+        or (bool(_extremes(op, active)) and op.is_open and _has_effects(op))
     )
 
 
@@ -93,9 +93,9 @@ class _Jvp(ir.Rewriter):
                 tangents = [self.tangents.get(arg) for arg in op.args]
                 self.tangents[op.result] = rules.tangent(b, op, results[0], self.values(op.args), tangents)
             case ir.Alloc():
-                self.tangents[op.buffer] = b.alloc(
-                    op.buffer.dtype, op.buffer.buffer.size, op.zeroed, *self.values(op.operands)
-                )
+                self.tangents[op.buffer] = b.local(op.buffer.buffer, op.zeroed, *self.values(op.operands))
+            case ir.Grow():
+                b.grow(self.tangent(op.buffer), self[op.used])
             case ir.Load():
                 self.tangents[op.result] = b.load(self.tangent(op.buffer), self[op.index])
             case ir.Copy() if op.source in self.active:

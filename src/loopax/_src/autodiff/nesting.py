@@ -9,6 +9,11 @@ from collections.abc import Iterator
 from loopax._src import ir
 
 _TRIPS_BY_DATA = 24  # a guess at a loop whose bound says little about its length
+_SIZE_BY_DATA = 2**16  # and at an unbounded local
+
+
+def likely_size(buffer: ir.Value) -> int:
+    return _SIZE_BY_DATA if buffer.buffer.is_unbounded else buffer.buffer.size
 
 
 class Nesting:
@@ -81,7 +86,7 @@ class Nesting:
     def likely_trips(self, op: ir.Repeat) -> int:
         """Its bound, unless that is likely to be far off, as for a row of a banded matrix."""
         if op.most is not None and op.is_counted and self._is_regular(op.count):
-            return op.most
+            return _SIZE_BY_DATA if op.is_open else op.most
         return min(op.most or _TRIPS_BY_DATA, _TRIPS_BY_DATA)
 
     def _is_regular(self, count: ir.Value) -> bool:

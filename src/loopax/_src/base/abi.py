@@ -16,14 +16,15 @@ BUFFER_BYTES = 16
 PLAN = ll.LiteralStructType([I64, I64, I64])
 UNITS, COST, SCRATCH_BYTES = range(3)
 
-# The fields after STOP are the runtime's own. No stored code uses PRINT.
-WORKER = ll.LiteralStructType([PTR, PTR, I64, ll.ArrayType(I8, MESSAGE_BYTES), PTR, PTR, PTR, PTR, I64])
-SCRATCH, TAPE, TAPE_BYTES, MESSAGE, FORK, STOP, PRINT = range(7)
+# The fields after RESERVE are the runtime's own. No stored code uses PRINT.
+WORKER = ll.LiteralStructType([PTR, PTR, I64, ll.ArrayType(I8, MESSAGE_BYTES), *[PTR] * 6, I64])
+SCRATCH, TAPE, TAPE_BYTES, MESSAGE, FORK, STOP, RESERVE, PRINT = range(8)
 MESSAGE_OFFSET = 24
 
 TASK_TYPE = ll.FunctionType(I32, [PTR, I64, I64, PTR])  # context, begin, end, worker
 # worker, task, context, count, cost_ns, scratch_bytes
 FORK_TYPE = ll.FunctionType(I32, [PTR, PTR, PTR, I64, I64, I64])
+RESERVE_TYPE = ll.FunctionType(PTR, [PTR, I64, PTR, I64])  # worker, number, bytes, keeps
 # It takes four words: the number of the op, its data, their size, and where the message of a failure goes.
 PRINT_TYPE = ll.FunctionType(I32, [PTR])
 PRINTED, PRINT_FAILED, PRINT_INTERRUPTED = range(3)

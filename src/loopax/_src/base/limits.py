@@ -9,14 +9,17 @@ MAX_DEPTH = 64
 MAX_RECURSION = 24
 """Calls of one function inside one another."""
 
-MAX_LOCAL_BYTES = 2**31
-"""Local arrays of one item."""
+MAX_LOCAL_BYTES = 2**46
+"""Of one local array. No machine has as much."""
 
-RESERVE = 2**20
-"""The least room, in elements, for a list or an array whose length has no known bound."""
+MOST_ELEMENTS = 2**31 - 2**20
+"""Of a list or an array of run-time length, unless some static size needs 64-bit indices."""
+
+GPU_CAPACITY = 2**20
+"""The fewest elements that a GPU holds for one of those."""
 
 LARGEST_BOUND = 2**26
-"""A bound on a run-time length that is larger than this counts as none."""
+"""A bound on a run-time size that is larger than this counts as none."""
 
 SMALL = 16
 """Arrays of up to this many elements are unrolled, so that they can live in registers."""

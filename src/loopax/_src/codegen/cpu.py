@@ -10,6 +10,7 @@ from loopax._src import ir
 from loopax._src.base import abi, llvm
 from loopax._src.base.llvm import I1, I32, I64, PTR
 from loopax._src.codegen import group, polls
+from loopax._src.codegen.arena import Arena
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.maps import Host, needs_care, scratch_of
 from loopax._src.codegen.scratch import Machine, Scratch
@@ -106,7 +107,7 @@ def _work(module: ll.Module, scratch: Scratch, chosen: polls.Polls) -> Frame:
     frame = Frame(module, "work", scratch, scratch.locals, [I64, I64, PTR, I1])
     frame.function.attributes.add("noinline")
     b, schedule, (begin, end, worker, carefully) = frame.b, frame.schedule, frame.extras
-    axis, host = schedule.axis, Host(worker, carefully, chosen.loops)
+    axis, host = schedule.axis, Host(worker, carefully, chosen.loops, Arena(frame, worker))
     in_row = _groups_in_row(b, schedule, frame.sizes)
     with llvm.counting(b, b.udiv(begin, in_row), b.udiv(b.add(end, b.sub(in_row, I64(1))), in_row)) as row:
         position = group.coordinates(frame, row, [other for other in range(schedule.rank) if other != axis])

@@ -18,6 +18,7 @@ from loopax._src.base import abi, dtypes, llvm
 from loopax._src.base.dtypes import DType
 from loopax._src.base.llvm import I1, I8, I32, I64, PTR
 from loopax._src.codegen import messages, polls, scalar, vectors
+from loopax._src.codegen.arena import Arena
 from loopax._src.codegen.body import Body, Fail
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import Group, Local, Memory
@@ -39,6 +40,7 @@ class Host(NamedTuple):
     worker: ll.Value
     carefully: ll.Value
     polled: frozenset[ir.Op]
+    arena: Arena
 
     def poll(self, b: ll.IRBuilder, op: ir.Repeat) -> None:
         if op in self.polled:
@@ -81,6 +83,22 @@ class HostBody(Body):
             self._fork(op, count)
             return []
         return self._iterate(op, I64(0), count)
+
+    def _alloc(self, op: ir.Alloc) -> None:
+        if op.used is None or not op.buffer.buffer.is_unbounded:
+            return super()._alloc(op)
+        self._reserve(op, op.used)
+        self.memory.locals[op.buffer] = Local(self.host.arena.pointer(op.buffer), 1, op.buffer.buffer, None)
+
+    def _grow(self, op: ir.Grow) -> None:
+        self._reserve(op, op.used)
+
+    def _reserve(self, op: ir.Alloc | ir.Grow, used: ir.Value) -> None:
+        memory, count = self.memory, llvm.resize(self.b, self._get(used), I64)
+        fail = functools.partial(
+            messages.no_memory, memory.frame, self.host.worker, memory.coordinates, op, count
+        )
+        self.host.arena.reserve(op.buffer, count, isinstance(op, ir.Grow), fail)
 
     def _print(self, op: ir.Print) -> None:
         b, offsets = self.b, [0, *itertools.accumulate(x.dtype.itemsize for x in op.values)]
@@ -283,7 +301,9 @@ class HostBody(Body):
             task, rest[:rank], {x: Local(task.pointers[x], 1, x.buffer, None) for x in shared}
         )
         tape = new_stack(task, worker) if op.body.has(ir.Push) else None
-        body = HostBody(memory, None, tape, fail, Host(worker, carefully, self.host.polled))
+        body = HostBody(
+            memory, None, tape, fail, Host(worker, carefully, self.host.polled, Arena(task, worker))
+        )
         body.values.update(zip(scalars, rest[rank:], strict=True))
         body.uses = self.uses
         body._iterate(op, b.mul(begin, lanes), llvm.intrinsic(b, "umin", b.mul(end, lanes), count))

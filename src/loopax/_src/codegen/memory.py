@@ -20,6 +20,7 @@ from loopax._src.base.llvm import I1, I8, I32, I64, constant
 from loopax._src.codegen import atomics, rows, scalar, vectors
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.scratch import local_bytes
+from loopax._src.codegen.tape import Variable
 from loopax._src.codegen.vectors import Mask, where
 from loopax._src.ir import Spread
 
@@ -28,10 +29,14 @@ _STREAMED_BYTES, _AHEAD_BYTES = 2**25, 2048  # an array that fits the last cache
 
 
 class Local(NamedTuple):
-    pointer: ll.Value
+    address: ll.Value | Variable  # one that grows may move
     sharers: int
     buffer: ir.Buffer
     owners: Mask  # the lanes that were active when it was made
+
+    @property
+    def pointer(self) -> ll.Value:
+        return self.address.get() if isinstance(self.address, Variable) else self.address
 
 
 class _Item(NamedTuple):

@@ -41,6 +41,14 @@ def failed_check(
     _report(b, worker, text, typed)
 
 
+def no_memory(
+    frame: Frame, worker: ll.Value, position: Sequence[ll.Value], op: ir.Alloc | ir.Grow, count: ll.Value
+) -> None:
+    failure = ir.Failure("MemoryError", ("there is no memory for ", f" elements of {op.buffer.dtype}"))
+    check = ir.Check(ir.FALSE, failure, (ir.Value(dtypes.INT64),), location=op.location)
+    failed_check(frame, worker, position, check, [count], None)
+
+
 def no_memory_for_tape(frame: Frame, worker: ll.Value) -> None:
     text = f"MemoryError: no memory is left for the tape of the kernel {frame.schedule.program.name}"
     _report(frame.b, worker, [text], [])

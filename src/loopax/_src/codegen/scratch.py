@@ -1,4 +1,4 @@
-"""Where local arrays live: the smallest on the stack, and the rest in a worker's scratch memory."""
+"""Where local arrays live: the smallest on the stack, and the rest in a worker's scratch or arena."""
 
 import itertools
 from collections.abc import Iterator
@@ -43,6 +43,7 @@ class Scratch:
         self.size = 0
         tape = schedule.tape if (block or schedule.program.body).has(ir.Push) else None
         self.locals = self._place(block or schedule.program.body)
+        self.blocks = _number_blocks(block or schedule.program.body)
         self.tape = self._take(tape.size) if tape and not tape.grows else 0
 
     def _take(self, nbytes: int) -> int:
@@ -54,7 +55,7 @@ class Scratch:
 
     def _place(self, block: ir.Block) -> dict[ir.Value, int]:
         """The offsets of the locals that miss the stack. Those that never live at once may share one."""
-        sharers = dict(_locals(block, self.machine.sharers))
+        sharers = {x: n for x, n in _locals(block, self.machine.sharers) if not x.buffer.is_unbounded}
         room, large = self.machine.stack_bytes, {}
         for buffer in sorted(sharers, key=lambda buffer: buffer.buffer.nbytes * sharers[buffer]):
             room -= local_bytes(buffer, 1 if self.machine.gpu else sharers[buffer])
@@ -79,6 +80,19 @@ class Scratch:
         return {
             buffer: start for slot in slots for start in [self._take(slot.nbytes)] for buffer in slot.buffers
         }
+
+
+def _number_blocks(block: ir.Block) -> dict[ir.Value, int]:
+    """The arena's block for each unbounded local. Like ones that never live at once share a block."""
+    unbounded = [buffer for buffer, _ in _locals(block, 1) if buffer.buffer.is_unbounded]
+    lives = _lifetimes(block) if unbounded else {}
+    users: list[ir.Value] = []  # the latest of each block
+    numbers = {}
+    for buffer in sorted(unbounded, key=lives.__getitem__):
+        free = (k for k, x in enumerate(users) if x.type == buffer.type and lives[x][1] < lives[buffer][0])
+        numbers[buffer] = k = next(free, len(users))
+        users[k : k + 1] = [buffer]
+    return numbers
 
 
 def thread_bytes(schedule: ir.Schedule) -> int:
@@ -113,7 +127,7 @@ def _lifetimes(body: ir.Block) -> dict[ir.Value, tuple[int, int]]:
             start = next(clock)
             buffers = {*op.reads, *op.writes}.union(*map(visit, op.regions))
             if isinstance(op, ir.Alloc):
-                own[op.buffer] = [start] if op.zeroed else []
+                own[op.buffer] = [start] if op.zeroed or op.buffer.buffer.is_unbounded else []
             end = next(clock)
             for buffer in buffers.intersection(own):
                 own[buffer] += [start, end]

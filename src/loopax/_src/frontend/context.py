@@ -57,19 +57,24 @@ class Context:
         self.trips = 1  # how often the ops that are emitted now run, at most
         self.reloads: dict[ir.Value, Any] = {}  # elements that were computed, and can be loaded instead
         self.assumed_apart: list[tuple[Storage, Storage]] = []
-        # See Note [Room] in arrays/lengths.py.
+        # See Note [Lengths] in arrays/lengths.py.
         self.lengths: dict[ir.Value, Length] = {}  # by what `len` gave for them
         self.iterated: dict[ir.Scope, list[Storage]] = {}  # the counts of the lists that a loop runs over
         self.spans: dict[ir.Value, tuple[int, int]] = {}  # of counters, and the items of static ranges
         self.bounds = ir.intervals.Bounds(self.spans)
 
     @property
-    def reserve_size(self) -> int:
+    def most_elements(self) -> int:
+        """The bound of a length that has no other."""
+        return limits.MOST_ELEMENTS if self.index == dtypes.INT32 else limits.MAX_LOCAL_BYTES
+
+    @property
+    def gpu_capacity(self) -> int:
         """It grows with the arrays that the kernel is given, since scratch tends to follow them."""
         given = jax.tree.leaves([*self.frames[0].env.values()]) if self.frames else ()
         sizes = [x.size for x in given if isinstance(x, np.ndarray | jax.Array) and isinstance(x.size, int)]
         largest = max([0, *sizes, *(x.buffer.size for x in self.inputs)])
-        return max(limits.RESERVE, min(2 * largest, limits.LARGEST_BOUND))
+        return max(limits.GPU_CAPACITY, largest, min(2 * largest, limits.LARGEST_BOUND))
 
     def step(self) -> None:
         self.steps += 1

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from loopax._src import ir
+from loopax._src.base import limits
 from loopax._src.frontend import pairs
-from loopax._src.frontend.values import Access, Array, Reserve, Shape, Storage, capacity, is_known, most
+from loopax._src.frontend.values import Access, Array, Shape, Storage, capacity, is_known, most
 
 Order = Sequence[int]
 """The axes, from the one with the largest stride to the one with the smallest."""
@@ -24,8 +25,8 @@ def dense_strides(shape: Shape, dtype: Any, order: Order | None = None) -> tuple
 
 
 def is_packed(shape: Shape) -> bool:
-    """Whether a new array of this shape lies in a reserve. See Note [Room] in arrays/lengths.py."""
-    return any(isinstance(most(n), Reserve) for n in shape)
+    """Whether a new array of this shape is unbounded. See Note [Lengths] in arrays/lengths.py."""
+    return not is_known(shape) and capacity(shape) > limits.LARGEST_BOUND
 
 
 def is_padded(storage: Storage) -> bool:
@@ -42,11 +43,6 @@ def is_padded(storage: Storage) -> bool:
         for axis, (n, step) in enumerate(zip(shape, strides, strict=True))
         for other, (m, outer) in enumerate(zip(shape, strides, strict=True))
     )
-
-
-def room(shape: Shape) -> int:
-    """How many elements a new array of this shape has room for."""
-    return max((most(n) for n in shape if isinstance(most(n), Reserve)), default=capacity(shape))
 
 
 def whole(

@@ -88,10 +88,11 @@ def new(cx: Context, place: Hashable, given: list[Any], dtype: Any = None) -> An
     site = cx.guesses.next_site(cx.hints, place)
     items = functools.reduce(functools.partial(_holding, cx), given, cx.hints.lists.get(site, Items(site)))
     items = items if dtype is None else _holding(cx, items, Num(ir.Const(dtype, 0)))
-    room = max(cx.reserve_size, 2 * len(given))
-    columns = tuple(lazy.new(cx, kind.dtype, (room,)) for kind in items.kinds)
+    columns = tuple(lazy.growing(cx, kind.dtype) for kind in items.kinds)
     stack = Stack(lazy.new(cx, cx.index, (1,)), columns, _learnt(cx, items))
     lazy.write(cx, stack.count, [0], indices.value(cx, len(given)))
+    for column in columns:
+        lazy.reserve(cx, column, len(given))
     for k, x in enumerate(given):
         cx.step()
         _put(cx, stack, indices.value(cx, k), x)
@@ -222,9 +223,8 @@ def visit(cx: Context, stack: Stack, k: ir.Value | int) -> Any:
 
 def append(cx: Context, stack: Stack, x: Any, /) -> None:
     count = _count(cx, stack)
-    for column in stack.columns[:1]:
-        failure = ir.Failure("MemoryError", ("this list is full, with ", " items; use an array and a count"))
-        cx.b.check(indices.test(cx, "lt", count, column.shape[0]), failure, count)
+    for column in stack.columns:
+        lazy.reserve(cx, column, cx.b.op("add", count, 1))
     _put(cx, stack, count, x)
     _resize(cx, stack, cx.b.op("add", count, 1))
 

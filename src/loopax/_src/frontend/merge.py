@@ -30,7 +30,6 @@ from loopax._src.frontend.values import (
     Length,
     Num,
     Pair,
-    Reserve,
     Storage,
     Unset,
     describe,
@@ -260,9 +259,7 @@ def _shape(cx: Context, x: Array, y: Array, inner: Container[object]) -> Iterato
         if n == m and (isinstance(n, int) or n.value not in inner):
             yield n
         elif isinstance(n, Length) and n.value in inner and n.value.op is None and most(m) > n.most:
-            yield _Length(
-                cx.index, Reserve(max(cx.reserve_size, most(m)))
-            )  # it grows with each turn of a loop
+            yield _Length(cx.index, cx.most_elements)  # it grows with each turn of a loop
         else:
             yield _Length(cx.index, max(most(n), most(m)))
 

@@ -32,7 +32,6 @@ from loopax._src.frontend.values import (
     Length,
     Num,
     Pair,
-    Reserve,
     Shape,
     Stack,
     capacity,
@@ -202,7 +201,7 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
 
 
 def stack_length(cx: Context, stack: Stack) -> Length:
-    return Length(lazy.read(cx, stack.count, [0]), Reserve(stack.columns[0].size if stack.columns else 0))
+    return Length(lazy.read(cx, stack.count, [0]), stack.columns[0].size if stack.columns else 0)
 
 
 def _from_stack(cx: Context, stack: Stack, dtype: DType | None) -> Array:

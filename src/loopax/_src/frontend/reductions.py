@@ -9,8 +9,8 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, pairs
-from loopax._src.frontend.arrays import elements, folds, indices, maps, products, views
+from loopax._src.frontend import ndarrays, pairs
+from loopax._src.frontend.arrays import elements, folds, indices, lengths, maps, products, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import as_default
 from loopax._src.frontend.values import Array, Element, describe, static_int
@@ -26,7 +26,7 @@ def result_dtype(cx: Context, name: str, a: Array, axes: Sequence[int]) -> DType
         return BOOL
     if name in ("min", "max") or a.dtype.kind not in "biu":
         return a.dtype
-    count = layouts.room(tuple(a.shape[k] for k in axes))
+    count = lengths.most_in(cx, tuple(a.shape[k] for k in axes))
     narrow, wide = (dtypes.int_type(size, a.dtype.kind != "u") for size in (cx.int.itemsize, 8))
     ends = (count * end for end in dtypes.bounds(a.dtype))
     return narrow if (a.dtype == BOOL or name == "sum") and dtypes.holds(narrow, *ends) else wide

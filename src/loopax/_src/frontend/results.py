@@ -35,8 +35,7 @@ def output(cx: Context, x: Any, summed: bool) -> Array:
     if summed and not dtypes.is_float(pairs.part_dtype(dtype)):
         dtype = dtypes.sum_type(dtype)
     shape = extents_of(x)
-    if not dtypes.holds(cx.index, 0, capacity(shape) * pairs.width(dtype)):
-        raise lazy.too_large(dtype, shape)
+    lazy.require_indices(cx, dtype, shape, capacity(shape) * pairs.width(dtype))
     buffer = ir.Value(pairs.buffer(dtype, capacity(shape), "out"))
     output = layouts.whole(buffer, cx.root, shape, dtype, Access.MUTABLE)
     is_kept = summed or dtypes.KINDS.get(dtype) not in ("i", "u")

@@ -67,12 +67,12 @@ def trace(
 ) -> Traced:
     """Traces `kernel(*index, *args, **keywords)` for an index into `extents`. `summed` is `grid`'s `sum`."""
 
-    hints = Hints()
+    hints = Hints(is_wide=any(dtypes.index_type(extent) == INT64 for extent in extents))
     given, _ = trees.flatten((args, keywords))
     writables = list(dict.fromkeys(x for x in given if isinstance(x, Writable)))
 
-    def attempt(wide: bool) -> Traced:
-        cx = Context(wide, hints)
+    def attempt() -> Traced:
+        cx = Context(hints.is_wide, hints)
         indices = tuple(ir.Value(dtypes.index_type(extent)) for extent in extents)
         cx.spans.update((index, (0, max(n - 1, 0))) for index, n in zip(indices, extents, strict=True))
         numbers = [Num(cx.b.convert(index, cx.int), weak=True) for index in indices]
@@ -81,8 +81,9 @@ def trace(
             result = _run(cx, kernel, [*numbers, *positional], named)
         leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair | Stack))
         leaves = [cx.lift(leaf) for leaf in leaves]
-        if not wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
-            return attempt(True)
+        if not hints.is_wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
+            hints.is_wide = True
+            raise Retrace
         if unwritten := {id(ref) for ref, local in cx.refs if not refs.is_written(cx, local)}:
             hints.read_only |= unwritten
             raise Retrace
@@ -127,9 +128,7 @@ def trace(
 
     try:
         with phases.phase("tracing"):
-            return _settle(
-                hints, lambda: attempt(any(dtypes.index_type(extent) == INT64 for extent in extents))
-            )
+            return _settle(hints, attempt)
     except KernelError as error:
         tracebacks.raise_in_source(locate(error, location))
     except RecursionError:

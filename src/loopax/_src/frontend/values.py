@@ -89,10 +89,6 @@ class Access(enum.Enum):
         return self in (Access.MUTABLE, Access.MIXED)
 
 
-class Reserve(int):
-    """Stands in for an unknown bound. See Note [Room] in arrays/lengths.py."""
-
-
 @dataclass(frozen=True)
 class Length:
     """The length of an axis, where only the running kernel knows it."""

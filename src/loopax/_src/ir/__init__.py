@@ -1,6 +1,6 @@
 """Structured SSA for the work of one item. docs/architecture.md gives an overview."""
 
-from loopax._src.ir import affine, expand, intervals, reductions
+from loopax._src.ir import affine, expand, growth, intervals, reductions
 from loopax._src.ir.affine import linear_form
 from loopax._src.ir.builder import Builder, Scope, Slot
 from loopax._src.ir.core import (
@@ -27,6 +27,7 @@ from loopax._src.ir.ops import (
     Custom,
     CustomRule,
     Failure,
+    Grow,
     If,
     Load,
     Loop,
@@ -39,6 +40,7 @@ from loopax._src.ir.ops import (
     Push,
     Reduction,
     Repeat,
+    Size,
     Spreading,
     Store,
     Transfer,
@@ -80,6 +82,7 @@ __all__ = [
     "CustomRule",
     "Failure",
     "Graph",
+    "Grow",
     "If",
     "Interior",
     "Layout",
@@ -99,6 +102,7 @@ __all__ = [
     "Rewriter",
     "Schedule",
     "Scope",
+    "Size",
     "Slot",
     "Spread",
     "Spreading",
@@ -113,6 +117,7 @@ __all__ = [
     "expand",
     "fields_of",
     "free_values",
+    "growth",
     "homes",
     "intervals",
     "is_pure",

@@ -118,15 +118,29 @@ class Builder:
     # Memory
 
     def alloc(self, dtype: DType, size: int, zeroed: bool = False, used: Value | None = None) -> Value:
-        buffer, used = Value(Buffer(dtype, size, "local")), used if size > limits.SMALL else None
-        return self.emit(ops.Alloc(buffer, zeroed, used, location=self.location))[0]
+        return self.local(Buffer(dtype, size, "local"), zeroed, used)
 
-    def zeros(self, dtype: DType, size: int, used: Value | None) -> Value:
+    def local(self, type_: Buffer, zeroed: bool = False, used: Value | None = None) -> Value:
+        if zeroed and type_.is_unbounded:
+            return self.zeros(type_, used)
+        used = used if type_.size > limits.SMALL else None
+        return self.emit(ops.Alloc(Value(type_), zeroed, used, location=self.location))[0]
+
+    def zeros(self, type_: Buffer, used: Value | None) -> Value:
         """A local that is zeroed as far as it is used."""
-        buffer = self.alloc(dtype, size, used is None, used)
+        buffer = self.local(type_, used is None, used)
         if used is not None:
-            self.map(used, lambda i: self.store(buffer, i, Const(dtype, 0)))
+            self.map(used, lambda i: self.store(buffer, i, Const(type_.dtype, 0)))
         return buffer
+
+    def grow(self, buffer: Value, used: Value) -> None:
+        self.emit(ops.Grow(buffer, used, location=self.location))
+
+    def size(self, buffer: Value) -> Value:
+        """How many elements it has."""
+        if not buffer.buffer.is_unbounded:
+            return self.index(buffer, buffer.buffer.size)
+        return self.emit(ops.Size(buffer, Value(buffer.buffer.index_type), location=self.location))[0]
 
     def index(self, buffer: Value, index: Value | int) -> Value:
         """`index`, in the dtype that `buffer` takes."""

@@ -22,11 +22,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """The type of a flat array. Shapes and views exist only in the frontend."""
+    """The type of a flat array. Shapes and views exist only in the frontend.
+
+    A local with a `capacity` is unbounded: see Note [Unbounded locals] in growth.py.
+    """
 
     dtype: DType
     size: int
     kind: Literal["in", "out", "local"]
+    capacity: int | None = None
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.capacity is not None
 
     @property
     def index_type(self) -> DType:

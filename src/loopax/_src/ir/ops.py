@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from loopax._src.base import limits
 from loopax._src.base.errors import Location
 from loopax._src.ir.core import FOREVER, TRUE, Block, Const, Op, Value
 
@@ -14,7 +15,7 @@ from loopax._src.ir.core import FOREVER, TRUE, Block, Const, Op, Value
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Alloc(Op):
-    """A new local array. If `used` is given, nothing reaches past that many of its elements."""
+    """A new local array. If `used` is given, nothing reaches past so many elements, until it grows."""
 
     buffer: Value
     zeroed: bool
@@ -26,6 +27,42 @@ class Alloc(Op):
 
     @property
     def results(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Grow(Op):
+    """Gives an unbounded local at least `used` elements. It keeps those that it has."""
+
+    buffer: Value
+    used: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.buffer, self.used)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Size(Op):
+    """How many elements an unbounded local has."""
+
+    buffer: Value
+    result: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
         return (self.buffer,)
 
 
@@ -287,6 +324,11 @@ class Repeat(Op):
     def most(self) -> int | None:
         """The most iterations that it can run, if that is known."""
         return self.bound if self.static_count is None else self.static_count
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has no bound that memory could be set aside for."""
+        return self.static_count is None and (self.bound is None or self.bound > limits.LARGEST_BOUND)
 
     @property
     def is_counted(self) -> bool:

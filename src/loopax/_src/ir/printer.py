@@ -17,7 +17,9 @@ def name_of(op: Op) -> str:
 
 
 def _type(type_: Type) -> str:
-    return f"{type_.kind} {type_.dtype}[{type_.size}]" if isinstance(type_, Buffer) else str(type_)
+    if not isinstance(type_, Buffer):
+        return str(type_)
+    return f"{type_.kind} {type_.dtype}[{'?' if type_.is_unbounded else type_.size}]"
 
 
 def _notes(op: Op) -> list[object]:

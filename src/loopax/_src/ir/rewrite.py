@@ -68,7 +68,11 @@ class Rewriter:
             case ops.Map():
                 return self.map(op)
             case ops.Alloc():
-                return [b.alloc(op.buffer.dtype, op.buffer.buffer.size, op.zeroed, *self.values(op.operands))]
+                return [b.local(op.buffer.buffer, op.zeroed, *self.values(op.operands))]
+            case ops.Grow():
+                b.grow(self[op.buffer], self[op.used])
+            case ops.Size():
+                return [b.size(self[op.buffer])]
             case ops.Copy():
                 b.copy(self[op.target], self[op.source], op.start)
             case ops.Product():

@@ -22,6 +22,7 @@ class Stage(enum.IntEnum):
 # The first and the last stage of the ops that not every stage has.
 _STAGES: dict[type[Op], tuple[Stage, Stage]] = {
     ops.Custom: (Stage.TRACED, Stage.PREPARED),
+    ops.Size: (Stage.PREPARED, Stage.PREPARED),
     ops.Copy: (Stage.TRACED, Stage.RUNNABLE),
     ops.Product: (Stage.TRACED, Stage.RUNNABLE),
     ops.Push: (Stage.RUNNABLE, Stage.SCHEDULED),
@@ -96,6 +97,10 @@ def _is_well_typed(op: Op) -> bool:
     match op:
         case Apply():
             return _is_application(op)
+        case ops.Alloc():
+            return not op.buffer.buffer.is_unbounded or (op.used is not None and not op.zeroed)
+        case ops.Grow():
+            return op.buffer.buffer.is_unbounded and dtypes.is_int(op.used.dtype)
         case ops.Load():
             return _is_index(op.buffer, op.index) and op.result.type == op.buffer.dtype
         case ops.Store():

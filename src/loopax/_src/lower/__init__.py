@@ -4,6 +4,7 @@ from loopax._src.lower.failures import flag_layout
 from loopax._src.lower.pipeline import (
     Target,
     before_stages,
+    for_gpu,
     prepare,
     schedule,
     schedule_in_order,
@@ -17,6 +18,7 @@ __all__ = [
     "Target",
     "before_stages",
     "flag_layout",
+    "for_gpu",
     "prepare",
     "promote",
     "schedule",

@@ -44,7 +44,7 @@ def _has_fixed_rows(stage: Stage, op: ir.Map) -> bool:
     """Whether they lie in the same place in every run of `op`, and exist even if it never runs."""
     buffer, row, count = stage.buffer.buffer, stage.row, op.static_count
     return (
-        not row.base
+        not (row.base or buffer.is_unbounded)
         and count is not None
         and 0 <= row.start <= buffer.size - (count - 1) * row.stride - row.size
         and count * row.size * buffer.dtype.itemsize <= _MOST_BYTES

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from loopax._src import ir
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, limits
 from loopax._src.ir import Spread
 
 CORES = 4
@@ -23,6 +23,7 @@ COSTLY_TERM = 1
 
 _TRIPS_BY_DATA = 24  # a guess at a loop whose length the data decides
 _TRIPS_BY_ARGUMENT = 200  # and at one whose length comes from a scalar argument
+_TRIPS_BY_LENGTH = 2**19  # and at one that only the length of an unbounded array limits
 _MISPREDICTION = 5  # on average, for a branch on data
 _MOST_ANCESTORS = 32
 _CACHED_BYTES = 2**20
@@ -51,7 +52,13 @@ def likely(count: ir.Value, bound: int | None = None) -> float:
         return max(count.value, 0)
     if count == ir.FOREVER or _depends_on_data(count):
         return min(_TRIPS_BY_DATA, bound or math.inf)
-    return _TRIPS_BY_ARGUMENT if bound is None else (bound + 1) / 2
+    return (
+        _TRIPS_BY_ARGUMENT
+        if bound is None
+        else _TRIPS_BY_LENGTH
+        if bound > limits.LARGEST_BOUND
+        else (bound + 1) / 2
+    )
 
 
 def trips(op: ir.Repeat) -> float:

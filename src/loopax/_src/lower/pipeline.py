@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import abi, limits, settings
-from loopax._src.base.errors import KernelError
+from loopax._src.base import abi, settings
+from loopax._src.base.dtypes import INT64
 from loopax._src.ir import Stage
-from loopax._src.lower import costs, failures, gpu, serial, tape
+from loopax._src.lower import failures, gpu, serial, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.bands import reduce_in_bands
 from loopax._src.lower.exact import make_exact
@@ -67,13 +67,14 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
         ir.prune,
         fix_widths,
     )
-    if (size := costs.local_bytes(program.body)) >= limits.MAX_LOCAL_BYTES:
-        raise KernelError(
-            f"This kernel's local arrays take {size:,} bytes, past the limit of {limits.MAX_LOCAL_BYTES:,}.",
-            "Give each item a part of them, with jax.vmap or loopax.grid.",
-            program.location,
-        )
     return program
+
+
+def for_gpu(program: ir.Program) -> ir.Program:
+    """See Note [Unbounded locals] in ir/growth.py."""
+    if not ir.growth.is_used_in(program.body):
+        return program
+    return _run(program, Stage.RUNNABLE, ir.growth.with_capacities, remove_checks, ir.prune)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ def schedule(
     symbolic = not all(isinstance(size, int) for size in sizes)
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
-    wide = symbolic or max(counts) >= 2**31 - _MANY
+    wide = symbolic or _is_wide(program, counts)
     program = _simplified(_run(program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False)))
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
@@ -118,6 +119,11 @@ def schedule(
         return gpu.transpose_rows(gpu.place_sums(plan, known), known)
     plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
+
+
+def _is_wide(program: ir.Program, counts: Sequence[int]) -> bool:
+    locals_ = (op.buffer.buffer for op in program.body.find(ir.Alloc))
+    return max(counts) >= 2**31 - _MANY or any(buffer.index_type == INT64 for buffer in locals_)
 
 
 def schedule_in_order(
@@ -152,7 +158,6 @@ def schedule_stage(
     """A stage is one GPU thread's work. It may read its outputs, so they stay where they are."""
     program = _run(program, Stage.SCHEDULED, Unrolled().run, promote, ir.prune, version_loops)
     counts = [math.prod(sizes), *(math.prod(layout.full_shape(sizes)) for layout in layouts.values())]
-    wide = max(counts) >= 2**31 - _MANY
     plan = ir.Schedule(
         program,
         layouts=layouts,
@@ -160,7 +165,7 @@ def schedule_stage(
         axis=axis,
         lanes=1,
         mask_bits=1,
-        wide=wide,
+        wide=_is_wide(program, counts),
         modes=modes,
         partials=(),
         flags=flags,
@@ -209,7 +214,7 @@ class _Site:
     def on_lanes(self, axes: Sequence[int]) -> ir.Schedule | None:
         """A schedule with lanes along one of these axes of the launch, if that is best."""
         forced, bits = settings.current().lanes, self.target.vector_bits
-        if not axes or forced == 1:
+        if not axes or forced == 1 or ir.growth.is_used_in(self.program.body):
             return None
         if forced:
             return self.place(axes[0], forced)

@@ -7,6 +7,7 @@ the family:
 - Large locals share one pool, and the slot is a place in it. `prev, cur = cur, prev` swaps two integers.
 - Small locals are copied where they meet, so that they can live in registers. The slot tells which
   references are the same array, and a store is repeated for those.
+- If one is unbounded, the slot is the number of a shelf: see Note [Unbounded locals].
 - Inputs are read-only, so a load just picks among them.
 """
 
@@ -21,6 +22,7 @@ from dataclasses import dataclass, field
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT32
+from loopax._src.ir.growth import Shelves
 
 _PAGE = 4096
 _STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, going by the low bits alone
@@ -29,10 +31,11 @@ _STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, go
 @dataclass(eq=False)
 class _Family:
     members: list[ir.Value] = field(default_factory=list)
+    grows: bool = False
 
     @functools.cached_property
     def buffer(self) -> ir.Buffer:
-        return max((member.buffer for member in self.members), key=lambda buffer: buffer.size)
+        return max((member.buffer for member in self.members), key=lambda x: (x.capacity or 0, x.size))
 
     @property
     def is_copied(self) -> bool:
@@ -71,6 +74,9 @@ def _families(program: ir.Program) -> dict[ir.Value, _Family]:
                 if families.get(ref) is not family:
                     family.members.append(ref)
                     families[ref] = family
+    for op in program.body.find(ir.Grow):
+        if op.buffer in families:
+            families[op.buffer].grows = True
     return families
 
 
@@ -133,6 +139,8 @@ class _Resolve(ir.Rewriter):
         self.families = families
         self.live = _Liveness(program, families)
         self.storage: dict[ir.Value, ir.Value] = {}
+        self.shelves: dict[_Family, Shelves] = {}
+        self.starts: dict[ir.Value, ir.Value] = {}  # on shelves that never move while they are in use
         self.inputs = [param for param in program.params if param in families]
         self.slots: dict[ir.Value, ir.Value] = {ref: ir.Const(INT32, k) for k, ref in enumerate(self.inputs)}
         # A pool lies in the outermost block that has a member, so it stays private to an iteration of a map.
@@ -147,7 +155,11 @@ class _Resolve(ir.Rewriter):
         for family in self.pools[block]:
             allocs = [ref.op for ref in family.members if isinstance(ref.op, ir.Alloc)]
             count = 1 + max((len(self.live.others(op, op.buffer)) for op in allocs), default=0)
-            pool = self.b.alloc(family.buffer.dtype, count * family.stride)
+            if family.buffer.is_unbounded:
+                self.shelves[family] = Shelves(self.b, family.buffer, count)
+                pool = self.shelves[family].pool
+            else:
+                pool = self.b.alloc(family.buffer.dtype, count * family.stride)
             self.storage.update(dict.fromkeys(family.members, pool))
         return super().block(block, *params)
 
@@ -160,6 +172,8 @@ class _Resolve(ir.Rewriter):
                 self._merge(op)
             case ir.Alloc():
                 self._alloc(op, op.buffer)
+            case ir.Grow():
+                self.shelves[self.families[op.buffer]].fit(self.slots[op.buffer], self[op.used], keeps=True)
             case ir.Load():
                 return [self._load(op.buffer, self[op.index])]
             case ir.Store():
@@ -196,18 +210,24 @@ class _Resolve(ir.Rewriter):
         for candidate in reversed(range(len(taken))):
             free = functools.reduce(functools.partial(b.op, "and"), (b.op("ne", t, candidate) for t in taken))
             slot = b.op("select", free, candidate, slot)
-        self.slots[ref] = slot
+        used = b.size(ref) if op.used is None else self[op.used]
+        if shelves := self.shelves.get(self.families[ref]):
+            shelves.fit(slot, used, keeps=False)
+        self._receive([ref], [slot])
         if self.families[ref].is_copied:
             self.storage[ref] = b.alloc(ref.dtype, ref.buffer.size, op.zeroed)
         elif op.zeroed:
-            b.map(ref.buffer.size, lambda i: b.store(*self._place(ref, i), ir.Const(ref.dtype, 0)))
+            b.map(used, lambda i: b.store(*self._place(ref, i), ir.Const(ref.dtype, 0)))
 
     def _place(self, ref: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
         b, family, storage = self.b, self.families[ref], self.storage[ref]
         if family.is_copied:
             return storage, index
         dtype = dtypes.index_type(storage.buffer.size)
-        start = b.op("mul", b.convert(self.slots[ref], dtype), family.stride)
+        if family in self.shelves:
+            start = self.starts.get(ref) or self.shelves[family].start(self.slots[ref])
+        else:
+            start = b.op("mul", b.convert(self.slots[ref], dtype), family.stride)
         return storage, b.op("add", start, b.convert(index, dtype))
 
     def _load(self, ref: ir.Value, index: ir.Value) -> ir.Value:
@@ -273,8 +293,16 @@ class _Resolve(ir.Rewriter):
         ]
         for move in moves:
             self.b.store(*move)
-        return [self.slots.get(x, ir.Undef(INT32)) if x.is_buffer else self[x] for x in sources]
+        pairs = zip(sources, targets, strict=True)
+        return [self._slot(x, target) if x.is_buffer else self[x] for x, target in pairs]
+
+    def _slot(self, source: ir.Value, target: ir.Value) -> ir.Value:
+        """A shelf is looked up even on a path that never uses it."""
+        unused = ir.Const(INT32, 0) if self.families[target] in self.shelves else ir.Undef(INT32)
+        return self.slots.get(source, unused)
 
     def _receive(self, olds: Sequence[ir.Value], news: Sequence[ir.Value]) -> None:
         for old, new in zip(olds, news, strict=True):
             (self.slots if old.is_buffer else self.env)[old] = new
+            if (family := self.families.get(old)) in self.shelves and not family.grows:
+                self.starts[old] = self.shelves[family].start(new)

@@ -83,7 +83,7 @@ def _always_run(body: ir.Block) -> set[ir.Op]:
 def _fits(row: affine.Row, op: ir.Map, buffer: ir.Value, counts: Mapping[ir.Value | None, int]) -> bool:
     """Whether each iteration's whole row exists. A branch might keep accesses from a part that does not."""
     terms = [*row.base, (op.counter, row.stride)]
-    if any(x not in counts for x, _ in terms):
+    if buffer.buffer.is_unbounded or any(x not in counts for x, _ in terms):
         return False
     ends = [factor * (counts[x] - 1) for x, factor in terms]
     low, high = (row.start + sum(side(end, 0) for end in ends) for side in (min, max))

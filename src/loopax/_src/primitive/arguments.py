@@ -52,10 +52,6 @@ def leaves(
             yield from (((slot, k), x) for k, x in enumerate(trees.flatten(argument)[0]))
 
 
-def operands_among(given: dict[Leaf, Any], needed: Collection[Leaf]) -> list[Leaf]:
-    return [leaf for leaf, x in given.items() if not _is_fixed(x, leaf in needed)]
-
-
 def split(
     args: Sequence[Any], kwargs: dict[str, Any], declared: Collection[Slot], needed: Collection[Leaf]
 ) -> tuple[Shape, list[Any]]:

@@ -9,7 +9,6 @@ call has raised, for which JAX never takes the fast way again.
 Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
 kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
 with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
-A number is also static in a call where it asks for more room than a local array has: see Note [Room].
 """
 
 import contextlib
@@ -26,13 +25,13 @@ from jax.extend.core import jaxpr_as_fun
 from loopax._src import frontend, ir
 from loopax._src.base import compat, narrowing, tracebacks
 from loopax._src.base.errors import KernelError, Location
-from loopax._src.primitive import arguments, direct, in_place, rooms, statics
+from loopax._src.primitive import arguments, direct, in_place, statics
 from loopax._src.primitive.arguments import Leaf, Slot
 from loopax._src.primitive.direct import Outcome
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.interrupts import raise_interrupt
 
-_Need = Literal["arguments", "rooms", "refs", "writes", "prints"]
+_Need = Literal["arguments", "refs", "writes", "prints"]
 _AS_IT_IS = contextlib.nullcontext()
 _MOST_TRIALS = 32  # integers past these stay static together
 
@@ -109,7 +108,7 @@ class Dispatcher:
     def jaxpr(self, *args: Any) -> Any:
         """That of a direct call."""
         try:
-            return self._jaxpr(self._with_rooms(args, {}), args, {})
+            return self._jaxpr(self._needed, args, {})
         except Exception as error:
             if not self.recover(error, args, {}):
                 raise
@@ -165,10 +164,9 @@ class Dispatcher:
 
     def _call_with_care(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        needed = self._with_rooms(args, kwargs) if "rooms" in self._needs else self._needed
         # JAX gives away a Ref's memory to run a program, and an exception would keep it from coming back.
         with HANDLER.interrupts.held() if "refs" in self._needs else _AS_IT_IS:
-            key, operands, written = self._prepare(needed, args, kwargs)
+            key, operands, written = self._prepare(self._needed, args, kwargs)
             narrowing.check(operands, self._target.name)
             if key.is_direct and "refs" in key.needs and jax.default_backend() == "cpu":
                 # An operand that an earlier failure has spoilt would fail the whole program.
@@ -212,18 +210,6 @@ class Dispatcher:
                 return self._keyed.trace(key, *operands).jaxpr.jaxpr
             except _Unmet as unmet:
                 self._needs = self._needs.union(unmet.args)
-
-    def _with_rooms(self, args: Any, kwargs: Any) -> frozenset[Leaf]:
-        __tracebackhide__ = True
-        needed, leaves = self._needed, dict(arguments.leaves(args, kwargs, self._declared))
-        while True:
-            operands = arguments.operands_among(leaves, needed)
-            scalars = {
-                k: leaves[leaf] for k, leaf in enumerate(operands) if arguments.is_concrete(leaves[leaf])
-            }
-            if not (more := scalars and rooms.too_large(self._jaxpr(needed, args, kwargs), scalars)):
-                return needed
-            needed |= {operands[k] for k in more}
 
     def _fewest(self, integers: Sequence[Leaf], args: Any, kwargs: Any) -> frozenset[Leaf]:
         __tracebackhide__ = True
@@ -273,7 +259,7 @@ def _run(
         raise _Unmet("writes") from None
     has_refs |= traced.has_refs
     prints = has_refs and traced.program.body.has(ir.Print)
-    _require(needs, rooms=bool(rooms.of(traced.program)), refs=has_refs, prints=prints)
+    _require(needs, refs=has_refs, prints=prints)
     catches = is_direct and (has_refs or bool(traced.written))
     return direct.launch(traced, target.on_error, target.tape_bytes, catches)
 

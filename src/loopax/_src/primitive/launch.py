@@ -111,7 +111,8 @@ class Launch:
 
     def runnable(self, platform: str) -> ir.Program:
         budget = self.budget(platform)
-        return _laid_out(self.swept(), budget) if budget else self.swept()
+        program = _laid_out(self.swept(), budget) if budget else self.swept()
+        return _for_gpu(program) if platform == "cuda" else program
 
     def inlined(self) -> ir.Program:
         """A transposed launch's program for use inside another kernel, with a parameter for each port."""
@@ -135,6 +136,7 @@ jvp_program = functools.lru_cache(maxsize=128)(
     _deriving(functools.partial(autodiff.jvp, prepare=_prepare_rule))
 )
 _laid_out = functools.lru_cache(maxsize=128)(_deriving(autodiff.lay_out_tape))
+_for_gpu = functools.lru_cache(maxsize=128)(lower.for_gpu)
 
 
 @functools.lru_cache(maxsize=128)

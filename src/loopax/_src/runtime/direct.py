@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopax._src.base import abi
-from loopax._src.runtime import machine, payload
+from loopax._src.runtime import arena, machine, payload
 from loopax._src.runtime.execute import Buffer, Plan
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.memory import ALIGNMENT
@@ -57,6 +57,8 @@ class Printer:
         except MemoryError as error:
             return errors.append(error)
         worker = Worker(scratch=-(-scratch.ctypes.data // ALIGNMENT) * ALIGNMENT, stop=flag)
+        reserve = arena.in_python()
+        worker.reserve = ctypes.cast(reserve, _ADDRESS).value
         run, step = _Run(self._code[abi.RUN_NAME]), 1 if past_failures else max(plan.units, 1)
         for begin in range(0, plan.units, step):
             run(buffers, begin, begin + step, ctypes.byref(worker))

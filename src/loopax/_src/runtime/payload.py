@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llvmlite import binding as llvm
 
 MAGIC = b"loopax"
-VERSION = 2
+VERSION = 3
 DIGEST_OFFSET, DIGEST_BYTES = 8, 32
 _HEADER = struct.Struct(f"<6sH{DIGEST_BYTES}s")  # magic, version, SHA-256 of the rest
 _OPTIMISE, _ANY_ORDER = 1, 2  # bits of the flags byte

@@ -1,9 +1,9 @@
-"""What a thread needs to run a payload's code: scratch, a tape, and a way to fork. As native code."""
+"""What a thread needs to run a payload: scratch, a tape, an arena and a way to fork. As native code."""
 
 from ctypes import c_char, c_int64
 
 from loopax._src.base import abi
-from loopax._src.runtime import memory
+from loopax._src.runtime import arena, memory
 from loopax._src.runtime.words import Code, Module, Record, Word, layout, words_layout
 
 STACK_BYTES = 16384  # more comes from the heap: XLA's threads may have small stacks
@@ -36,7 +36,9 @@ Worker = layout(
     message=c_char * abi.MESSAGE_BYTES,
     fork=c_int64,
     stop=c_int64,
+    reserve=c_int64,
     print=c_int64,
+    arena=c_int64,
     caller=c_int64,
     scratch_bytes=c_int64,
 )
@@ -44,13 +46,14 @@ Worker = layout(
 
 def define(module: Module) -> None:
     memory.define(module)
+    arena.define(module, Worker)
     for function in (_take_tape, _grow_scratch, _give_back):
         function(module)
 
 
 def _take_tape(module: Module) -> None:
     c = Code(module, "take_tape", 1)
-    tape = c.call("take", 0, memory.LARGEST, 1).view(memory.Block)
+    tape = c.call("take", 0, memory.LARGEST, memory.TAPE).view(memory.Block)
     with c.when(tape.address != 0):
         c.args[0].view(Worker).set(tape=tape.address, tape_bytes=tape["bytes"])
     c.ret()
@@ -76,7 +79,8 @@ def _give_back(module: Module) -> None:
     with c.when(worker["scratch_bytes"] > STACK_BYTES):
         memory.deallocate(c, worker["scratch"])
     with c.when(worker["tape"] != 0):
-        c.call("keep", worker["tape"], worker["tape_bytes"], 1)
+        c.call("keep", worker["tape"], worker["tape_bytes"], memory.TAPE)
+    arena.give_back(worker["arena"])
     c.ret()
 
 
@@ -84,7 +88,7 @@ def start(c: Code, caller: Word, grows_tape: Word) -> Record:
     """A worker on the stack."""
     worker = c.local(Worker, scratch=c.stack(STACK_BYTES, memory.ALIGNMENT), scratch_bytes=STACK_BYTES)
     worker.set(tape=0, tape_bytes=0, fork=c.address_of("fork_join"), caller=caller)
-    worker["stop"] = caller.view(Caller)["stop"]
+    worker.set(stop=caller.view(Caller)["stop"], arena=0, reserve=c.address_of("reserve"))
     with c.when(grows_tape != 0):
         c.call("take_tape", worker.address)
     return worker
@@ -103,5 +107,5 @@ def run(worker: Record, scratch_bytes: Word, task: Word, *args: Word | int) -> W
 
 def stop(worker: Record) -> None:
     c = worker.address.code
-    with c.when((worker["scratch_bytes"] > STACK_BYTES) | (worker["tape"] != 0)):
+    with c.when((worker["scratch_bytes"] > STACK_BYTES) | ((worker["tape"] | worker["arena"]) != 0)):
         c.call("give_back", worker.address)

@@ -19,6 +19,7 @@ _RULES: dict[type[ir.Op], Rule] = {
     ir.Apply: arithmetic.reverse_apply,
     ir.Load: memory.reverse_load,
     ir.Store: memory.reverse_store,
+    ir.Grow: lambda *_: None,  # an adjoint starts with the final size
     ir.Copy: memory.reverse_copy,
     ir.Custom: memory.reverse_custom,
     ir.Product: products.reverse_product,

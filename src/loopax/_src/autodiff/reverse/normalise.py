@@ -14,9 +14,27 @@ from loopax._src.autodiff.reverse.updates import as_updates
 def normalise(program: ir.Program, flipped: Collection[ir.Value]) -> Parts:
     parts = Parts(program, flipped)
     parts.check()
-    parts = as_updates(unroll_filters(parts))
+    parts = as_updates(unroll_filters(_with_final_sizes(parts)))
     rewriter = _Normalise(parts)
     return parts.of(rewriter.run(parts.program)) if rewriter.chosen or rewriter.hoisted else parts
+
+
+def _with_final_sizes(parts: Parts) -> Parts:
+    grown = {op.buffer for op in parts.program.body.find(ir.Grow) if op.buffer in parts.linear}
+    return parts.of(ir.growth.count_sizes(_FinalSizes(grown).run(parts.program))) if grown else parts
+
+
+class _FinalSizes(ir.Rewriter):
+    def __init__(self, grown: set[ir.Value]) -> None:
+        super().__init__()
+        self.grown = grown
+
+    def block(self, block: ir.Block, *params: ir.Value) -> list[ir.Value]:
+        yields = super().block(block, *params)
+        for op in block.ops:
+            if isinstance(op, ir.Alloc) and op.buffer in self.grown:
+                self.b.grow(self[op.buffer], self.b.size(self[op.buffer]))
+        return yields
 
 
 class _Normalise(ir.Rewriter):

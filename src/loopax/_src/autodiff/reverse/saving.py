@@ -20,6 +20,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loopax._src import ir
+from loopax._src.autodiff.nesting import likely_size
 from loopax._src.autodiff.reverse.linearity import Parts
 from loopax._src.base import limits
 from loopax._src.base.dtypes import index_type
@@ -55,7 +56,8 @@ class _Need(NamedTuple):
 
     @property
     def size(self) -> float:
-        return min(self.each, _window([self]).size if self.is_early else math.inf)
+        window = likely_size(self.buffer) if self.buffer.buffer.is_unbounded else _window([self]).size
+        return min(self.each, window if self.is_early else math.inf)
 
 
 @dataclasses.dataclass
@@ -93,7 +95,9 @@ def _meet_needs(block: ir.Block, plans: Mapping[Any, _Plan]) -> None:
         writes.update(x for inner in (op, *op.inner()) for x in inner.writes)
     for group in alike.values():
         needs = [need for _, need in group]
-        if len(group) > 1 and (window := _window(needs)).size < sum(need.size for need in needs):
+        if len(group) > 1 and min((window := _window(needs)).size, likely_size(window.buffer)) < sum(
+            need.size for need in needs
+        ):
             group[0][0].windows.append(window)
             continue
         for plan, need in group:
@@ -133,7 +137,7 @@ class _Loops(ir.Rewriter):
 
 
 def _capacity(repeats: Iterable[ir.Repeat]) -> float:
-    return math.prod(math.inf if op.most is None else op.most for op in repeats)
+    return math.prod(math.inf if op.is_open else op.most or 0 for op in repeats)
 
 
 class _Planner:
@@ -186,9 +190,9 @@ class _Planner:
         """Once in an array's life, all of it can be copied."""
         is_once = not self.nesting.repeats(self.op, self.nesting.home(buffer))
         reads = sum(
-            self._trips(op) * (1 if isinstance(op, ir.Load) else buffer.buffer.size**0.5) for op in readers
+            self._trips(op) * (1 if isinstance(op, ir.Load) else likely_size(buffer) ** 0.5) for op in readers
         )
-        return min(max(_MOST_PER_READ * reads + _FREE, is_once * buffer.buffer.size), 2**31 - 1)
+        return max(min(_MOST_PER_READ * reads + _FREE, 2**31 - 1), is_once * likely_size(buffer))
 
     def _is_long(self, op: ir.Op) -> bool:
         if not isinstance(op, ir.Map) or not op.kinds or self.nesting.root(op) is not self.op.body:
@@ -218,7 +222,7 @@ class _Planner:
 def _window(needs: Sequence[_Need]) -> _Window:
     """Their rows have one base, or are all unknown."""
     buffer, readers = needs[0].buffer, [op for need in needs for op in need.readers]
-    if known := [row for need in needs for row in need.rows if row]:
+    if (known := [row for need in needs for row in need.rows if row]) and not buffer.buffer.is_unbounded:
         start = min(row.start for row in known)
         if (size := max(row.start + row.size for row in known) - start) < buffer.buffer.size:
             return _Window(buffer, [(None, start), *known[0].base], size, readers)
@@ -248,10 +252,10 @@ class _Save(ir.Rewriter):
         start = ir.affine.evaluate(b, terms, source.buffer.index_type)
         # Bounds are loose and loads conditional, so the window may reach past the array.
         start = b.op("max", b.op("min", start, source.buffer.size - window.size), 0)
-        used = (
-            source.op.used if isinstance(source.op, ir.Alloc) and window.size == source.buffer.size else None
-        )
-        copy = b.alloc(source.dtype, window.size, used=used)
+        used = source.op.used if isinstance(source.op, ir.Alloc) else None
+        used = b.size(source) if source.buffer.is_unbounded else used
+        used = used if window.size == source.buffer.size else None
+        copy = b.local(dataclasses.replace(source.buffer, size=window.size, kind="local"), used=used)
         b.map(
             used or window.size,
             lambda i: b.store(copy, i, b.load(source, b.op("add", b.index(source, i), start))),

@@ -68,9 +68,16 @@ class Sweep:
         if buffer not in self.adjoints:
             dtype = sum_type(buffer.dtype) if buffer in self.linear else buffer.dtype
             with self.b.inside(self.primals.scope_of(self.nesting.home(buffer))):
-                used = buffer.op.used if isinstance(buffer.op, ir.Alloc) else None
-                self.adjoints[buffer] = self.b.zeros(dtype, buffer.buffer.size, used and self.primals[used])
+                type_ = dataclasses.replace(buffer.buffer, dtype=dtype, kind="local")
+                used = self._final_size(buffer)
+                self.adjoints[buffer] = self.b.zeros(type_, used and self.primals[used])
         return self.adjoints[buffer]
+
+    def _final_size(self, buffer: ir.Value) -> ir.Value | None:
+        """`normalise` has seen to it that a local which grows ends with a `Grow` that tells."""
+        last = self.nesting.writers.get(buffer, [None])[-1]
+        op = last if isinstance(last, ir.Grow) else buffer.op
+        return op.used if isinstance(op, ir.Alloc | ir.Grow) else None
 
     def must_clear(self, op: ir.Op) -> bool:
         """Whether `op` overwrites elements that an earlier write may have filled, and gets no share of."""

@@ -14,5 +14,5 @@ __all__ = ["Budget", "lay_out_tape"]
 def lay_out_tape(program: ir.Program, budget: Budget) -> ir.Program:
     """No budget changes a bit of the results."""
     plan = Plan(program, budget)
-    laid_out = Checkpoints(plan).run(program)
+    laid_out = ir.growth.count_sizes(Checkpoints(plan).run(program))
     return ir.prune(laid_out) if plan.segments else laid_out

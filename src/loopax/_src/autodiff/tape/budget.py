@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loopax._src import ir
-from loopax._src.autodiff.nesting import Nesting
+from loopax._src.autodiff.nesting import Nesting, likely_size
 
 FEWEST_SLOTS = 8
 """However large the state. With these, time grows as n log n up to about 10**8 segments."""
@@ -83,7 +83,7 @@ class Plan:
         """The bytes that one run of `block` leaves, outside its loops."""
         ops = list(_own_ops(block))
         pushed = sum(x.dtype.itemsize for op in ops if isinstance(op, ir.Push) for x in op.values)
-        return pushed + sum(x.buffer.nbytes for op in ops for x in op.results if x in self.kept)
+        return pushed + sum(_bytes(x) for op in ops for x in op.results if x in self.kept)
 
     def _loops(self, block: ir.Block) -> list[ir.Loop]:
         return [op for op in _own_ops(block) if isinstance(op, ir.Loop) and self.is_forward(op)]
@@ -110,7 +110,7 @@ class Plan:
         """Whether it keeps so much for so little work that a second run beats the trip to memory."""
         if op.static_count is None or self._total(op) < _CACHE_BYTES:
             return False
-        each, state = self._needs(op.body), sum(x.buffer.nbytes for x in self._state(op).arrays)
+        each, state = self._needs(op.body), sum(_bytes(x) for x in self._state(op).arrays)
         return _LARGE_STATE_BYTES <= state <= each / 2 and self._work(op.body) <= _OPS_PER_BYTE * each
 
     def _work(self, block: ir.Block) -> float:
@@ -126,7 +126,7 @@ class Plan:
 
     def _fit(self, op: ir.Loop, budget: float, may_exceed: bool) -> _Bytes:
         state = self.states[op.label] = self._state(op)
-        arrays = sum(x.buffer.nbytes for x in state.arrays)
+        arrays = sum(_bytes(x) for x in state.arrays)
         state_bytes = arrays + sum(x.dtype.itemsize for x in (op.counter, *op.inits, *state.scalars))
         if (
             may_exceed
@@ -169,6 +169,10 @@ class Plan:
 
         scalars = [x for x in free if not x.is_buffer and not nesting.sees(backward, x)]
         return State(scalars, [x for x in free if x in read and not is_at_hand(x)])
+
+
+def _bytes(buffer: ir.Value) -> int:
+    return likely_size(buffer) * buffer.dtype.itemsize
 
 
 def _own_ops(block: ir.Block, through_loops: bool = False) -> Iterator[ir.Op]:

@@ -8,6 +8,7 @@ arrays, and recorded. The reversed iterations are the same ops in the same order
 Lanes record at the same time, because both the reversal and the rerun count their segments down.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from loopax._src.autodiff.tape import slots
 from loopax._src.autodiff.tape.budget import Plan
 from loopax._src.autodiff.tape.layout import Layout, Place
 from loopax._src.base.dtypes import BOOL, INT32, INT64
+from loopax._src.ir.growth import Shelves
 
 
 class Checkpoints(Layout):
@@ -70,9 +72,25 @@ class _Segmented:
 
     # Saved states
 
-    def _offset(self, array: ir.Value, slot: ir.Value, i: ir.Value) -> tuple[ir.Value, ir.Value]:
-        b, saved = self.b, self._saved(array, array.dtype, array.buffer.size)
-        return saved, b.op("add", b.op("mul", b.index(saved, slot), array.buffer.size), b.index(saved, i))
+    def _shelves(self, array: ir.Value) -> Shelves:
+        return self.writer.shelves((self.op.label, array), array, self.capacity)
+
+    def _copy(self, array: ir.Value, slot: ir.Value, size: ir.Value, is_saving: bool) -> None:
+        b, writer = self.b, self.writer
+        if array.buffer.is_unbounded:
+            saved, start = self._shelves(array).pool, self._shelves(array).start(slot)
+        else:
+            saved = self._saved(array, array.dtype, array.buffer.size)
+            start = b.op("mul", b.index(saved, slot), array.buffer.size)
+
+        def move(i: ir.Value) -> None:
+            place = b.op("add", start, b.index(saved, i))
+            if is_saving:
+                b.store(saved, place, writer.load(array, i))
+            else:
+                writer.store(array, i, b.load(saved, place))
+
+        b.map(size, move)
 
     def _save(self, slot: ir.Value, segment: ir.Value, values: Sequence[ir.Value]) -> None:
         b, writer = self.b, self.writer
@@ -80,7 +98,10 @@ class _Segmented:
         for k, x in enumerate([*values, *writer.values(self.state.scalars)]):
             b.store(self._saved(k, x.dtype), slot, x)
         for array in self.state.arrays:
-            b.map(array.buffer.size, lambda i, x=array: b.store(*self._offset(x, slot, i), writer.load(x, i)))
+            size = writer.size(array)
+            if array.buffer.is_unbounded:
+                self._shelves(array).fit(slot, size, keeps=False)
+            self._copy(array, slot, size, is_saving=True)
 
     def _restore(self, slot: ir.Value) -> list[ir.Value]:
         """Binds the state, and returns the start of the segment and the carries."""
@@ -89,9 +110,10 @@ class _Segmented:
         values = [b.load(self._saved(k, dtype), slot) for k, dtype in enumerate(dtypes)]
         writer.bind(scalars, values[1 + len(self.op.inits) :])
         for array in self.state.arrays:
-            writer.env[array] = b.alloc(array.dtype, array.buffer.size)
+            used = self._shelves(array).size(slot) if array.buffer.is_unbounded else None
+            writer.env[array] = b.local(dataclasses.replace(array.buffer, kind="local"), used=used)
             writer.stacks.pop(array, None)
-            b.map(array.buffer.size, lambda i, x=array: writer.store(x, i, b.load(*self._offset(x, slot, i))))
+            self._copy(array, slot, used or b.size(array), is_saving=False)
         return values[: 1 + len(self.op.inits)]
 
     def _pass_boundary(self, segment: ir.Value, start: ir.Value, carries: Sequence[ir.Value]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from loopax._src import ir
 from loopax._src.autodiff.tape.budget import Plan
 from loopax._src.base.dtypes import INT32, DType
+from loopax._src.ir.growth import Shelves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Layout(ir.Rewriter):
         self.is_rerun = False
         self.positions: dict[ir.Block, Position] = {}  # of the current iterations, by their forward bodies
         self.arrays: dict[object, ir.Value] = {}
+        self._shelves: dict[object, Shelves] = {}
         self.stacks: dict[ir.Value, ir.Block | None] = {}  # for each kept array, the body that it belongs to
 
     @contextmanager
@@ -66,6 +68,13 @@ class Layout(ir.Rewriter):
             with self.b.inside(self.place.root):
                 self.arrays[key] = self.b.alloc(dtype, size)
         return self.arrays[key]
+
+    def shelves(self, key: object, like: ir.Value, count: int) -> Shelves:
+        """The same for so many copies of an unbounded array."""
+        if key not in self._shelves:
+            with self.b.inside(self.place.root):
+                self._shelves[key] = Shelves(self.b, like.buffer, count)
+        return self._shelves[key]
 
     def loop(self, op: ir.Loop) -> list[ir.Value]:
         if not self.plan.has_records(op):
@@ -107,6 +116,10 @@ class Layout(ir.Rewriter):
                 return self.pop(op.label, [x.dtype for x in op.values])
             case ir.Alloc() if op.buffer in self.plan.kept:
                 return [self._keep(op)]
+            case ir.Grow() if op.buffer in self.stacks:
+                self._shelves[op.buffer].fit(self._position(op.buffer), self[op.used], keeps=True)
+            case ir.Size():
+                return [self.size(op.buffer)]
             case ir.Load():
                 return [self.load(op.buffer, self[op.index])]
             case ir.Store():
@@ -156,17 +169,33 @@ class Layout(ir.Rewriter):
         buffer, nesting = op.buffer, self.plan.nesting
         loops = (x.body for x in nesting.repeats(buffer, nesting.root(buffer)) if self.plan.is_forward(x))
         self.stacks[buffer] = next(loops, None)
+        if buffer.buffer.is_unbounded and op.used is not None:
+            shelves = self.shelves(buffer, buffer, self.place.records.capacity)
+            shelves.fit(self._position(buffer), self[op.used], keeps=False)
+            return shelves.pool
         self.env[buffer] = self.array(buffer, buffer.dtype, self.place.records.capacity * buffer.buffer.size)
         if op.zeroed:
             self.b.map(buffer.buffer.size, lambda i: self.store(buffer, i, ir.Const(buffer.dtype, 0)))
         return self[buffer]
 
+    def _position(self, old: ir.Value) -> ir.Value:
+        body = self.stacks[old]
+        return ir.Const(INT32, 0) if body is None else self.positions[body].index
+
     def _index(self, old: ir.Value, index: ir.Value) -> ir.Value:
-        if (body := self.stacks.get(old)) is None:
+        if old not in self.stacks:
             return index
         b, stack = self.b, self[old]
-        start = b.op("mul", b.index(stack, self.positions[body].index), old.buffer.size)
+        if old.buffer.is_unbounded:
+            start = self._shelves[old].start(self._position(old))
+        else:
+            start = b.op("mul", b.index(stack, self._position(old)), old.buffer.size)
         return b.op("add", start, b.index(stack, index))
+
+    def size(self, old: ir.Value) -> ir.Value:
+        if old in self.stacks and old.buffer.is_unbounded:
+            return self._shelves[old].size(self._position(old))
+        return self.b.size(self[old] if old.buffer.is_unbounded else old)
 
     def load(self, old: ir.Value, index: ir.Value) -> ir.Value:
         return self.b.load(self[old], self._index(old, index))

@@ -32,6 +32,7 @@ from loopax._src.base.errors import KernelError, locate
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import elements, indices, lengths, loops, overlap
 from loopax._src.frontend.context import UNBOUNDED, Context
+from loopax._src.frontend.guesses import Retrace
 from loopax._src.frontend.layouts import Order
 from loopax._src.frontend.values import (
     Access,
@@ -39,6 +40,7 @@ from loopax._src.frontend.values import (
     Element,
     Expression,
     Index,
+    Int,
     Place,
     Shape,
     Storage,
@@ -62,19 +64,46 @@ def new(cx: Context, dtype: Any, shape: Shape, order: Order | None = None, zeroe
     return Array(shape, dtype, storage, 0, strides, Access.MUTABLE)
 
 
-def _allocate(cx: Context, dtype: Any, shape: Shape, order: Order | None, zeroed: bool = False) -> ir.Value:
-    buffer = pairs.buffer(dtype, layouts.room(shape), "local")
-    if buffer.nbytes >= limits.MAX_LOCAL_BYTES:
-        raise too_large(dtype, shape)
-    return cx.b.alloc(buffer.dtype, buffer.size, zeroed, lengths.scalars_used(cx, shape, dtype, order))
+def growing(cx: Context, dtype: Any, item_shape: tuple[int, ...] = ()) -> Array:
+    """An array with as many rows as can be indexed, of which only those that are reserved exist."""
+    width = max(capacity(item_shape), 1) * pairs.width(dtype)
+    buffer = cx.b.local(_unbounded(cx, dtype), used=indices.value(cx, 0))
+    return layouts.whole(buffer, cx.b.scope, (cx.most_elements // width, *item_shape), dtype, Access.MUTABLE)
 
 
-def too_large(dtype: Any, shape: Shape) -> KernelError:
-    shape = tuple(map(most, shape))
-    return KernelError(
-        f"A local {dtype} array of shape {shape} passes the limit of {limits.MAX_LOCAL_BYTES:,} bytes.",
-        "Give each item a part of it, with jax.vmap or loopax.grid.",
+def reserve(cx: Context, a: Array, count: Int) -> None:
+    """Makes the first `count` rows of a `growing` array exist. Those that are new hold garbage."""
+    b, width = cx.b, capacity(a.shape[1:]) * pairs.width(a.dtype)
+    b.grow(buffer_of(cx, a), b.op("mul", b.convert(indices.value(cx, count), dtypes.INT64), width))
+
+
+def _unbounded(cx: Context, dtype: Any) -> ir.Buffer:
+    on_gpu = min(cx.gpu_capacity * pairs.width(dtype), cx.most_elements)
+    return ir.Buffer(pairs.part_dtype(dtype), cx.most_elements, "local", on_gpu)
+
+
+def _buffer_type(cx: Context, dtype: Any, shape: Shape) -> ir.Buffer:
+    return (
+        _unbounded(cx, dtype) if layouts.is_packed(shape) else pairs.buffer(dtype, capacity(shape), "local")
     )
+
+
+def _allocate(cx: Context, dtype: Any, shape: Shape, order: Order | None, zeroed: bool = False) -> ir.Value:
+    if not (buffer := _buffer_type(cx, dtype, shape)).is_unbounded:
+        require_indices(cx, dtype, shape, buffer.size)
+    return cx.b.local(buffer, zeroed, lengths.scalars_used(cx, shape, dtype, order))
+
+
+def require_indices(cx: Context, dtype: Any, shape: Shape, count: int) -> None:
+    """An array needs indices up to `count`."""
+    if count * pairs.part_dtype(dtype).itemsize >= limits.MAX_LOCAL_BYTES:
+        raise KernelError(
+            f"A {dtype} array of shape {tuple(map(most, shape))} is larger than any machine's memory.",
+            "Check the numbers that give its shape.",
+        )
+    if not dtypes.holds(cx.index, 0, count):
+        cx.hints.is_wide = True
+        raise Retrace
 
 
 def _addresses(cx: Context, a: Array, index: Index) -> list[tuple[ir.Value, Any]]:
@@ -181,9 +210,8 @@ def define(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order | 
 
 
 def _pending(cx: Context, shape: Shape, dtype: Any, e: Expression, order: Order | None) -> Array:
-    if shape and not dtypes.holds(cx.index, 0, max(map(most, shape))):
-        raise too_large(dtype, shape)
-    storage = Storage(pairs.buffer(dtype, layouts.room(shape), "local"), cx.b.scope, None, e)
+    require_indices(cx, dtype, shape, max((n for n in shape if isinstance(n, int)), default=0))
+    storage = Storage(_buffer_type(cx, dtype, shape), cx.b.scope, None, e)
     strides, e.order = lengths.strides(cx, shape, dtype, order), order
     storage.made = shape, strides
     e.array, e.place = Array(shape, dtype, storage, 0, strides, Access.MUTABLE, None, e.guards), cx.reserve()

@@ -1,9 +1,8 @@
-"""Lengths that only the running kernel knows, and the room that is set aside for them.
+"""Lengths that only the running kernel knows.
 
-Note [Room]. A buffer has a static size, so every `Length` has a bound. Where arithmetic on shapes, counters
-and constants gives one, that is it. Otherwise the bound is a `Reserve`: so many elements are set aside for
-the whole array, its strides are computed at run time, and an item that asks for more fails. Only the elements
-in use are ever touched, so the rest costs addresses and no time.
+Note [Lengths]. Every `Length` has a bound. Where arithmetic on shapes, counters and constants gives a modest
+one, a new array is a static local that holds so much, which lanes and a GPU can have. Any other is packed:
+its strides are computed at run time, and its buffer is as large as it is. See Note [Unbounded locals].
 
 The bound is checked at run time in either case, so nothing here has to be exact.
 """
@@ -19,7 +18,7 @@ from loopax._src.base.dtypes import INT64
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, Extent, Int, Length, Reserve, Shape, capacity, is_known, most
+from loopax._src.frontend.values import Array, Extent, Int, Shape, capacity, is_known, most
 
 Span = tuple[int, int]
 
@@ -52,7 +51,7 @@ def _span(cx: Context, x: ir.Value, depth: int = 0) -> Span:
         return int(x.value), int(x.value)
     if x in cx.spans:
         return cx.spans[x]
-    if (n := cx.lengths.get(x)) and not isinstance(n.most, Reserve):
+    if (n := cx.lengths.get(x)) and n.most <= limits.LARGEST_BOUND:
         return 0, n.most
     op = x.made_by(*_SPANS)
     if op and depth < _DEEPEST and not dtypes.is_float(op.args[-1].dtype):
@@ -67,17 +66,12 @@ def of(cx: Context, n: ir.Value) -> Extent:
     cx.b.check(cx.b.op("le", 0, n), ir.Failure("ValueError", ("an array cannot have the length ", "")), n)
     known = cx.lengths.get(n)
     bound = known.most if known else max(_span(cx, n)[1], 0)
-    length = _within(cx, n, bound if bound <= limits.LARGEST_BOUND else Reserve(cx.reserve_size))
+    length = _within(cx, n, min(bound, cx.most_elements))
     return known or length
 
 
 def _within(cx: Context, n: ir.Value, bound: int) -> Extent:
-    text = (
-        "an array of ",
-        f" elements passes the {bound:,} that are set aside for it; to get more, "
-        "state a bound on its length, as in np.zeros(min(n, 50_000_000)), or use static_argnames",
-    )
-    cx.b.check(cx.b.op("le", n, min(bound, dtypes.bounds(n.dtype)[1])), ir.Failure("MemoryError", text), n)
+    cx.b.check(cx.b.op("le", n, min(bound, dtypes.bounds(n.dtype)[1])), ir.growth.too_long(bound), n)
     return indices.extent(indices.of(cx, n), bound)
 
 
@@ -86,12 +80,16 @@ def _combined(cx: Context, kind: str, extents: Sequence[Extent], bound: int) -> 
         return bound
     if len(extents) == 1:
         return extents[0]
-    b, reserves = cx.b, [most(n) for n in extents if isinstance(most(n), Reserve)]
+    b = cx.b
     result: ir.Value = ir.Const(INT64, kind == "mul")
-    for n in extents:  # it saturates where the next factor could overflow
-        result = b.op(kind, b.op("min", result, 2**32), b.convert(indices.value(cx, n), INT64))
-    if reserves or not dtypes.holds(cx.index, 0, bound):
-        return _within(cx, result, max(reserves, default=Reserve(cx.reserve_size)))
+    for n in extents:
+        term = b.convert(indices.value(cx, n), INT64)
+        if kind == "mul" and bound >= 2**63:  # it saturates where this factor could overflow
+            most_before = b.op("div", 2**62, b.op("max", term, 1)) if cx.index == INT64 else 2**32
+            result = b.op("min", result, most_before)
+        result = b.op(kind, result, term)
+    if bound > cx.most_elements:
+        return _within(cx, result, cx.most_elements)
     return indices.extent(indices.of(cx, result), bound)
 
 
@@ -104,12 +102,9 @@ def product(cx: Context, shape: Shape) -> Extent:
     return _combined(cx, "mul", shape, capacity(shape))
 
 
-def affordable(cx: Context, shape: Shape) -> Shape:
-    """`shape`, with a reserve in place of bounds that are each modest, but whose product is not."""
-    if is_known(shape) or layouts.is_packed(shape) or capacity(shape) <= limits.LARGEST_BOUND:
-        return shape
-    reserve = Reserve(max(cx.reserve_size, *map(most, shape)))
-    return tuple(n if isinstance(n, int) else Length(n.value, reserve) for n in shape)
+def most_in(cx: Context, shape: Shape) -> int:
+    """The most elements that an array of this shape can have in memory."""
+    return min(capacity(shape), cx.most_elements) if layouts.is_packed(shape) else capacity(shape)
 
 
 def packed_strides(
@@ -167,9 +162,9 @@ def scalars_used(cx: Context, shape: Shape, dtype: Any, order: layouts.Order | N
     if is_known(shape):
         return None
     if layouts.is_packed(shape):
-        used = indices.advance(cx, 0, indices.count(product(cx, shape)), pairs.width(dtype))
-    else:
-        outer = order[0] if order else 0
-        step = layouts.dense_strides(shape, dtype, order)[outer]
-        used = indices.advance(cx, 0, indices.count(shape[outer]), step)
+        return indices.value(cx, product(cx, (*shape, 2) if pairs.width(dtype) == 2 else shape))
+    outer = order[0] if order else 0
+    used = indices.advance(
+        cx, 0, indices.count(shape[outer]), layouts.dense_strides(shape, dtype, order)[outer]
+    )
     return None if isinstance(used, int) else used

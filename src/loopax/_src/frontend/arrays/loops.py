@@ -9,7 +9,7 @@ from loopax._src.base import limits
 from loopax._src.frontend.arrays import elements, indices
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.layouts import Order
-from loopax._src.frontend.values import Element, Extent, Index, Int, Reserve, Shape, capacity, is_known, most
+from loopax._src.frontend.values import Element, Extent, Index, Int, Shape, capacity, is_known, most
 
 _SHORT_ROW = 4  # elements, too few for a loop of their own
 
@@ -20,8 +20,8 @@ def _is_unrolled(shape: Shape, axis: int) -> bool:
 
 
 def _bound(n: Extent) -> int | None:
-    """A reserve says nothing of how many turns to expect."""
-    return None if isinstance(n, int) or isinstance(n.most, Reserve) else n.most
+    """A huge bound says nothing of how many turns to expect."""
+    return None if isinstance(n, int) or n.most > limits.LARGEST_BOUND else n.most
 
 
 def map_(

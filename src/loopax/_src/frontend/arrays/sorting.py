@@ -146,7 +146,7 @@ def _digits(key: Array) -> tuple[int, int]:
 
 def _halves(cx: Context, dtype: Any, n: Extent) -> Array:
     """Two rows. Each pass reads one and writes the other."""
-    return views.along(cx, lazy.new(cx, dtype, (2, int(most(n)))), 1, 0, n)
+    return lazy.new(cx, dtype, (2, n))
 
 
 def _by_order(cx: Context, results: Sequence[Array], xs: Sequence[Array], keys: int) -> None:

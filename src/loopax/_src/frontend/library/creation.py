@@ -80,7 +80,7 @@ def extent(cx: Context, size: Any) -> Extent:
 
 
 def shape_of(cx: Context, shape: Any) -> Shape:
-    return lengths.affordable(cx, tuple(extent(cx, size) for size in sizes_of(cx, shape)))
+    return tuple(extent(cx, size) for size in sizes_of(cx, shape))
 
 
 def as_number(cx: Context, x: int | float) -> Num:

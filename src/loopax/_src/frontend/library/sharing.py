@@ -7,6 +7,7 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
+from loopax._src.base.limits import LARGEST_BOUND
 from loopax._src.frontend import aliases, flow, layouts, ndarrays, pairs, reductions, scalars
 from loopax._src.frontend.arrays import indices, lazy, lengths, views
 from loopax._src.frontend.context import Context, run_static
@@ -148,7 +149,7 @@ def _fitting_shape(cx: Context, size: Extent, sizes: list[Any]) -> Shape:
         )
         bound = (
             most(size) // max(rest, 1)
-            if isinstance(rest, int) and not layouts.is_packed((size,))
+            if isinstance(rest, int) and most(size) <= LARGEST_BOUND
             else most(size)
         )
         shape.insert(
@@ -156,7 +157,7 @@ def _fitting_shape(cx: Context, size: Extent, sizes: list[Any]) -> Shape:
         )
     failure = ir.Failure("ValueError", ("cannot reshape an array of size ", " into a shape of size ", ""))
     indices.require_equal(cx, size, lengths.product(cx, tuple(shape)), failure)
-    return lengths.affordable(cx, tuple(shape))
+    return tuple(shape)
 
 
 def _flatten(cx: Context, a: Any, order: Any = "C") -> Array:
@@ -259,7 +260,7 @@ def _windows(cx: Context, x: Any, window_shape: Any, axis: Any = None) -> Array:
         bound = most(shape[k])
         shape[k] = indices.extent(count, bound if layouts.is_packed((shape[k],)) else bound + 1)
         steps[k][place] = 1
-    return _read_only(views.affine(cx, a, lengths.affordable(cx, (*shape, *widths)), [0] * a.ndim, steps))
+    return _read_only(views.affine(cx, a, (*shape, *widths), [0] * a.ndim, steps))
 
 
 _BOTH: dict[str, Rule] = {"ravel": _ravel, "squeeze": _squeeze, "diagonal": _diagonal}

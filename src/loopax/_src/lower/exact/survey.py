@@ -132,7 +132,7 @@ class Survey(Facts):
     def _memory(self, op: ir.Op) -> None:
         if isinstance(op, ir.Load):
             self._define(op.result, self._contents.get(op.buffer))
-        for buffer in op.writes:
+        for buffer in () if isinstance(op, ir.Grow) else op.writes:
             if buffer.dtype == INT64 and buffer.buffer.kind == "local":
                 found = dtypes.bounds(INT64)
                 if isinstance(op, ir.Store) and not op.combine:

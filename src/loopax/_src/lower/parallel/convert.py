@@ -185,7 +185,7 @@ class _Parallelize(_Versioner):
         loads = {update.load: update for update in found.scattered.values() if update.load}
 
         def body(i: ir.Value) -> list[ir.Value]:
-            self.bind(outer, [b.alloc(buffer.dtype, buffer.buffer.size) for buffer in outer])
+            self.bind(outer, [self._another(buffer) for buffer in outer])
             for x in found.reductions:
                 self.bind((carry.param for carry in x.carries), x.starts(self))
             with self.using(
@@ -204,6 +204,10 @@ class _Parallelize(_Versioner):
         for x, group in zip(found.reductions, entries, strict=True):
             self.bind((carry.result for carry in x.carries), x.results(self, [next(results) for _ in group]))
         return self.values(op.results)
+
+    def _another(self, buffer: ir.Value) -> ir.Value:
+        assert isinstance(buffer.op, ir.Alloc)
+        return self.b.local(buffer.buffer, False, *self.values(buffer.op.operands))
 
     def _count(self, op: ir.Loop) -> ir.Value:
         """The count, cut to the length of an axis that the counter is known to stay within."""

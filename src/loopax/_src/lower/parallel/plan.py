@@ -39,6 +39,9 @@ def plan(ints: Integers, loop: ir.Loop, unordered: Container[ir.Value]) -> Plan 
         return reasons.WHILE if loop.count == ir.FOREVER else reasons.EXIT
     if loop.body.has(ir.Print):
         return reasons.PRINTS
+    for op in loop.body.find(ir.Grow):
+        if not ints.nest.is_inside(op.buffer, loop):
+            return reasons.grows(op)
     planner = _Planner(ints, loop, unordered)
     try:
         planner.plan_carries()

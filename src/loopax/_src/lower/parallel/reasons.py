@@ -23,6 +23,10 @@ def _quote(op: ir.Op) -> str:
     return f"`{text}` (line {op.location.line})" if op.location and text else "a statement"
 
 
+def grows(op: ir.Grow) -> str:
+    return f"{_quote(op)} may need more memory for what the iterations share"
+
+
 def conflict(write: Access, other: Access) -> str:
     if write.op is other.op and write.index is other.index:
         return f"{_quote(write.op)} may write one element in two iterations"

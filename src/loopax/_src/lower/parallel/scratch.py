@@ -22,7 +22,7 @@ class _Cover(NamedTuple):
 def is_private(ints: Integers, loop: ir.Loop, buffer: ir.Value) -> bool:
     """Whether no read in `loop` sees a write from before its iteration, and no read outside one from it."""
     nest, accesses = ints.nest, ints.nest.by_buffer[buffer]
-    if not isinstance(buffer.op, ir.Alloc):
+    if not isinstance(buffer.op, ir.Alloc) or any(isinstance(use.op, ir.Grow) for use in nest.uses[buffer]):
         return False
     start, end = nest.times[loop], nest.ends[loop]
     around = nest.paths[loop][len(nest.paths[buffer.op]) :]
