@@ -35,7 +35,6 @@ REFUSED = {
     "list in its own loop": ("a = [0]\nfor i in a:\n  a.append(i)  #!\nreturn x", "while"),
     "list as result": ("a = []\na.append(n)\nreturn a  #!", "static"),
     "list element": ("a = [x, x]\na[n] = 1  #!\nreturn x", "array"),
-    "recursion": ("return 1 if n < 1 else n * f(x, n - 1)  #!", "recurse"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
     "shape in loop": ("y = 0.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
     "shapes of returns": ("if n:\n  return x\nreturn x, x  #!", "shape"),

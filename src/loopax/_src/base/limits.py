@@ -6,8 +6,11 @@ MAX_STEPS = 50_000
 MAX_DEPTH = 64
 """Loops, branches and calls inside one another."""
 
-MAX_RECURSION = 24
-"""Calls of one function inside one another."""
+MAX_COPIES = 24
+"""Of one function, inlined inside one another. A deeper recursion is a function of the IR."""
+
+MAX_CALLS, GPU_CALLS = 2**23, 2**10
+"""Calls that are under way at once, on the CPU and on a GPU."""
 
 MAX_LOCAL_BYTES = 2**46
 """Of one local array. No machine has as much."""

@@ -11,13 +11,13 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from loopax._src.base import limits
 from loopax._src.base.errors import KernelError, advise
 from loopax._src.frontend import (
     classes,
     construction,
     expressions,
     flow,
+    functions,
     heap,
     homes,
     introspection,
@@ -182,7 +182,6 @@ def _inline(
     f: Frame, defaults: tuple[Sequence[Any], dict[str, Any]], args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     cx = f.cx
-    _check_recursion(f)
     try:
         bound = _signature(f.definition.args, *defaults).bind(*args, **keywords)
     except TypeError as error:
@@ -198,30 +197,17 @@ def _inline(
     return numba_types.boxed(cx, result) if cx.frames and not cx.numba else result
 
 
-def _check_recursion(f: Frame) -> None:
-    """A recursion is inlined until it ends, which it does only if static values decide that."""
-    cx = f.cx
-    calls = [frame for frame in (*cx.frames, f) if frame.identity is f.identity]
-    is_deep = cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8  # before the general limit speaks
-    if len(calls) > limits.MAX_RECURSION or (len(calls) > 2 and is_deep):
-        raise KernelError(
-            f"`{f.name}` calls itself too deeply. Kernels can recurse only where shapes or static values "
-            f"bound the depth, to at most {limits.MAX_RECURSION}.",
-            "Write a loop, with a local array as the stack if it needs one.",
-            calls[1].caller,
-        )
-
-
 def _run(f: Frame) -> Any:
     """See Note [Shared variables] in frame.py."""
     definition, caller = f.definition, f.cx.frames[-2] if f.cx.frames[1:] else None
     body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
+    arguments = dict(f.env)
     f.local_names = names = {*map(str, f.env), *assigned_names(*body)} - nonlocal_names(definition, False)
     f.shared = nonlocal_names(definition, True) & names
     borrowed = caller.shared_variables() if caller else {}
     f.env |= borrowed
     f.start()
-    end = _run_body(f)
+    end = f.outgoing(functions.call(f, arguments, _run)) if functions.is_recursive(f) else _run_body(f)
     is_kept = bool(f.shared) and holds_code(end)
     value, f.env = end[VALUE], end  # an inner function that it returns will read those
     for closure in f.closures:

@@ -44,6 +44,7 @@ class Context:
         self.closed_over: list[np.ndarray] = []  # those among the operands, as they were given
         self.hints = hints or Hints()
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
+        self.functions: list[Any] = []  # of the IR, that are being traced
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
         self.jaxprs: dict[Hashable, Any] = {}  # of the JAX functions traced so far

@@ -74,6 +74,10 @@ class Frame:
     number: int = 0  # of the cells of those
     closures: list[Closure] = field(default_factory=list)  # those that read its names
     last_return: Location | None = None
+    # See Note [Recursion].
+    is_called: bool = False  # it traces the body of a function of the IR
+    entry: tuple[ir.Scope, int] | None = None  # the block and the count of steps when it began
+    copies: int = 0  # of the same function, that have been inlined within it
 
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:

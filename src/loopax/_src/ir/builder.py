@@ -250,6 +250,9 @@ class Builder:
             self.emit(ops.Loop(count, tuple(inits), body, results, go, location=self.location, **fields))
         )
 
+    def call(self, name: Value, args: Sequence[Value], types: Sequence[Type]) -> list[Value]:
+        return list(self.emit(ops.Call(name, tuple(args), tuple(map(Value, types)), location=self.location)))
+
     def repeat(self, count: Value | int, body: Callable[[Value], object], **fields: Any) -> None:
         """A loop that runs for its whole count, with no carries."""
 

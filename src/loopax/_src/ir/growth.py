@@ -10,15 +10,16 @@ for unbounded ones.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT32, INT64
 from loopax._src.ir import ops
 from loopax._src.ir.builder import Builder
 from loopax._src.ir.core import Block, Buffer, Const, Op, Program, Value
 from loopax._src.ir.rewrite import Rewriter
 
+_NONE = Const(INT32, 0)
+_LEAST_CAPACITY = 2**12
 _ROUNDING = 16  # elements, so that shelves start on whole vectors
 _SHARED_CAPACITY = 2**24  # on a GPU, shelves do not all fill up at once
 
@@ -33,13 +34,42 @@ class Shelves:
     One that outgrows its place takes at least twice as much at the end, so at most half of the pool is waste.
     """
 
-    def __init__(self, b: Builder, like: Buffer, count: int) -> None:
-        assert like.capacity is not None
+    def __init__(self, b: Builder, like: Buffer, count: int, is_open: bool = False) -> None:
+        """There are `count` shelves. If it `is_open`, there are none until `extend`, and so many on a GPU."""
+        each = like.capacity or like.size
         self.b, self.dtype = b, like.index_type
-        capacity = min(like.capacity * count, max(2 * like.capacity, _SHARED_CAPACITY), like.size)
-        self.pool = b.local(replace(like, capacity=capacity), used=Const(INT32, 0))
-        self._top = b.alloc(self.dtype, 1, zeroed=True)
-        self._starts, self._rooms, self._sizes = (b.alloc(self.dtype, count, zeroed=True) for _ in range(3))
+        size = max(like.size, limits.MOST_ELEMENTS) if self.dtype == INT32 else limits.MAX_LOCAL_BYTES
+        capacity = min(each * count, max(2 * each, _SHARED_CAPACITY), size)
+        self.pool = b.local(Buffer(like.dtype, size, "local", max(capacity, _LEAST_CAPACITY)), used=_NONE)
+        self._top, self._count = b.alloc(self.dtype, 1, zeroed=True), b.alloc(INT32, 1, zeroed=True)
+        table = Buffer(self.dtype, limits.MOST_ELEMENTS, "local", max(count, _LEAST_CAPACITY))
+        self._tables = self._starts, self._rooms, self._sizes = [
+            b.local(table, used=_NONE) if is_open else b.alloc(self.dtype, count, zeroed=True)
+            for _ in range(3)
+        ]
+
+    def extend(self, count: Value) -> None:
+        """Adds empty shelves, if there are fewer than `count`."""
+        b, old = self.b, self.b.load(self._count, 0)
+
+        def clear(k: Value) -> None:
+            for table in self._tables:
+                b.store(table, b.op("add", old, k), Const(self.dtype, 0))
+
+        def add() -> None:
+            for table in self._tables:
+                b.grow(table, count)
+            b.repeat(b.op("sub", count, old), clear)
+            b.store(self._count, 0, count)
+
+        b.if_(b.op("lt", old, count), add, list)
+
+    def swap(self, one: Value, other: Value) -> None:
+        """Exchanges the numbers of two arrays, which stay where they are."""
+        for table in self._tables:
+            x, y = self.b.load(table, one), self.b.load(table, other)
+            self.b.store(table, one, y)
+            self.b.store(table, other, x)
 
     def start(self, slot: Value) -> Value:
         """Where this array lies in the pool, until it is next fitted."""
@@ -106,6 +136,11 @@ def too_long(bound: int) -> ops.Failure:
     return ops.Failure("MemoryError", ("an array of ", f" elements passes the limit of {bound:,}"))
 
 
+def too_deep(where: str = "") -> ops.Failure:
+    """Of a check that its one value, which counts the calls under way, is below the limit."""
+    return ops.Failure("RecursionError", ("", f" calls are under way, which is the limit{where}"))
+
+
 def with_capacities(program: Program) -> Program:
     """The program for a GPU, with no unbounded locals."""
     types = [op.buffer.buffer for op in program.body.find(ops.Alloc) if op.buffer.buffer.is_unbounded]
@@ -117,11 +152,17 @@ class _Bound(Rewriter):
 
     def __init__(self, types: Sequence[Buffer]) -> None:
         super().__init__()
-        self.loose, self.most = too_long(types[0].size), min(x.capacity or 0 for x in types)
+        self.loose = {too_long(x.size) for x in types}
+        # Stacks of calls have less, and shelves more, than an array has.
+        self.most = min((n for x in types if (n := x.capacity or 0) >= limits.GPU_CAPACITY), default=0)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if isinstance(op, ops.Check) and op.failure == self.loose:
+        if isinstance(op, ops.Check) and op.failure in self.loose and self.most:
             self._check(self[op.values[0]], self.most)
+            return []
+        if isinstance(op, ops.Check) and op.failure == too_deep():
+            depth, where = self[op.values[0]], " on a GPU; use loopax.on_cpu"
+            self.b.check(self.b.op("lt", depth, limits.GPU_CALLS), too_deep(where), depth)
             return []
         if not isinstance(op, ops.Alloc | ops.Grow) or (capacity := op.buffer.buffer.capacity) is None:
             return super().rewrite(op)
@@ -132,7 +173,7 @@ class _Bound(Rewriter):
     def _check(self, count: Value, capacity: int) -> None:
         text = (
             "",
-            f" elements pass the {capacity:,} that a GPU holds for an array, a list or a stack of calls; "
+            f" elements pass the {capacity:,} that a GPU holds for an array or a list; "
             "bound the length, as in np.zeros(min(n, 50_000_000)), or use loopax.on_cpu",
         )
         fits = self.b.op("le", count, min(capacity, dtypes.bounds(count.dtype)[1]))

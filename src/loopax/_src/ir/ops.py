@@ -413,6 +413,53 @@ class Map(Repeat):
         return list(map(Reduction, self.kinds, self.inits, self.body.yields, self.outputs))
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Function(Op):
+    """Defines code for `Call` to run. The body sees the values around it, and its own `name`.
+
+    See Note [Calls] in lower/calls.py.
+    """
+
+    name: Value
+    body: Block
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.name,)
+
+    @property
+    def regions(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call(Op):
+    """Its `outputs` are what the function's body yields."""
+
+    name: Value
+    args: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.name, *self.args)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.outputs
+
+    @property
+    def function(self) -> Function:
+        assert isinstance(self.name.op, Function)
+        return self.name.op
+
+    @property
+    def merges(self) -> Iterator[tuple[Value, Value]]:
+        """Each parameter with its argument, and each output with what the body yields for it."""
+        body = self.function.body
+        return zip((*body.params, *self.outputs), (*self.args, *body.yields), strict=True)
+
+
 # Derivatives
 
 

@@ -62,6 +62,13 @@ def _link(needs: Graph, block: Block, parent: Op | None) -> None:
                 for kind, init, term, result in op.reductions:
                     search = result if kind in SEARCHES else search
                     needs.link([result], [init, term, search if kind == "pick" else None])
+            case ops.Function():
+                needs.link([op], op.body.yields)
+            case ops.Call():  # a function that is needed keeps all its calls, with all that they pass
+                needs.link([op], op.operands)
+                needs.link([op.function], [op])
+                for merged, source in op.merges:
+                    _link_merge(needs, [merged], [source])
             case ops.Push():
                 needs.link([op.label], [op])
                 for slot, x in zip(_slots(op), op.values, strict=True):

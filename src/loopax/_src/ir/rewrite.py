@@ -84,6 +84,13 @@ class Rewriter:
                 b.emit(dataclasses.replace(op, values=tuple(self.values(op.values))))
             case ops.Pop():
                 return b.emit(dataclasses.replace(op, values=tuple(Value(x.type) for x in op.values)))
+            case ops.Function():
+                name = self.env[op.name] = Value(op.name.type)
+                with b.inside() as scope:
+                    yields = self.block(op.body, *(scope.param(x.type) for x in op.body.params))
+                return b.emit(ops.Function(name, scope.finish(yields), location=op.location))
+            case ops.Call():
+                return b.call(self[op.name], self.values(op.args), [x.type for x in op.outputs])
             case ops.Custom():
                 with b.inside() as scope:
                     self.block(op.body)

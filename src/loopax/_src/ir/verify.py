@@ -22,6 +22,7 @@ class Stage(enum.IntEnum):
 # The first and the last stage of the ops that not every stage has.
 _STAGES: dict[type[Op], tuple[Stage, Stage]] = {
     ops.Custom: (Stage.TRACED, Stage.PREPARED),
+    ops.Function: (Stage.TRACED, Stage.TRACED),
     ops.Size: (Stage.PREPARED, Stage.PREPARED),
     ops.Copy: (Stage.TRACED, Stage.RUNNABLE),
     ops.Product: (Stage.TRACED, Stage.RUNNABLE),
@@ -48,6 +49,7 @@ def _block(block: Block, visible: set[Value], stage: Stage) -> None:
         assert _is_well_typed(op), f"{name_of(op)} is ill typed: {[x.type for x in op.operands]}"
         assert _suits(op, stage), f"this {name_of(op)} has no place in a {stage.name.lower()} program"
         assert all(buffer.buffer.kind != "in" for buffer in op.writes), f"{name_of(op)} writes to an input"
+        visible.update(op.results if isinstance(op, ops.Function) else ())
         for region in op.regions:
             _block(region, visible, stage)
         visible.update(op.results)
@@ -116,6 +118,8 @@ def _is_well_typed(op: Op) -> bool:
             return _alike([op.local], [op.buffer]) and _is_index(op.buffer, op.start)
         case ops.Check():
             return op.ok.type == BOOL and len(op.values) + 1 == len(op.failure.text)
+        case ops.Call():
+            return _alike(op.args, op.function.body.params) and _alike(op.outputs, op.function.body.yields)
         case ops.Custom():
             return all(x.is_buffer for x in op.operands) and not op.body.yields
         case ops.If():

@@ -9,6 +9,10 @@ the family:
   references are the same array, and a store is repeated for those.
 - If one is unbounded, the slot is the number of a shelf: see Note [Unbounded locals].
 - Inputs are read-only, so a load just picks among them.
+
+A function may have many calls under way, each with arrays of its own. A family with such arrays is *stacked*:
+it lies on shelves, and each level of calls takes its slots from a range of its own. An array that is returned
+changes numbers with a free shelf of the caller, so nothing is copied.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT32
 from loopax._src.ir.growth import Shelves
 
+_FIRST = ir.Const(INT32, 0)
 _PAGE = 4096
 _STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, going by the low bits alone
 
@@ -32,6 +37,9 @@ _STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, go
 class _Family:
     members: list[ir.Value] = field(default_factory=list)
     grows: bool = False
+    is_called: bool = False  # a member lies in a function
+    is_stacked: bool = False
+    count: int = 0  # of its slots, in each level of calls
 
     @functools.cached_property
     def buffer(self) -> ir.Buffer:
@@ -39,7 +47,7 @@ class _Family:
 
     @property
     def is_copied(self) -> bool:
-        return self.buffer.kind == "local" and self.buffer.size <= limits.SMALL
+        return self.buffer.kind == "local" and self.buffer.size <= limits.SMALL and not self.is_called
 
     @property
     def stride(self) -> int:
@@ -55,6 +63,11 @@ class _Family:
 
 def resolve_references(program: ir.Program) -> ir.Program:
     families = _families(program)
+    if program.body.has(ir.Function):
+        _find_stacked(program, families)
+    for op in program.body.find(ir.Grow):
+        if op.buffer in families:
+            families[op.buffer].grows = True
     return _Resolve(program, families).run(program) if families else program
 
 
@@ -66,6 +79,8 @@ def _families(program: ir.Program) -> dict[ir.Value, _Family]:
             groups = list(op.merges)
         elif isinstance(op, ir.Loop):
             groups = op.carries
+        elif isinstance(op, ir.Call):
+            groups = list(op.merges)
         for group in (group for group in groups if group[0].is_buffer):
             refs = [ref for ref in group if not isinstance(ref, ir.Undef)]
             known = dict.fromkeys(families[ref] for ref in refs if ref in families)
@@ -74,10 +89,30 @@ def _families(program: ir.Program) -> dict[ir.Value, _Family]:
                 if families.get(ref) is not family:
                     family.members.append(ref)
                     families[ref] = family
-    for op in program.body.find(ir.Grow):
-        if op.buffer in families:
-            families[op.buffer].grows = True
     return families
+
+
+def _find_stacked(program: ir.Program, families: dict[ir.Value, _Family]) -> None:
+    """Also gives a family to each other local of a function that must outlast a call."""
+    called = {
+        x for op in program.body.find(ir.Function) for x in ir.homes(op.body) if isinstance(x, ir.Value)
+    }
+    made = [op.buffer for op in program.body.find(ir.Alloc) if op.buffer in called]
+    every = {buffer: _Family([buffer]) for buffer in made} | families
+    live, crossing = _Liveness(program, every), set[_Family]()
+    for op in program.body.find(ir.Call):
+        passed = (x for pair in op.merges for x in pair if x in every)
+        crossing.update(every[x] for x in (*passed, *called.intersection(live.needed(op))))
+    for buffer in made:
+        if every[buffer] in crossing:
+            families[buffer] = every[buffer]
+            families[buffer].is_stacked = True
+    for ref in called.intersection(families):
+        families[ref].is_called = True
+
+
+def _as_scalar(x: ir.Value) -> ir.Type:
+    return INT32 if x.is_buffer else x.type
 
 
 def _depths(block: ir.Block, depth: int = 0) -> dict[ir.Block, int]:
@@ -88,7 +123,7 @@ def _depths(block: ir.Block, depth: int = 0) -> dict[ir.Block, int]:
 
 
 class _Liveness:
-    """For each alloc and write in a family, the other references of the family that are still needed."""
+    """For each call, and each alloc and write in a family, the references that are still needed."""
 
     def __init__(self, program: ir.Program, families: dict[ir.Value, _Family]) -> None:
         self.families = families
@@ -99,11 +134,11 @@ class _Liveness:
         self._scan(program.body, [])
 
     def others(self, op: ir.Op, ref: ir.Value) -> list[ir.Value]:
+        return [x for x in self.needed(op) if x is not ref and self.families[x] is self.families[ref]]
+
+    def needed(self, op: ir.Op) -> list[ir.Value]:
         time, visible = self.sites[op]
-        related = (
-            other for other in visible if other is not ref and self.families[other] is self.families[ref]
-        )
-        return [other for other in related if self.last_use.get(other, -1) > time]
+        return [ref for ref in visible if self.last_use.get(ref, -1) > time]
 
     def _scan(self, block: ir.Block, outer: list[ir.Value]) -> set[ir.Value]:
         """Returns the references that `block` uses."""
@@ -121,12 +156,14 @@ class _Liveness:
         mark((), block.params)
         for op in block.ops:
             mark(op.operands)
-            if any(ref in self.families for ref in (op.results if isinstance(op, ir.Alloc) else op.writes)):
+            changed = op.results if isinstance(op, ir.Alloc) else op.writes
+            if isinstance(op, ir.Call) or any(ref in self.families for ref in changed):
                 self.sites[op] = (next(self.clock), list(visible))
             inside = set().union(*(self._scan(region, visible) for region in op.regions))
             used |= inside
-            # What a loop uses from outside is needed again in its next iteration.
-            mark(inside.intersection(visible) if isinstance(op, ir.Repeat) else (), op.results)
+            # What a loop uses from outside is needed again in its next iteration, and so for a function.
+            again = inside.intersection(visible) if isinstance(op, ir.Repeat | ir.Function) else set()
+            mark(again, op.results)
         mark(block.yields)
         return used
 
@@ -143,28 +180,49 @@ class _Resolve(ir.Rewriter):
         self.starts: dict[ir.Value, ir.Value] = {}  # on shelves that never move while they are in use
         self.inputs = [param for param in program.params if param in families]
         self.slots: dict[ir.Value, ir.Value] = {ref: ir.Const(INT32, k) for k, ref in enumerate(self.inputs)}
+        self.level: ir.Value = ir.Const(INT32, 0)  # of the calls under way
         # A pool lies in the outermost block that has a member, so it stays private to an iteration of a map.
         homes = ir.homes(program.body)
         self.pools: defaultdict[ir.Block, list[_Family]] = defaultdict(list)
         depths = _depths(program.body)
+        self.outside: dict[
+            ir.Value | ir.Op, ir.Block
+        ] = {}  # where the outermost function around a value lies
+        for op in reversed(list(program.body.find(ir.Function))):
+            self.outside |= dict.fromkeys(ir.homes(op.body), homes[op])
         for family in dict.fromkeys(families.values()):
             if family.is_pooled:
-                self.pools[min((homes[ref] for ref in family.members), key=depths.__getitem__)].append(family)
+                places = ((family.is_stacked and self.outside.get(x)) or homes[x] for x in family.members)
+                self.pools[min(places, key=depths.__getitem__)].append(family)
+                family.count = max(map(self._slots_needed, family.members))
+
+    def _slots_needed(self, ref: ir.Value) -> int:
+        if not isinstance(ref.op, ir.Alloc | ir.Call):
+            return 1
+        return len(self.live.others(ref.op, ref)) + sum(x.is_buffer for x in ref.op.results)
 
     def block(self, block: ir.Block, *params: ir.Value) -> list[ir.Value]:
         for family in self.pools[block]:
-            allocs = [ref.op for ref in family.members if isinstance(ref.op, ir.Alloc)]
-            count = 1 + max((len(self.live.others(op, op.buffer)) for op in allocs), default=0)
-            if family.buffer.is_unbounded:
-                self.shelves[family] = Shelves(self.b, family.buffer, count)
-                pool = self.shelves[family].pool
-            else:
-                pool = self.b.alloc(family.buffer.dtype, count * family.stride)
+            if family.is_stacked:
+                self.shelves[family] = Shelves(
+                    self.b, family.buffer, family.count * (limits.GPU_CALLS + 1), True
+                )
+                self.shelves[family].extend(ir.Const(INT32, family.count))
+            elif family.buffer.is_unbounded:
+                self.shelves[family] = Shelves(self.b, family.buffer, family.count)
+            shelves = self.shelves.get(family)
+            pool = (
+                shelves.pool if shelves else self.b.alloc(family.buffer.dtype, family.count * family.stride)
+            )
             self.storage.update(dict.fromkeys(family.members, pool))
         return super().block(block, *params)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
-        if not any(x in self.families for x in (*op.operands, *op.results)) or isinstance(op, ir.Custom):
+        if isinstance(op, ir.Function):
+            return self._function(op)
+        if isinstance(op, ir.Call):
+            return self._call(op)
+        if not any(x in self.families for x in (*op.operands, *op.results)):
             return super().rewrite(op)
         write = functools.partial(self._write, op)
         match op:
@@ -182,7 +240,52 @@ class _Resolve(ir.Rewriter):
                 ir.expand.copy_as_map(self.b, op.target, op.source, op.start, self._load, write)
             case ir.Product():
                 self._product(op)
+            case ir.Custom():
+                self._custom(op)
         return []
+
+    def _function(self, op: ir.Function) -> Sequence[ir.Value]:
+        """It takes its level as one more parameter."""
+        b, outer = self.b, self.level
+        name = self.env[op.name] = ir.Value(op.name.type)
+        with b.inside() as scope:
+            self.level = scope.param(INT32)
+            for family in dict.fromkeys(
+                self.families.get(x) for x in ir.homes(op.body) if isinstance(x, ir.Value)
+            ):
+                if family and family.is_stacked:
+                    self.shelves[family].extend(b.op("mul", b.op("add", self.level, 1), family.count))
+            self._receive(op.body.params, [scope.param(_as_scalar(x)) for x in op.body.params])
+            self.block(op.body)
+            yields = [self.slots.get(x, _FIRST) if x.is_buffer else self[x] for x in op.body.yields]
+        self.level = outer
+        return b.emit(ir.Function(name, scope.finish(yields), location=op.location))
+
+    def _call(self, op: ir.Call) -> Sequence[ir.Value]:
+        b, args = self.b, self._pass_on(op.args, op.function.body.params)
+        found = b.call(self[op.name], [b.op("add", self.level, 1), *args], [*map(_as_scalar, op.outputs)])
+        for k, ref in enumerate(op.outputs):
+            if ref.is_buffer and (family := self.families[ref]).is_stacked:
+                kin = [j for j, x in enumerate(op.outputs) if self.families.get(x) is family]
+                free, old = self._free_slot(op, ref, [found[j] for j in kin if j != k]), found[k]
+                is_deeper = b.op("le", b.op("mul", b.op("add", self.level, 1), family.count), old)
+                new = b.op("select", is_deeper, free, old)
+                self.shelves[family].swap(old, new)
+                for j in kin:
+                    found[j] = b.op("select", b.op("eq", found[j], old), new, found[j])
+        self._receive(op.outputs, found)
+        return []
+
+    def _custom(self, op: ir.Custom) -> None:
+        """Its buffers must be whole, so it gets copies."""
+        b, own = self.b, ir.Rewriter(self.b, dict(self.env))
+        for ref in filter(self.families.__contains__, op.operands):
+            own.env[ref] = b.alloc(ref.dtype, ref.buffer.size)
+            if ref in op.inputs:
+                ir.expand.copy_as_map(b, own[ref], ref, 0, self._load)
+        own.rewrite(op)
+        for ref in filter(self.families.__contains__, op.outputs):
+            ir.expand.copy_as_map(b, ref, own[ref], 0, None, lambda x, i, z: b.store(*self._place(x, i), z))
 
     def _product(self, op: ir.Product) -> None:
         """A member of a pool is a view into it. A factor of another family is first copied."""
@@ -204,12 +307,17 @@ class _Resolve(ir.Rewriter):
             for i in range(ref.buffer.size):
                 self._write(op, ref, self.b.index(ref, i), self.b.load(target.buffer, i))
 
-    def _alloc(self, op: ir.Alloc, ref: ir.Value) -> None:
-        b, taken = self.b, [self.slots[other] for other in self.live.others(op, ref)]
-        slot: ir.Value = ir.Const(INT32, len(taken))
-        for candidate in reversed(range(len(taken))):
+    def _free_slot(self, op: ir.Op, ref: ir.Value, more: Sequence[ir.Value] = ()) -> ir.Value:
+        b, taken = self.b, [*(self.slots[other] for other in self.live.others(op, ref)), *more]
+        first = b.op("mul", self.level, self.families[ref].count) if self.families[ref].is_stacked else _FIRST
+        slot = b.op("add", first, len(taken))
+        for candidate in (b.op("add", first, k) for k in reversed(range(len(taken)))):
             free = functools.reduce(functools.partial(b.op, "and"), (b.op("ne", t, candidate) for t in taken))
             slot = b.op("select", free, candidate, slot)
+        return slot
+
+    def _alloc(self, op: ir.Alloc, ref: ir.Value) -> None:
+        b, slot = self.b, self._free_slot(op, ref)
         used = b.size(ref) if op.used is None else self[op.used]
         if shelves := self.shelves.get(self.families[ref]):
             shelves.fit(slot, used, keeps=False)
@@ -298,7 +406,7 @@ class _Resolve(ir.Rewriter):
 
     def _slot(self, source: ir.Value, target: ir.Value) -> ir.Value:
         """A shelf is looked up even on a path that never uses it."""
-        unused = ir.Const(INT32, 0) if self.families[target] in self.shelves else ir.Undef(INT32)
+        unused = _FIRST if self.families[target] in self.shelves else ir.Undef(INT32)
         return self.slots.get(source, unused)
 
     def _receive(self, olds: Sequence[ir.Value], news: Sequence[ir.Value]) -> None:

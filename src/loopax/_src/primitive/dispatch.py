@@ -235,7 +235,7 @@ def _run_plain(target: Target, args: Any, kwargs: Any, _: Collection[Slot]) -> A
 
 
 def _run_direct(target: Target, args: Any, kwargs: Any, declared: Collection[Slot]) -> Any:
-    parameters = target.signature and target.signature.parameters.values()
+    parameters = target.signature.parameters.values() if target.signature else None
     sees_keywords = parameters is None or any(p.kind == p.VAR_KEYWORD for p in parameters)
     is_hidden = (sees_keywords and len(kwargs) > 1) or arguments.hides_something(args, kwargs, declared)
     has_refs = _has_refs(x for _, x in arguments.leaves(args, kwargs, declared))

@@ -55,6 +55,9 @@ _MOST_UNROLLED_COST = 100  # of an element; more means that it has a loop
 _DEEPEST = 32  # expressions fused into one loop; Python's stack holds them all
 
 
+ANYTHING = Storage(ir.Buffer(dtypes.BOOL, 0, "out"), ir.Scope(None), None)
+"""Among `cx.writes`, it stands for writes that are not known yet."""
+
 # Memory
 
 
@@ -304,6 +307,8 @@ def _is_stale(cx: Context, e: Expression) -> bool:
     if cx.trips // e.place.trips >= UNBOUNDED:
         return True
     written = set(cx.writes[e.place.writes :]) if e.operands else ()
+    if ANYTHING in written:
+        return any(x.type.kind == "local" for x in _inputs(e))
     return any(overlap.may_alias(cx, x, y) for x in written for y in _inputs(e))
 
 

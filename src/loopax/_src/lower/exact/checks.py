@@ -51,7 +51,7 @@ def _is_of_sum(op: ir.Apply) -> bool:
 
 def _chain(nest: Nest, loop: ir.Loop, carry: ir.Carry) -> dict[ir.Value, _Total]:
     """The values that a total passes through, if it has a mark and nothing else reads them."""
-    members, pending, applied = {carry.param}, [carry.param], {}
+    members, pending, applied = {carry.param}, [carry.param], dict[ir.Apply, None]()
     while pending:
         for use in nest.uses[pending.pop()]:
             op, into = use

@@ -33,7 +33,7 @@ def read_whole(program: ir.Program) -> set[ir.Op]:
             bits[x] = wanted
             pending += _of_args(x.op, wanted, bounds) if isinstance(x.op, ir.Apply) else ()
             pending += ((source, wanted) for source in sources.get(x, ()))
-    return {op for x, n in bits.items() if n == _WHOLE and (op := x.made_by("checked"))}
+    return {mark for x, n in bits.items() if n == _WHOLE and (mark := x.made_by("checked"))}
 
 
 def _of_args(op: ir.Apply, bits: int, bounds: ir.intervals.Bounds) -> Iterator[tuple[ir.Value, int]]:

@@ -33,7 +33,7 @@ def _is_widened(x: ir.Value) -> bool:
 
 def _wide_chains(program: ir.Program, survey: Survey) -> set[Hashable]:
     """The carries that keep 64 bits, and what they pass through. A conversion would hide a reduction."""
-    graph, compared, carries = ir.Graph(), set[ir.Value](), []
+    graph, compared, carries = ir.Graph(), set[ir.Value](), list[ir.Carry]()
     for op in program.body.walk():
         graph.link_merges(op)
         if isinstance(op, ir.Loop):
