@@ -1,6 +1,5 @@
 """The code of a function decides who reads it, and nothing runs unseen at trace time."""
 
-import collections
 import copy
 import functools
 import itertools
@@ -162,7 +161,6 @@ def counts(x):
 @pytest.mark.parametrize(
     ("f", "words"),
     [
-        (lambda x: collections.deque(), "`deque`"),
         (lambda x: queue.SimpleQueue().qsize(), "`SimpleQueue`"),
         (lambda x: x + scipy.stats.norm.rvs(), "`rvs` draws"),
         (lambda x: x + RNG.normal(), "`normal` draws"),

@@ -345,21 +345,28 @@ def same_one_by_path(x):
 
 
 @pytest.mark.parametrize(
+    "f",
+    [
+        chosen_then_changed,
+        kept_from_an_earlier_turn,
+        same_one_by_path,
+        lambda x: min(Vec(1.0, 2.0), Vec(2.0, 1.0)).x,
+        lambda x: sorted(Turn(v, v) for v in x)[0].c,
+        lambda x: sum(CLOCK.ticks + r.uniform() for r in [Random(1)] for _ in range(int(abs(x[0])))),
+    ],
+)
+def test_identity_and_order_are_pythons(f):
+    for x in np.float32([[1, 2], [-2, 3], [2, -1]]):
+        np.testing.assert_allclose(loopax.kernel(f)(x), f(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
     ("f", "words"),
     [
-        (chosen_then_changed, "through another name"),
-        (kept_from_an_earlier_turn, "through another name"),
-        (same_one_by_path, "same one"),
         (lambda x: x * CLOCK.now, "may come from elsewhere"),
         (lambda x: Vec(1.0, x[0]) - Vec(1.0, 2.0), "__sub__"),
         (lambda x: x * Vec(1.0, 2.0), "__array_ufunc__"),
         (lambda x: np.array(Turn(x[0], x[1])), "__len__"),
-        (lambda x: min(Vec(1.0, 2.0), Vec(2.0, 1.0)).x, "__lt__"),
-        (lambda x: sorted(Turn(v, v) for v in x)[0].c, "comparisons of its own"),
-        (
-            lambda x: sum(CLOCK.ticks + r.uniform() for r in [Random(1)] for _ in range(int(x[0]))),
-            "`for` loop",
-        ),
     ],
 )
 def test_what_cannot_be_followed_is_refused(f, words):

@@ -178,7 +178,12 @@ def misfit(x, n):
         (lambda x, n: x[:n][x > 2].sum(), 9, 4, "IndexError: a mask of length 5 .* size 4"),
         (lambda x, n: len(x[x[:n]]), 4, 5, "IndexError: index 5"),
         (lambda x, n: x[::n].sum(), -1, 0, "ValueError: slice step"),
-        (lambda x, n: x[n : n + 2].sum(), 3, 4, r"IndexError: slice 4:6 .* min\(\.\.\., 5\)"),
+        (
+            lambda x, n: x[(k := int(x[0] > 99) + n) : k + 2].sum(),
+            3,
+            4,
+            r"IndexError: slice 4:6 .* min\(\.\.\., 5\)",
+        ),
     ],
 )
 def test_it_fails_at_run_time(f, good, bad, message):

@@ -63,6 +63,7 @@ def define(tmp_path, body):
         "y = (TABLE, x)[n - 1]\ny *= 2\nreturn x",
         "y = TABLE\ny *= 2\nreturn TABLE[n]",
         "both = {'x': x}\nx *= 2\nreturn both",
+        "y = TABLE\ny *= 2\nreturn TABLE + y",
         "y = x\nfor _ in range(n):\n  y += 1\nreturn x",
         "def first():\n  return x[0]\ny = x\ny *= 2\nreturn first()",
         "row = first(m[::-1])\nrow += 1\nreturn m",

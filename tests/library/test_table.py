@@ -136,6 +136,8 @@ def in_python(row, args):
             leaves = jax.tree.leaves(as_function(row)(*args))
         except (ArithmeticError, TypeError, ValueError):
             return None
+    if any(type(x) is int and not -(2**63) <= x < 2**64 for x in leaves):  # an OverflowError
+        return None
     by_zero = any("divide by zero" in str(warning.message) for warning in caught)
     return (
         None if has_no_oracle(row, args) or (by_zero and np.asarray(leaves[0]).dtype.kind in "iu") else leaves

@@ -64,8 +64,11 @@ def test_an_index_out_of_range_is_always_caught(seed):
     x = np.concatenate([ends, np.nextafter(ends, 9), np.nextafter(ends, -9), [np.nan]], dtype=dtype)
     with backends.use(("simd", "scalar")[seed % 4 == 0]), jax.enable_x64(dtype == np.float64):
         mapped = jax.vmap(kernel, (0, None, None))
-        (k, _), (_, found) = (jax.device_get(mapped(x, table, np.array(reads))) for reads in (False, True))
-    for item, index, value in zip(x, k, found, strict=True):
+        (k, failed), (_, found) = (
+            jax.device_get(mapped(x, table, np.array(reads))) for reads in (False, True)
+        )
+    assert not (np.abs(x[np.isnan(failed)]) < 1e9).any(), text  # these have no integer
+    for item, index, value in zip(*(a[~np.isnan(failed)] for a in (x, k, found)), strict=True):
         is_skipped = index == value == 0
         assert is_skipped or (value == table[index] if -size <= index < size else np.isnan(value)), text
         if np.isfinite(item) and min(abs(item - end) for end in ENDS) > 1e-3:

@@ -94,6 +94,17 @@ def first_above(row, level):
             return v
     return None
 
+class Link:
+    def __init__(self, value, rest=None):
+        self.value, self.rest = value, rest
+
+def chain(link):
+    for _ in range(4):
+        if link is None:
+            return
+        yield link.value
+        link = link.rest
+
 def score(a, b):
     return a * b + 0.3 * a
 """
@@ -184,6 +195,67 @@ FEATURES = [
         "-1.0 if best is None else best",
         ["(best or 0.0)", "sum(around($))", "(first_above(row, $) is None) * 1.0"],
         ["best = first_above(row, $)", "best = $", "best = None"],
+    ),
+    (
+        "rows = [[$], [$, $]]; one = rows[0]",
+        "len(rows), sum(len(r) * sum(r) for r in rows), one[-1]",
+        ["rows[n % 2][-1]", "len(one)", "sum(rows[-1])", "(one == rows[1]) * 1.0", "one[:n + 1][-1]"],
+        [
+            "rows[n % 2].append($)",
+            "one[0] = $",
+            "one = rows[int($) % 2]",
+            "rows.append([$])",
+            "rows[1] = one",
+            "rows.reverse()",
+            "one = one[::-1] + [$]",
+            "one.sort()",
+            "rows[0] = [v % 3 for v in one]",
+        ],
+    ),
+    (
+        "h = np.full(2, $); frames = [np.ones(2), np.full(2, $)]; g = np.zeros(2)",
+        "len(frames), sum(frames)[0], h[0], g[1]",
+        ["frames[n % 2][1]", "h[1]", "g[0]"],
+        [
+            "frames.append(h)",
+            "frames.append(h + $)",
+            "frames[n % 2] += $",
+            "frames[n % 2][0] = $",
+            "frames[n % 2] = g + 1",
+            "g = frames[-1]",
+            "g = frames[n % 2].copy()",
+            "g[1] = $",
+            "h += 1",
+            "h = h + 1",
+            "frames[0], frames[n % 2] = frames[n % 2], frames[0]",
+        ],
+    ),
+    (
+        "crowd = [Tally($) for _ in range(2)]; me = Tally($)",
+        "len(crowd), sum(c.level + c.bins[1] for c in crowd), me.level, me.hits",
+        ["crowd[n % 2].hit($)", "me.half", "(me in crowd) * 1.0", "max(crowd, key=lambda c: c.level).hits"],
+        [
+            "crowd.append(me)",
+            "crowd.append(made($))",
+            "me = crowd[int($) % 2]",
+            "me = Tally($)",
+            "me.hit($)",
+            "crowd[-1].half = $",
+            "crowd.sort(key=lambda c: -c.level)",
+            "[c.hit(2.0) for c in crowd]",
+        ],
+    ),
+    (
+        "head = Link($); tail = head",
+        "sum(chain(head)), tail.value",
+        ["head.value", "sum(chain(tail.rest))", "(head.rest is tail) * 1.0"],
+        [
+            "head = Link($, head)",
+            "tail.rest = Link($)",
+            "tail = tail.rest or head",
+            "tail.value = $",
+            "head.rest = None",
+        ],
     ),
     (
         "z = noise * 0.7; y = z + noise[::-1] * noise",

@@ -7,13 +7,22 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, heap, homes, indexing, library, records, traced
+from loopax._src import ir
+from loopax._src.base.errors import KernelError, printable
+from loopax._src.frontend import classes, containers, heap, homes, indexing, library, pools, traced
 from loopax._src.frontend.classes import ABSENT
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.homes import Home
 from loopax._src.frontend.source import Inlined
-from loopax._src.frontend.values import Dynamic, Missing, Opaque, Unset, describe, is_static
+from loopax._src.frontend.values import (
+    Dynamic,
+    Maybe,
+    Member,
+    Opaque,
+    Pointer,
+    describe,
+    is_static,
+)
 
 
 @dataclass(eq=False)
@@ -31,7 +40,7 @@ def _call(cx: Context, callee: Any, *args: Any) -> Any:
 
 def _is_users(x: Any) -> bool:
     if isinstance(x, Dynamic):
-        return isinstance(x, heap.Instance)
+        return isinstance(x, heap.Instance | Pointer) and not containers.is_container(x)
     cls = type(x)
     is_own = homes.of(cls) == Home.USER or classes.is_plain(cls)
     return is_own and not isinstance(x, type) and not homes.derives_from_jax(cls)
@@ -51,14 +60,16 @@ def get(cx: Context, owner: Any, name: str) -> Any:
 
 def find(cx: Context, owner: Any, name: str) -> Any:
     """The attribute, or ABSENT."""
-    if isinstance(owner, records.Member):
+    owner = _given(cx, owner, name)
+    if isinstance(owner, Member):
         return indexing.read(cx, tuple(get(cx, member, name) for member in owner.cls), owner.position)
     if isinstance(owner, Super):
         cls = owner.owner if isinstance(owner.owner, type) else heap.class_of(owner.owner)
         return _bound(cx, classes.lookup(cls, name, owner.cls), owner.owner, cls)
     if _is_users(owner):
         return _of_object(cx, owner, name)
-    if isinstance(owner, Dynamic | int | float) and (found := library.attribute(cx, owner, name)) is not None:
+    is_known = isinstance(owner, Dynamic | int | float) or containers.is_container(owner)
+    if is_known and (found := library.attribute(cx, owner, name)) is not None:
         return found
     if isinstance(owner, traced.Made):
         return traced.call(cx, getattr, [owner, name], {})
@@ -69,6 +80,17 @@ def find(cx: Context, owner: Any, name: str) -> Any:
     ):
         return traced.call(cx, found.fget, [owner], {}) if not is_static(owner) else _static(owner, name)
     return _static(owner, name)
+
+
+def _given(cx: Context, owner: Any, name: str) -> Any:
+    """None has no attributes, but the path that asks for one may never be taken."""
+    if not (
+        isinstance(owner, Maybe) or (owner is None and not hasattr(None, name) and cx.b.scope is not cx.root)
+    ):
+        return owner
+    text = f"'NoneType' object has no attribute '{printable(name, 200)}'"
+    containers.check(cx, Maybe.of(owner).flag.value, ir.Failure("AttributeError", (text,)))
+    return Maybe.of(owner).value
 
 
 def _static(owner: Any, name: str) -> Any:
@@ -86,21 +108,15 @@ def _of_object(cx: Context, owner: Any, name: str) -> Any:
         )
     if isinstance(found, property) or classes.own_method(type(found), "__set__"):
         return _bound(cx, found, owner, cls)
-    if name in (own := heap.fields(cx, owner)):
-        return _field(own[name], name)
+    if isinstance(owner, Pointer) and pools.has(owner, name):
+        return pools.read(cx, owner, name)
+    if not isinstance(owner, Pointer) and name in (own := heap.fields(cx, owner)):
+        return heap.usable(cx, owner, name, own[name])
     if found is not ABSENT:
         return _bound(cx, found, owner, cls)
     if fallback := classes.own_method(cls, "__getattr__"):
         return _call(cx, fallback, owner, name)
     return _static(owner, name) if isinstance(owner, enum.Enum) else ABSENT
-
-
-def _field(value: Any, name: str) -> Any:
-    if isinstance(value, Missing):
-        raise KernelError(f"The field `{name}` is not set on every path.", "Set it first, in `__init__`.")
-    if isinstance(value, Unset):
-        raise KernelError(f"The field `{name}` {value.problem}", value.fix)
-    return value
 
 
 def _bound(cx: Context, found: Any, owner: Any, cls: type) -> Any:
@@ -109,8 +125,8 @@ def _bound(cx: Context, found: Any, owner: Any, cls: type) -> Any:
         return _call(cx, found.fget, owner)
     if isinstance(found, functools.cached_property):
         value = _call(cx, found.func, owner)
-        if isinstance(owner, heap.Instance):  # whose fields may change before it is read again
-            heap.write(cx, owner, str(found.attrname), value)
+        if isinstance(owner, heap.Instance | Pointer):  # whose fields may change before it is read again
+            _write(cx, owner, str(found.attrname), value)
         return value
     if isinstance(found, staticmethod | classmethod):
         return found.__get__(None, cls)
@@ -139,7 +155,7 @@ def is_simple(owner: Any, name: str) -> bool:
 
 
 def assign(cx: Context, owner: Any, name: str, value: Any) -> None:
-    cls = heap.class_of(owner)
+    cls = heap.class_of(owner := _given(cx, owner, name))
     if not _is_users(owner):
         raise KernelError(
             f"A kernel cannot set an attribute of {describe(owner)}.",
@@ -163,4 +179,8 @@ def store(cx: Context, owner: Any, name: str, value: Any) -> None:
     elif setter := classes.own_method(type(found), "__set__"):
         _call(cx, setter, found, owner, value)
     else:
-        heap.write(cx, owner, name, value)
+        _write(cx, owner, name, value)
+
+
+def _write(cx: Context, owner: Any, name: str, value: Any) -> None:
+    (pools.write if isinstance(owner, Pointer) else heap.write)(cx, owner, name, value)

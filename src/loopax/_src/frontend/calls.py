@@ -4,6 +4,7 @@ See Note [Who reads a function] in readers.py.
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,10 +12,12 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from loopax._src.base.errors import KernelError, advise
+from loopax._src.base import limits
+from loopax._src.base.errors import KernelError, advise, locate
 from loopax._src.frontend import (
     classes,
     construction,
+    containers,
     expressions,
     flow,
     functions,
@@ -25,18 +28,19 @@ from loopax._src.frontend import (
     numba_types,
     protocols,
     readers,
+    snapshots,
     statements,
     traced,
     ufuncs,
 )
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.flow import RETURN, VALUE
-from loopax._src.frontend.frame import Closure, Deferred, Frame, Method, holds_code
+from loopax._src.frontend.frame import Closure, Deferred, Frame, Generator, Method, holds_code
 from loopax._src.frontend.homes import Home
 from loopax._src.frontend.library import refused, static, tables
 from loopax._src.frontend.readers import Reader
-from loopax._src.frontend.source import Inlined, assigned_names, nonlocal_names, source_of
-from loopax._src.frontend.values import Dynamic, Unreachable, Unset
+from loopax._src.frontend.source import Inlined, assigned_names, is_generator, nonlocal_names, source_of
+from loopax._src.frontend.values import Dynamic, Unreachable, Unset, clock
 
 
 def _is_numba(x: Any) -> bool:
@@ -56,6 +60,7 @@ def numba_declarations(x: Any) -> numba_types.Declarations | None:
 
 
 def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    callee = containers.given(cx, callee)
     if type(callee) is functools.partial:
         return call(cx, callee.func, [*callee.args, *args], {**callee.keywords, **keywords})
     if isinstance(callee, types.MethodType) and _is_unbound_first(callee):
@@ -68,6 +73,10 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return _call_vectorized(cx, callee._dispatcher, callee._frozen, args)
     if not protocols.is_object(callee) and (known := _call_known(cx, callee, args, keywords)):
         return known[0]
+    return _call_unlisted(cx, callee, args, keywords)
+
+
+def _call_unlisted(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if isinstance(callee, type) and construction.can_construct(callee):
         return construction.construct(cx, callee, args, keywords)
     if isinstance(callee, types.FunctionType) and homes.of(callee) != Home.PYTHON:
@@ -102,14 +111,17 @@ def _call_known(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[st
     """The result in a list, if the library has this function."""
     if (special := introspection.call(cx, callee, args, keywords)) is not NotImplemented:
         return [special]
-    args = tables.with_arrays(cx, callee, introspection.with_iterables(cx, callee, args))
+    if (special := library.call_on_containers(cx, callee, args, keywords)) is not NotImplemented:
+        return [special]
+    if tables.takes_arrays(callee):
+        args, keywords = snapshots.for_numpy(cx, (tuple(args), keywords))
     if (out := tables.output_of(callee, args, keywords)) is not None:
         return [tables.store_result(cx, out[0], call(cx, callee, *out[1:]))]
     if cx.numba and not keywords:
         args = numba_types.arguments(cx, callee, args)
     written, rule = tables.as_source(callee, args, keywords), library.rule_for(callee, args, keywords)
     if not (written or rule):
-        return []
+        return [_call_unlisted(cx, callee, args, keywords)] if tables.takes_arrays(callee) else []
     introspection.refuse_unseen_code(callee, args, keywords)
     return [rule(cx, *args, **keywords) if rule and not written else _call_prelude(cx, written, keywords)]
 
@@ -187,8 +199,15 @@ def _inline(
     except TypeError as error:
         raise KernelError(f"{f.name}() {error}.", "Match the arguments to its signature.") from None
     bound.apply_defaults()
-    f.env = {name: statements.keepable(value) for name, value in bound.arguments.items()}
-    with cx.calling(f, numba=f.numba is not None):
+    f.env = {name: statements.keepable(cx, value) for name, value in bound.arguments.items()}
+    if is_generator(f.definition):
+        generator = Generator(f, None, cx.guesses)
+        generator.scope = cx.b.scope
+        return generator
+    with (
+        contextlib.nullcontext() if cx.frames else containers.learning(cx),
+        cx.calling(f, f.numba is not None),
+    ):
         if f.numba is None:
             return _run(f)
         values, result_type = numba_types.bind(cx, f.numba, list(f.env.values()))
@@ -197,43 +216,80 @@ def _inline(
     return numba_types.boxed(cx, result) if cx.frames and not cx.numba else result
 
 
-def _run(f: Frame) -> Any:
+def _start(f: Frame, borrowed: flow.Env) -> None:
     """See Note [Shared variables] in frame.py."""
-    definition, caller = f.definition, f.cx.frames[-2] if f.cx.frames[1:] else None
+    definition = f.definition
     body = [definition.body] if isinstance(definition, ast.Lambda) else definition.body
-    arguments = dict(f.env)
     f.local_names = names = {*map(str, f.env), *assigned_names(*body)} - nonlocal_names(definition, False)
     f.shared = nonlocal_names(definition, True) & names
-    borrowed = caller.shared_variables() if caller else {}
     f.env |= borrowed
     f.start()
+
+
+def _run(f: Frame) -> Any:
+    cx, caller = f.cx, f.cx.frames[-2] if f.cx.frames[1:] else None
+    arguments = dict(f.env)
+    _start(f, borrowed := caller.shared_variables() if caller else {})
+    start = next(clock)
     end = f.outgoing(functions.call(f, arguments, _run)) if functions.is_recursive(f) else _run_body(f)
-    is_kept = bool(f.shared) and holds_code(end)
     value, f.env = end[VALUE], end  # an inner function that it returns will read those
     for closure in f.closures:
-        closure.scope = f.cx.b.scope
+        closure.scope = cx.b.scope
     if caller:
-        shared = {key: x for key, x in f.shared_variables().items() if is_kept or not f.owns(key)}
+        shared = _outliving(f, borrowed, start)
         caller.check_assignable(key for key, x in borrowed.items() if shared[key] is not x)
         caller.env.update(shared)
-    else:
-        value = heap.present(f.cx, value)
+    elif not isinstance(value, Unset):
+        cx.b.location = f.last_return or cx.b.location
+        try:
+            value = snapshots.present(cx, value)
+        except KernelError as error:
+            raise locate(error, f.last_return) from None
     return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value
+
+
+def _outliving(f: Frame, borrowed: flow.Env, start: int) -> flow.Env:
+    """The shared variables, without the call's own, and without the objects that it has made and dropped."""
+    shared = f.shared_variables()
+    if len(shared) == len(borrowed) or holds_code(f.env):
+        return shared
+    older = {key: x for key, x in shared.items() if key.birth < start and not f.owns(key)}
+    kept = {
+        x.number for x in heap.reached(f.cx, [f.env[VALUE], *older.values()]) if isinstance(x, heap.Instance)
+    }
+    return {key: x for key, x in shared.items() if key in older or key.owner in kept}
+
+
+def run_generator(f: Frame, borrowed: flow.Env) -> flow.State:
+    """See Note [Generators] in generators.py."""
+    is_deep = f.cx.b.scope.depth + len(f.cx.frames) > limits.MAX_DEPTH - 8  # before the general limit speaks
+    if is_deep and any(frame.identity is f.identity for frame in f.cx.frames):
+        raise KernelError(
+            f"The generator `{f.name}` calls itself too deeply: only static values may decide that.",
+            "Have a plain function append the items to a list, or keep a stack in a `while` loop.",
+        )
+    with f.cx.calling(f, f.numba is not None):
+        _start(f, borrowed)
+        return _run_statements(f)
 
 
 def _run_body(f: Frame) -> flow.Env:
     """The result, and the variables that outlive the call."""
     if isinstance(f.definition, ast.Lambda):
-        return f.outgoing(expressions.evaluate(f, f.definition.body))
+        return f.outgoing(statements.keepable(f.cx, expressions.evaluate(f, f.definition.body)))
+    state = _run_statements(f)
+    if not state:
+        raise Unreachable
+    return state[RETURN]
 
+
+def _run_statements(f: Frame) -> flow.State:
     def fall_off(env: flow.Env) -> flow.State:
         f.enter(env)
         return flow.leave(RETURN, f.outgoing(None))
 
-    state = flow.sequence(f.cx, statements.block(f, f.definition.body, f.env), [fall_off])
-    if not state:
-        raise Unreachable
-    return state[RETURN]
+    assert isinstance(f.definition, ast.FunctionDef)
+    return flow.sequence(f.cx, statements.block(f, f.definition.body, f.env), [fall_off])
 
 
 def _signature(

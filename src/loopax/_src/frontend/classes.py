@@ -38,10 +38,19 @@ def own_method(cls: type, name: str) -> Any:
     """The special method of this name, if it is Python code that neither Python nor NumPy gives the class."""
     found = lookup(cls, name)
     is_code = isinstance(found, types.FunctionType) or hasattr(found, "py_func")
-    if not is_code or homes.module_name(cls).startswith("loopax."):
+    if not is_code or homes.is_internal(cls):
         return None
     function = getattr(found, "py_func", found)
     return None if is_generated(function) or homes.of(function) == homes.Home.PYTHON else found
+
+
+def is_member(x: Any) -> bool:
+    """Whether `x` is a member of an enum, and no number."""
+    return isinstance(x, enum.Enum) and not isinstance(x, int | float | enum.Flag)
+
+
+def position_of(member: Any) -> int:
+    return list(member.__class__).index(member)
 
 
 def is_generated(function: Any) -> bool:
@@ -51,7 +60,12 @@ def is_generated(function: Any) -> bool:
 
 def is_plain(cls: type) -> bool:
     """Whether the fields of an instance describe it in full."""
-    if homes.module_name(cls).startswith("loopax."):
+    return _is_plain(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain(cls: Any) -> bool:
+    if homes.is_internal(cls):
         return False
     if dataclasses.is_dataclass(cls) or cls is types.SimpleNamespace:
         return True

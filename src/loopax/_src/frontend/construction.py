@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import attributes, classes, heap, homes, traced
+from loopax._src.frontend import attributes, classes, containers, heap, homes, pools, traced
 from loopax._src.frontend.context import Context, run_static
+from loopax._src.frontend.guesses import Holding
 
 
 def can_construct(cls: type) -> bool:
@@ -34,8 +35,15 @@ def construct(cx: Context, cls: Any, args: Sequence[Any], keywords: dict[str, An
         raise KernelError(
             f"A kernel cannot follow how `{cls.__name__}` makes its objects.", "Make it outside the kernel."
         )
-    made = heap.new(cx, cls)
-    initialize(cx, classes.lookup(cls, "__init__"), made, args, keywords)
+    site, init = containers.site_here(cx, cls), classes.lookup(cls, "__init__")
+    if cx.hints.holdings.get(site, Holding.CONSTANT) >= Holding.STORED:
+        # Each dict or set has its own type of key, as each list has of item.
+        key = cx.guesses.next_site(cx.hints, site) if hasattr(cls, "stands_for") else cls
+        with pools.building(cx, cls, key) as pointer:
+            initialize(cx, init, pointer, args, keywords)
+        return pointer
+    made = heap.new(cx, cls, site)
+    initialize(cx, init, made, args, keywords)
     return heap.finish(cx, made)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,10 +10,10 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
-from loopax._src.base.errors import KernelError
+from loopax._src.base.errors import KernelError, Location
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.guesses import Guesses, Hints
-from loopax._src.frontend.values import Access, Array, Complex, Key, Length, Num, Place, Storage
+from loopax._src.frontend.guesses import Guesses, Hints, Path
+from loopax._src.frontend.values import Access, Array, Complex, Key, Length, Num, Place, Storage, Unreachable
 
 T = TypeVar("T")
 
@@ -25,6 +26,40 @@ class Callee(NamedTuple):
 
     name: str = ""
     has_rule: bool = False  # a derivative rule covers these steps, so they are never differentiated
+
+
+class Made(NamedTuple):
+    """A container that is Python's own."""
+
+    container: Any  # holding it keeps its id taken
+    sites: frozenset[Hashable]
+    path: Path
+
+
+class Birth(NamedTuple):
+    """Where a list in memory was made."""
+
+    path: Path
+    scope: ir.Scope
+    position: int  # among the scope's ops
+    trips: int
+
+
+class Listing(NamedTuple):
+    """An array that was put into a container."""
+
+    storage: Storage
+    field: Any
+    location: Location | None
+
+
+@dataclass
+class Listings:
+    """See Note [Arrays in containers] in listed.py."""
+
+    sources: list[Listing] = field(default_factory=list)
+    copies: list[tuple[Storage, Any]] = field(default_factory=list)  # that reads gave, with their fields
+    columns: set[Storage] = field(default_factory=set)  # of which reads give views
 
 
 class Context:
@@ -45,6 +80,7 @@ class Context:
         self.hints = hints or Hints()
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
         self.functions: list[Any] = []  # of the IR, that are being traced
+        self.reading: Any = None  # the frame whose code is being traced, which may be a comprehension's
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line
         self.jaxprs: dict[Hashable, Any] = {}  # of the JAX functions traced so far
@@ -60,9 +96,22 @@ class Context:
         self.assumed_apart: list[tuple[Storage, Storage]] = []
         # See Note [Lengths] in arrays/lengths.py.
         self.lengths: dict[ir.Value, Length] = {}  # by what `len` gave for them
-        self.iterated: dict[ir.Scope, list[Storage]] = {}  # the counts of the lists that a loop runs over
         self.spans: dict[ir.Value, tuple[int, int]] = {}  # of counters, and the items of static ranges
         self.bounds = ir.intervals.Bounds(self.spans)
+        # See Note [Containers] in containers.py. The first three are by the id of a container.
+        self.sites: dict[int, Made] = {}
+        self.moved: dict[int, tuple[Any, Any]] = {}  # with the list in memory that a stale trace has for it
+        self.unordered: dict[int, Any] = {}  # the dicts whose order depends on the path taken
+        self.births: dict[Storage, Birth] = {}  # by the list's count
+        self.listings = Listings()
+        self.pools: dict[Any, Any] = {}  # by family
+        self.building: list[Any] = []  # the objects in them whose constructors are running
+        self.pending: list[Any] = []  # the operands of unfinished expressions and statements, and their walks
+        self.generators: list[Any] = []
+        self.empty_in_loops: set[Hashable] = set()  # the sites of lists that a loop has taken to stay empty
+        # See Note [Short slices] in versions.py.
+        self.cuts_slices = False
+        self.whole_slices: set[ir.Value] = set()  # the tests that have passed
 
     @property
     def most_elements(self) -> int:
@@ -96,15 +145,22 @@ class Context:
             self.warnings.setdefault((where.file, where.line), f"{problem} Fix: {fix}")
 
     @contextmanager
-    def calling(self, frame: Any, numba: bool) -> Iterator[None]:
+    def typed_as(self, numba: bool) -> Iterator[None]:
         outer = self.numba, self.int
         self.numba, self.int = numba, dtypes.INT64 if numba else self._python_int
-        self.frames.append(frame)
         try:
             yield
         finally:
-            self.frames.pop()
             self.numba, self.int = outer
+
+    @contextmanager
+    def calling(self, frame: Any, numba: bool) -> Iterator[None]:
+        self.frames.append(frame)
+        try:
+            with self.typed_as(numba):
+                yield
+        finally:
+            self.frames.pop()
 
     @contextmanager
     def loop_pass(self, guesses: Guesses) -> Iterator[ir.Scope]:
@@ -221,7 +277,7 @@ def run_static(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Runs Python at trace time. What it raises is reported at the user's line."""
     try:
         return function(*args, **kwargs)
-    except (KernelError, RecursionError):
+    except (KernelError, RecursionError, Unreachable):
         raise
     except Exception as error:
         raise KernelError(

@@ -4,7 +4,7 @@ import ast
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from loopax._src import ir
@@ -14,33 +14,35 @@ from loopax._src.frontend import (
     attributes,
     calls,
     comprehensions,
+    containers,
     flow,
     fusing,
     indexing,
     iteration,
-    lists,
     numba_types,
     operators,
     protocols,
-    records,
     statements,
     traced,
     updates,
 )
-from loopax._src.frontend.context import run_static
+from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import NEXT, VALUE
 from loopax._src.frontend.frame import Closure, Frame
-from loopax._src.frontend.library.prelude import sequences
+from loopax._src.frontend.guesses import Holding
+from loopax._src.frontend.library import standard
 from loopax._src.frontend.source import Definition
+from loopax._src.frontend.stdlib import sequences
 from loopax._src.frontend.values import (
     DEAD,
-    KEEP_IN_NUMBA,
     Access,
     Array,
+    Dynamic,
+    Maybe,
+    Member,
     Num,
     Opaque,
     Pair,
-    Stack,
     Storage,
     Unreachable,
     Unset,
@@ -65,10 +67,7 @@ BINARY = {
 }
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _ORDER = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-_INSTEAD = {
-    ast.Set: f"Use a tuple. {KEEP_IN_NUMBA}",
-    ast.SetComp: "Fill a local array in a loop.",
-}
+_INSTEAD = dict.fromkeys((ast.Yield, ast.YieldFrom), "Write `yield` as a statement, without using its value.")
 
 
 def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
@@ -78,24 +77,28 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
         cx.step()
         if type(node) not in _RULES:
             raise statements.unsupported(node, _INSTEAD)
+        mark = len(cx.pending)
         value = _RULES[type(node)](f, node)
-        return _finished(f, node, _usable(value) if used else value)
+        value = _finished(f, node, _usable(cx, value) if used else value)
+        if isinstance(value, iteration.Iteration):  # it still needs its operands
+            return value
+        cx.pending[mark:] = [value]
+        return value
 
 
 def _finished(f: Frame, node: ast.expr, value: Any) -> Any:
     cx = f.cx
     if isinstance(value, Opaque) and value.scope is None:
         value.scope = cx.b.scope
-    if type(value) is list and node in lists.sites(f.definition):
-        value = lists.new(cx, cx.b.location, value)
     value = cx.lift(value)
     if isinstance(value, Array) and value.access != Access.MUTABLE:
         _note_origin(f, node, value.storage)
     return value
 
 
-def _usable(value: Any) -> Any:
+def _usable(cx: Context, value: Any) -> Any:
     if isinstance(value, Unset):
+        cx.hints.require(Holding.STORED, value.sites)
         raise KernelError(f"The result {value.problem}", value.fix, value.location)
     return value
 
@@ -115,11 +118,14 @@ def condition(f: Frame, node: ast.expr) -> ir.Value:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return f.cx.b.op("not", condition(f, node.operand))
     with f.at(node):
-        return operators.truth(f.cx, evaluate(f, node))
+        mark, truth = len(f.cx.pending), operators.truth(f.cx, evaluate(f, node))
+    del f.cx.pending[mark:]
+    return truth
 
 
 def _choose(f: Frame, c: ir.Value, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
     """`flow.choose`, where the arms may assign variables, by `:=` or by calling an inner function."""
+    f = f.cx.frames[-1]  # that of a comprehension has nothing that they could assign
     env, scope = f.env, f.scope
     if isinstance(c, ir.Const) or scope is not f.cx.b.scope:
         return flow.choose(f.cx, c, then, other)
@@ -167,6 +173,7 @@ def _bool(value: ir.Value) -> Num | bool:
 
 def _deciding(x: Any, conjunction: bool) -> Any:
     """`x`, where it ends a chain. A bool then has a known value, which range analysis can use."""
+    x = x.value if isinstance(x, Maybe) and not conjunction else x
     is_bool = isinstance(x, Num) and x.dtype == BOOL
     return Num(ir.Const(BOOL, not conjunction), x.weak) if is_bool else x
 
@@ -212,20 +219,31 @@ def _compare(f: Frame, node: ast.Compare) -> Any:
 
 def _relation(f: Frame, op: ast.cmpop, x: Any, y: Any) -> Any:
     if isinstance(op, ast.Is | ast.IsNot):
-        members = [isinstance(z, records.Member | enum.Enum) for z in (x, y)]
-        is_int_enum = any(members) and all(
-            isinstance(z, Num | int) for z in (x, y)
-        )  # which merges as a number
-        are_bools = all(isinstance(z, bool) or (isinstance(z, Num) and z.dtype == BOOL) for z in (x, y))
-        if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and f.cx.numba)):
-            return operators.binary(f.cx, "eq" if isinstance(op, ast.Is) else "ne", x, y)
-        if x is not None and y is not None and any(isinstance(z, Num | Array | Pair | Stack) for z in (x, y)):
-            raise KernelError("`is` can compare a run-time value only with None.", "Use `==`.")
-        return protocols.is_same(x, y) == isinstance(op, ast.Is)
+        same = _is(f.cx, x, y)
+        return _bool(same if isinstance(op, ast.Is) else f.cx.b.op("not", same))
     if isinstance(op, ast.In | ast.NotIn):
         found = operators.contains(f.cx, y, x)
         return _bool(found if isinstance(op, ast.In) else f.cx.b.op("not", found))
     return operators.binary(f.cx, _ORDER[type(op)], x, y)
+
+
+def _is(cx: Context, x: Any, y: Any) -> ir.Value:
+    if Maybe in (type(x), type(y)):
+        x, y = (x, y) if isinstance(x, Maybe) else (y, x)
+        if y is None:
+            return cx.b.op("not", x.flag.value)
+        return flow.choose(
+            cx, x.flag.value, lambda: Num(_is(cx, x.value, y)), lambda: Num(_is(cx, None, y))
+        ).value
+    members = [isinstance(z, Member | enum.Enum) for z in (x, y)]
+    is_int_enum = any(members) and all(isinstance(z, Num | int) for z in (x, y))  # which merges as a number
+    are_bools = all(isinstance(z, bool) or (isinstance(z, Num) and z.dtype == BOOL) for z in (x, y))
+    if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and cx.numba)):
+        return operators.truth(cx, operators.binary(cx, "eq", x, y))
+    could_be_one = all(isinstance(z, Num | Array | Pair | int | float) for z in (x, y))
+    if could_be_one and not is_static((x, y)):
+        raise KernelError("`is` can compare a run-time value only with None.", "Use `==`.")
+    return operators.truth(cx, protocols.is_same(cx, x, y))
 
 
 def _arithmetic_operands(node: ast.expr) -> list[ast.expr]:
@@ -281,12 +299,11 @@ def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp, is_term: bool = False) 
 
 def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
     cx, name = f.cx, (BINARY | _UNARY)[type(node.op)]
+    xs = [containers.given(cx, x) for x in xs]
     if cx.numba and numba_types.takes(cx, name, *xs):
         return numba_types.operate(cx, name, *xs)
     if isinstance(node, ast.UnaryOp):
         return operators.unary(cx, name, *xs)
-    if name == "add" and Stack in map(type, xs) and all(isinstance(x, Stack | list) for x in xs):
-        return calls.call(cx, sequences.joined, xs, {})
     return operators.binary(cx, name, *updates.operands(f, node, name, *xs))
 
 
@@ -301,34 +318,45 @@ def iterable(f: Frame, node: ast.expr) -> Any:
 def _items(f: Frame, nodes: Sequence[ast.expr], value_of: Callable[..., Any] = evaluate) -> Iterator[Any]:
     for node in nodes:
         if isinstance(node, ast.Starred):
-            yield from iteration.unroll(f.cx, iterable(f, node.value))
+            yield from iteration.unroll(f.cx, protocols.items(f.cx, evaluate(f, node.value)))
         else:
             yield value_of(f, node)
 
 
-def entries(f: Frame, keys: Sequence[Any], nodes: Sequence[ast.expr]) -> dict[Any, Any]:
+def _entries(f: Frame, keys: Iterable[Any], nodes: Sequence[ast.expr]) -> Iterator[tuple[Any, Any]]:
     """A key of `...` stands for `**node`."""
-    entries: dict[Any, Any] = {}
     for key, node in zip(keys, nodes, strict=True):
-        if not is_static(key):
-            raise KernelError(
-                "The keys of a dict must be known at trace time.",
-                f"Use an array as the table. {KEEP_IN_NUMBA}",
-            )
         value = evaluate(f, node)
-        run_static(entries.update, value if key is ... else [(key, value)])
-    return entries
+        if key is not ...:
+            yield key, value
+        elif isinstance(table := containers.plain(f.cx, value), Dynamic):
+            raise KernelError(f"`**` cannot take {describe(table)} with run-time keys.", "Use its `update`.")
+        else:
+            yield from run_static(dict, table).items()
 
 
-def _dict(f: Frame, node: ast.Dict) -> dict[Any, Any]:
-    return entries(f, [evaluate(f, key) if key else ... for key in node.keys], node.values)
+def _dict(f: Frame, node: ast.Dict) -> Any:
+    keys = (evaluate(f, key) if key else ... for key in node.keys)
+    return standard.new_dict(f.cx, _entries(f, keys, node.values), node)
+
+
+def _list(f: Frame, node: ast.List) -> Any:
+    if any(isinstance(part, ast.Starred) for part in node.elts):
+        parts = [
+            evaluate(f, part.value) if isinstance(part, ast.Starred) else (evaluate(f, part),)
+            for part in node.elts
+        ]
+        return calls.call(f.cx, sequences.joined, parts, {})
+    return containers.made(f.cx, list(_items(f, node.elts)), node)
 
 
 def _call(f: Frame, node: ast.Call, is_printed: bool = False) -> Any:
     callee = evaluate(f, node.func)
     makes_text = is_printed and _makes_text(callee)
     args = list(_items(f, node.args, _text if makes_text or callee is print else evaluate))
-    keywords = entries(f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords])
+    keywords = dict(
+        _entries(f, [word.arg or ... for word in node.keywords], [word.value for word in node.keywords])
+    )
     if callee is super and not args:
         args = [
             f.lookup("__class__"),
@@ -393,7 +421,7 @@ def _text(f: Frame, node: ast.expr) -> Any:
                     return traced.Text(getattr(operator, BINARY[type(node.op)]), sides)
                 return f.cx.lift(_operate(f, node, sides))
             case ast.Call():
-                return f.cx.lift(_usable(_call(f, node, is_printed=True)))
+                return f.cx.lift(_usable(f.cx, _call(f, node, is_printed=True)))
     return evaluate(f, node)
 
 
@@ -414,8 +442,6 @@ def _slice(f: Frame, node: ast.Slice) -> slice:
 
 def _subscript(f: Frame, node: ast.Subscript) -> Any:
     container, key = evaluate(f, node.value), evaluate(f, node.slice)
-    if isinstance(container, Stack) and isinstance(key, slice):
-        return calls.call(f.cx, sequences.sliced, [container, key], {})
     if f.is_jax and indexing.is_left_to_jax(container, key):
         return traced.call(f.cx, operator.getitem, [container, key], {})
     return indexing.read(f.cx, container, key)
@@ -435,9 +461,10 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.Subscript: _subscript,
     ast.Slice: _slice,
     ast.Tuple: lambda f, node: tuple(_items(f, node.elts)),
-    ast.List: lambda f, node: list(_items(f, node.elts)),
+    ast.List: _list,
+    ast.Set: lambda f, node: standard.new_set(f.cx, tuple(_items(f, node.elts)), tag=node),
     ast.Dict: _dict,
-    **dict.fromkeys((ast.ListComp, ast.GeneratorExp, ast.DictComp), _comprehension),
+    **dict.fromkeys((ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp), _comprehension),
     ast.JoinedStr: _string,
     ast.BinOp: _arithmetic,
     ast.UnaryOp: _unary,

@@ -13,13 +13,13 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, heap, merge, widening
+from loopax._src.frontend import aliases, listed, meetings, merge, pools, widening
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import MISSING, VALUE, Cell, Env, Key, flag_of
 from loopax._src.frontend.merge import Template
 from loopax._src.frontend.promotion import Kind
-from loopax._src.frontend.values import DEAD, Num, Unreachable, Unset, clock, is_number
+from loopax._src.frontend.values import DEAD, Maybe, Num, Unreachable, Unset, clock, is_number
 
 NEXT, BREAK, CONTINUE, RETURN = "next", "break", "continue", "return"
 _TAKEN, _GO = "<taken>", "<go>"
@@ -108,17 +108,33 @@ class _Meeting:
         return merged
 
 
-def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State:
-    """Runs `then` or `other`, each on a copy of `env`."""
+def _refined(c: ir.Value, env: Env) -> tuple[Env, Env]:
+    """What each arm knows of the variables that `c` tests for None."""
+    if negation := c.made_by("not"):
+        return _refined(negation.args[0], env)[::-1]
+    tested = {key: x.value for key, x in env.items() if type(x) is Maybe and x.flag.value is c}
+    return tested, dict.fromkeys(tested)
+
+
+def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step, has_fields: bool = True) -> State:
+    """Runs `then` or `other`, each on a copy of `env`, which may lack the fields of objects."""
     if isinstance(c, ir.Const):
         return (then if c.value else other)(env)
-    start = next(clock)
+    start, known = next(clock), _refined(c, env)
     with cx.b.inside() as first:
-        one = _attempt(lambda: then(dict(env)))
+        one = _attempt(lambda: then(env | known[0]))
     with cx.b.inside() as second:
-        two = _attempt(lambda: other(dict(env)))
+        two = _attempt(lambda: other(env | known[1]))
     for exit_ in (exit_ for exit_ in one if exit_ in two):
-        heap.meet(cx, one[exit_], two[exit_])
+        for key in known[0]:
+            if all(
+                state[exit_].get(key, DEAD) is own[key] for state, own in zip((one, two), known, strict=True)
+            ):
+                one[exit_][key] = two[exit_][key] = env[key]
+        if has_fields:
+            meetings.meet(cx, one[exit_], two[exit_])
+        else:
+            meetings.choose(cx, one[exit_][VALUE], two[exit_][VALUE])
     if len(one) == 1 and one.keys() == two.keys():
         [only] = one
         widening.widen(cx, (first, one[only]), (second, two[only]), start)
@@ -147,7 +163,7 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step) -> State
 
 def choose(cx: Context, c: ir.Value, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
     """`then() if c else other()`."""
-    state = branch(cx, c, {}, lambda _: {NEXT: {VALUE: then()}}, lambda _: {NEXT: {VALUE: other()}})
+    state = branch(cx, c, {}, lambda _: {NEXT: {VALUE: then()}}, lambda _: {NEXT: {VALUE: other()}}, False)
     if not state:
         raise Unreachable
     return state[NEXT][VALUE]
@@ -189,7 +205,7 @@ def _is_kept(key: Key, template: Template | None) -> bool:
 
 
 def _guess(cx: Context, key: Key, value: Any, earlier: Template | None) -> Template:
-    return merge.template(cx, value, value, ()) if _is_kept(key, earlier) else merge.guess(cx, value, earlier)
+    return merge.constant(value) if _is_kept(key, earlier) else merge.guess(cx, value, earlier)
 
 
 def loop(
@@ -211,7 +227,7 @@ def loop(
         return {NEXT: env}
     guesses = cx.guesses.next_loop(b.location)
     env = dict(env)
-    turnover = heap.Turnover(cx, env)
+    turnover = meetings.Turnover(cx, env)
 
     def first_guess() -> _Meeting:
         keys = (key for key in env if key in assigned or getattr(key, "owner", None) in turnover.stand_ins)
@@ -219,16 +235,21 @@ def loop(
             {(NEXT, key): _guess(cx, key, env[key], guesses.templates.get((NEXT, key))) for key in keys}
         )
 
+    def is_untouched(exit_: str, key: Key) -> bool:
+        return key in env and _lookup(end, exit_, key) is env[key] is start[NEXT][key]
+
     header = first_guess()
     unset = {name: MISSING for name in assigned if name not in env}
     retest: list[Step] = [lambda env: {NEXT: {_GO: Num(test(env))} | env}] if test else []  # it may assign
     steps, assumed = cx.steps, len(cx.assumed_apart)
+    start: State
     end: State = {}
     for _ in range(_MOST_PASSES):
         cx.steps = steps
         del cx.assumed_apart[assumed:]
         with cx.loop_pass(guesses) as scope:
-            counter = scope.param(count.dtype)
+            counter, writes, listings = scope.param(count.dtype), len(cx.writes), len(cx.listings.sources)
+            pools.start(cx)
             start = header.build(cx, {NEXT: {**env, **unset}}, scope.param)
             if not guesses.has_aliases:
                 header.link(cx, start, {NEXT: env}, {})
@@ -240,8 +261,10 @@ def loop(
             continue
         inner = {scope, *scope.defined}
         settled = {
-            slot: merge.template(cx, _lookup(start, *slot), _lookup(end, *slot), inner)
-            for slot in header.templates
+            slot: old
+            if is_untouched(NEXT, slot[1]) and _is_kept(slot[1], old)
+            else merge.template(cx, _lookup(start, *slot), _lookup(end, *slot), inner)
+            for slot, old in header.templates.items()
         }
         if settled != header.templates:
             for slot, old in header.templates.items():
@@ -264,12 +287,16 @@ def loop(
             "The types in this loop do not settle.", "Give its variables their dtypes before it."
         )
     guesses.templates = settled
+    if NEXT in end and cx.listings.sources[listings:]:  # what the next turn writes comes later too
+        older = [x for x in set(cx.writes[writes:]) if not overlap.is_new(x, guesses.start)]
+        listed.check_writes(cx, older, [end[NEXT].get(key) for _, key in settled], listings)
 
     again = end[NEXT].pop(_GO).value if test and NEXT in end else ir.TRUE
     entered = go == ir.TRUE and isinstance(count, ir.Const)
     finishes = not entered or (NEXT in end and (again != ir.TRUE or count != ir.FOREVER))
     # What the body only hands on: its exits, and, if it surely ran, the variables that it was first to set.
-    outgoing = {exit_: variables for exit_, variables in end.items() if exit_ != NEXT}
+    kept = {e: {key: x for key, x in end[e].items() if is_untouched(e, key)} for e in end if e != NEXT}
+    outgoing = {e: {key: x for key, x in end[e].items() if key not in kept[e]} for e in kept}
     if entered and NEXT in end:
         outgoing[NEXT] = {name: end[NEXT][name] for name in assigned if isinstance(start[NEXT][name], Unset)}
     before: State = {"no exit yet": {}}
@@ -281,7 +308,7 @@ def loop(
     results = iter(b.close_loop(count, go, inits, scope.finish(yields), origin=origin))
     state = header.build(cx, {NEXT: {**env, **unset}}, lambda _: next(results))
     header.link(cx, state, {NEXT: env}, end)
-    state = trailer.build(cx, state, lambda _: next(results))
+    state = trailer.build(cx, state | kept, lambda _: next(results))
     trailer.link(cx, state, end)
     header.note_aliases(cx, state, {NEXT: env}, end)
     trailer.note_aliases(cx, state, end)

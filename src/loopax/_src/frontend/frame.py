@@ -14,19 +14,19 @@ from __future__ import annotations
 import ast
 import builtins
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import classes
+from loopax._src.frontend import classes, liveness
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.guesses import Retrace
+from loopax._src.frontend.guesses import Guesses, Holding, Retrace
 from loopax._src.frontend.numba_types import Declarations
 from loopax._src.frontend.source import Definition, Source
-from loopax._src.frontend.values import DEAD, Missing, Num, Opaque, Unreachable, Unset
+from loopax._src.frontend.values import DEAD, Missing, Num, Opaque, Unreachable, Unset, Walk
 
 MISSING = Missing("may be unset here: not every path assigns it.", "Give it a value first.")
 VALUE = "<value>"
@@ -39,6 +39,7 @@ class Cell:
     owner: int  # the number of a frame or an object
     name: str
     birthplace: ir.Scope | None = field(default=None, compare=False)  # of an object
+    birth: int = field(default=-1, compare=False)
 
 
 Key = str | Cell
@@ -78,13 +79,14 @@ class Frame:
     is_called: bool = False  # it traces the body of a function of the IR
     entry: tuple[ir.Scope, int] | None = None  # the block and the count of steps when it began
     copies: int = 0  # of the same function, that have been inlined within it
+    consume: Callable[[Any], Any] | None = None  # what a `yield` runs: see Note [Generators]
 
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
         """Gives the location of `node` to the ops and the errors that arise meanwhile."""
         b = self.cx.b
         outer, here = b.location, self.source.locate(node, self.name, self.caller)
-        b.location = here
+        b.location, reading, self.cx.reading = here, self.cx.reading, self
         self.active.append(node)
         try:
             yield
@@ -92,7 +94,7 @@ class Frame:
             locate(error, here)
             raise
         finally:
-            b.location = outer
+            b.location, self.cx.reading = outer, reading
             self.active.pop()
 
     def enter(self, env: Env) -> None:
@@ -124,6 +126,7 @@ class Frame:
             self.cx.hints.unset.add((owner.definition, name))
             raise Retrace
         if isinstance(value, Unset):
+            self.cx.hints.require(Holding.STORED, value.sites)
             raise KernelError(f"`{name}` {value.problem}", value.fix)
         if (is_set := holder.env.get(flag_of(key))) is not None:
             failure = ir.Failure("UnboundLocalError", (f"the variable '{name}' is read while it is unset",))
@@ -153,14 +156,22 @@ class Frame:
             holder.env[key] = DEAD if value is MISSING else value
             holder.env[flag_of(key)] = Num(ir.FALSE if value is MISSING else ir.TRUE)
 
-    def check_assignable(self, keys: Iterable[Key]) -> None:
+    def can_assign(self, keys: Iterable[Key]) -> bool:
         """A loop or a branch that the library makes, as for `sum`, does not carry the frame's variables."""
         here = self.cx.b.scope
-        if self.scope is not here and any(getattr(key, "birthplace", None) is not here for key in keys):
+        return self.scope is here or all(getattr(key, "birthplace", None) is here for key in keys)
+
+    def check_assignable(self, keys: Iterable[Key]) -> None:
+        if not self.can_assign(keys):
             raise KernelError(
                 "This assigns a variable or a field from within a generator or a comprehension.",
                 "Write a `for` loop.",
             )
+
+    def needed(self) -> Iterator[Any]:
+        """The values of the variables that may be read later."""
+        names = liveness.needed_later(self.definition, self.active)
+        yield from (self.peek(name) for name in names if name in self.local_names)
 
     def start(self) -> None:
         """Sets up the shared and the watched variables. The frame must be the innermost."""
@@ -176,7 +187,7 @@ class Frame:
                 self.env[flag_of(key)] = Num(ir.TRUE if is_set else ir.FALSE)
         self.enter(self.env)
 
-    def shared_variables(self) -> Env:
+    def shared_variables(self) -> dict[Any, Any]:
         return {key: value for key, value in self.env.items() if isinstance(key, Cell)}
 
     def adopt(self, closure: Closure) -> None:
@@ -212,8 +223,31 @@ class Closure(Opaque):
 
 
 @dataclass(eq=False)
+class Generator(Opaque):
+    """A call of a generator function that has not started, or an iterator that a name holds."""
+
+    frame: Frame | None
+    iteration: Any
+    loop: Guesses  # in which it was made
+    walks: Sequence[Walk] = ()
+    is_used: bool = False
+
+    def use(self, cx: Context) -> None:
+        if self.is_used or self.loop is not cx.guesses:
+            raise KernelError(
+                "This iterator may have run already, and Python would go on from where it stopped.",
+                "Make it where it is used, or keep its items with list(...).",
+            )
+        self.is_used = True
+        cx.pending += self.walks
+
+    def describe(self) -> str:
+        return "a generator" if self.frame else "an iterator"
+
+
+@dataclass(eq=False)
 class Method(Opaque):
-    """A method of an array or a scalar."""
+    """A method of an array, a scalar or a container."""
 
     name: str
     owner: Any

@@ -96,7 +96,7 @@ class _Function:
         self.cx, self.frame, self.run = f.cx, f, run
         self.given: Env = {**arguments, **f.shared_variables()}
         self.birth = next(clock)
-        self.takes: Templates = {key: merge._constant(x) for key, x in self.given.items()}
+        self.takes: Templates = {key: merge.constant(x) for key, x in self.given.items()}
         self.gives: Templates | None = None
         # For Note [Aliases]: the older storages that may be passed, and one that stands for all the newer.
         self.passed: dict[Storage | None, None] = {}  # with None if that is not known

@@ -14,6 +14,9 @@ _RANDOM = ("random", "secrets", "uuid", "numpy.random")
 _METHODS = types.MethodType | types.BuiltinMethodType
 _STANDARD = sysconfig.get_path("stdlib")
 
+STDLIB = f"{__package__}.stdlib"
+"""The package of loopax whose classes are read as the user's are."""
+
 
 class Home(enum.Enum):
     USER = enum.auto()  # and any package that has nothing to do with JAX
@@ -45,6 +48,8 @@ def of(x: Any) -> Home:
 @functools.lru_cache(maxsize=4096)
 def of_module(name: str) -> Home:
     package, names = name.partition(".")[0], _names(name)
+    if is_in(name, STDLIB):
+        return Home.USER
     if package in ("jax", "jaxlib", "loopax"):
         return Home.JAX
     if package in _NUMERIC:
@@ -60,6 +65,10 @@ def of_module(name: str) -> Home:
     imported = _imported(names)
     builds_on_jax = "jax" in imported or any(map(_builds_on_jax, imported - {package}))
     return Home.JAX if builds_on_jax and "loopax" not in imported else Home.USER
+
+
+def is_internal(cls: type) -> bool:
+    return is_in(module_name(cls), "loopax") and not is_in(module_name(cls), STDLIB)
 
 
 def is_own(x: Any) -> bool:

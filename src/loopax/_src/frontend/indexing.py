@@ -5,15 +5,29 @@ import operator
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import dtypes
+from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import lists, merge, ndarrays, protocols, slices, ufuncs
+from loopax._src.frontend import (
+    classes,
+    containers,
+    heap,
+    keys,
+    lists,
+    merge,
+    ndarrays,
+    protocols,
+    slices,
+    snapshots,
+    ufuncs,
+)
 from loopax._src.frontend.arrays import elements, gathers, indices, lazy, maps, overlap, views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Deferred, Method
+from loopax._src.frontend.guesses import Holding
+from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.stdlib import sequences
 from loopax._src.frontend.values import (
-    KEEP_IN_NUMBA,
     Array,
     Dynamic,
     Extent,
@@ -21,7 +35,7 @@ from loopax._src.frontend.values import (
     Int,
     Num,
     Stack,
-    Unset,
+    Unreachable,
     describe,
     extents_of,
     is_number,
@@ -31,12 +45,14 @@ from loopax._src.frontend.values import (
     static_int,
 )
 
+_MOST_CHOICES = 4  # items, of a list of numbers that a run-time index writes to in registers
+
 
 def is_left_to_jax(container: Any, key: Any) -> bool:
     """Whether JAX code reads this as JAX does, where a position that is out of range is clamped."""
-    keys = key if isinstance(key, tuple) else (key,)
-    positions = [part for part in keys if not (part is None or part is ... or isinstance(part, slice))]
-    are_static = all(is_static(part) for part in keys if isinstance(part, slice))
+    parts = key if isinstance(key, tuple) else (key,)
+    positions = [part for part in parts if not (part is None or part is ... or isinstance(part, slice))]
+    are_static = all(is_static(part) for part in parts if isinstance(part, slice))
     is_jaxs = isinstance(container, Array) and not (container.access.may_change or is_ragged(container))
     return (
         is_jaxs and are_static and bool(positions) and not any(_is_mask(x) or is_ragged(x) for x in positions)
@@ -44,8 +60,12 @@ def is_left_to_jax(container: Any, key: Any) -> bool:
 
 
 def read(cx: Context, container: Any, key: Any) -> Any:
+    container = containers.given(cx, container)
     if protocols.method(container, "getitem"):
         return protocols.invoke(cx, container, "getitem", key)
+    if containers.is_container(container):
+        return _item(cx, container, key)
+    key = for_arrays(cx, key)
     if isinstance(container, Array) and _is_everything(key) and _is_ref(cx, container):
         return ndarrays.freeze(lazy.copy(cx, container))
     if isinstance(container, Flat) and not is_number(key):  # it gives a copy
@@ -57,8 +77,6 @@ def read(cx: Context, container: Any, key: Any) -> Any:
             source, positions, axes = _selection(cx, container, key)
             return views.transpose(cx, gathers.take(cx, source, *positions), axes)
         return ndarrays.settle(cx, view(cx, container, key))
-    if isinstance(container, Stack):
-        return lists.read(cx, container, list_position(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
         return Deferred(operator.getitem, (container, key))
     if isinstance(container, Dynamic):
@@ -80,6 +98,62 @@ def read(cx: Context, container: Any, key: Any) -> Any:
     return run_static(operator.getitem, container, key)
 
 
+def for_arrays(cx: Context, x: Any) -> Any:
+    """A key or a value, as NumPy takes it."""
+    return x if type(x) in (Num, Array, int, float, slice) else snapshots.for_numpy(cx, x)
+
+
+def _item(cx: Context, container: Any, key: Any) -> Any:
+    """Of a list or a dict."""
+    items = containers.plain(cx, container)
+    if isinstance(items, dict) and not is_static(key := keys.known(key)):
+        return containers.look_up(cx, container, key)
+    key = key if isinstance(items, dict) else _known(containers.given(cx, key))
+    if isinstance(key, slice) and (isinstance(items, Stack) or not is_static(key)):
+        return containers.call(cx, sequences.sliced, container, *list_slice(cx, items, key))
+    if isinstance(items, list) and isinstance(key, Num):
+        if len(items) > limits.SMALL or any(isinstance(x, Instance | Stack) for x in classes.within(items)):
+            cx.hints.require(Holding.STORED, heap.sites_of(cx, container))
+        return _pick(cx, items, key)
+    if isinstance(items, Stack):
+        return lists.read(cx, items, list_position(cx, items, key))
+    if not is_static(key):
+        raise KernelError(
+            f"{describe(items).capitalize()} cannot be indexed by {describe(key)}.", "Use an integer."
+        )
+    found = containers.attempt(cx, operator.getitem, items, key)
+    return containers.made(cx, found, "slice") if isinstance(key, slice) else found
+
+
+def list_slice(cx: Context, items: Any, key: slice) -> list[Any]:
+    """The start, the count and the step."""
+    extent = lists.extent(cx, items) if isinstance(items, Stack) else len(items)
+    start, count, step = _slice(cx, key, extent, has_shape=False)
+    return [x if isinstance(x, int) else Num(x, weak=True) for x in (start, indices.count(count), step)]
+
+
+def _set_item(cx: Context, container: Any, key: Any, value: Any) -> None:
+    items = containers.plain(cx, container)
+    key = keys.known(key) if isinstance(items, dict) else _known(containers.given(cx, key))
+    if isinstance(key, slice):
+        containers.call(cx, sequences.replace, container, *list_slice(cx, items, key), value)
+        return
+    is_few = isinstance(items, list) and len(items) <= _MOST_CHOICES and all(map(is_number, [*items, value]))
+    if not (is_static(key) or (is_few and isinstance(key, Num))):
+        container = containers.in_memory(cx, container, Holding.STORED)
+    container = containers.changeable(cx, container, isinstance(items, dict) and key not in items)
+    if isinstance(container, Stack):
+        lists.replace(cx, container, list_position(cx, container, key), value)
+        return
+    items = items.copy()
+    if isinstance(key, Num):
+        position = _checked(cx, key, len(items), "a list of ")
+        items = [merge.chosen(cx, cx.b.op("eq", position, k), value, x) for k, x in enumerate(items)]
+    else:
+        containers.attempt(cx, operator.setitem, items, key, value)
+    containers.update(cx, container, items)
+
+
 def _is_everything(key: Any) -> bool:
     return key is ... or (isinstance(key, tuple) and all(part is ... for part in key))
 
@@ -96,19 +170,25 @@ def target(cx: Context, container: Any, key: Any) -> Array:
     """The view that an assignment to `container[key]` writes."""
     if not isinstance(container, Array):
         raise KernelError(
-            f"Only arrays can be written to, not {describe(container)}.",
-            f"Make a local array, as in np.zeros(n), or build a new tuple or dict. {KEEP_IN_NUMBA}",
+            f"{describe(container).capitalize()} cannot be written to.",
+            "Make it a list, or a local array, as in np.zeros(n).",
         )
     ufuncs.check_writable(container.base if isinstance(container, Flat) and is_number(key) else container)
     return view(cx, container, key)
 
 
 def write(cx: Context, container: Any, key: Any, value: Any) -> None:
+    container = containers.given(cx, container)
     if protocols.method(container, "setitem"):
         protocols.invoke(cx, container, "setitem", key, value)
-    elif isinstance(container, Stack):
-        lists.write(cx, container, list_position(cx, container, key), value)
-    elif _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
+    elif containers.is_container(container):
+        _set_item(cx, container, key, value)
+    else:
+        _set_elements(cx, container, for_arrays(cx, key), for_arrays(cx, value))
+
+
+def _set_elements(cx: Context, container: Any, key: Any, value: Any) -> None:
+    if _is_mask(key) and key.ndim == len(extents_of(container)) and is_number(value):
         whole = target(cx, container, ...)
         new, mask = ndarrays.element_of(cx, value, whole.dtype), _fitted(cx, key, whole)
         maps.assign(cx, whole, mask, lambda old, is_chosen: elements.select(cx.b, is_chosen, new, old))
@@ -123,24 +203,25 @@ def write(cx: Context, container: Any, key: Any, value: Any) -> None:
         ufuncs.assign(cx, target(cx, container, key), value)
 
 
-def view(cx: Context, a: Array, key: Any) -> Array:
+def view(cx: Context, a: Array, key: Any, tests: list[ir.Value] | None = None) -> Array:
+    """With `tests`, it only adds to them whether its slices are whole."""
     if is_number(key) and a.shape:
         return ndarrays.row(cx, a, [_checked(cx, key, a.shape[0], "axis 0 with size ")])
-    keys = [cx.lift(part) for part in (key if isinstance(key, tuple) else (key,))]
-    named = sum(part is not None and part is not ... for part in keys)
-    dots = [position for position, part in enumerate(keys) if part is ...] or [len(keys)]
+    parts = [cx.lift(part) for part in (key if isinstance(key, tuple) else (key,))]
+    named = sum(part is not None and part is not ... for part in parts)
+    dots = [position for position, part in enumerate(parts) if part is ...] or [len(parts)]
     if named > a.ndim or len(dots) > 1:
         raise KernelError(f"Too many indices for {describe(a)}.", "Give at most one index for each axis.")
-    keys[dots[0] : dots[0] + 1] = [slice(None)] * (a.ndim - named)
+    parts[dots[0] : dots[0] + 1] = [slice(None)] * (a.ndim - named)
     shape: list[Extent] = []
     starts: list[Int] = []
     steps: list[views.Steps] = []
-    for part in keys:
+    for part in parts:
         axis = len(starts)
         if part is None:
             shape.append(1)
         elif isinstance(part, slice):
-            start, length, step = _slice(cx, part, a.shape[axis])
+            start, length, step = _slice(cx, part, a.shape[axis], tests)
             starts.append(indices.of(cx, start))
             steps.append({len(shape): indices.of(cx, step)})
             shape.append(length)
@@ -166,7 +247,7 @@ def list_position(cx: Context, stack: Stack, key: Any) -> ir.Value:
         raise KernelError(
             "This takes one integer index into a list.", "Write a loop, or index np.array(...) of the list."
         )
-    return _checked(cx, key, ndarrays.stack_length(cx, stack), "a list of ")
+    return _checked(cx, key, lists.extent(cx, stack), "a list of ")
 
 
 def _is_mask(key: Any) -> bool:
@@ -202,7 +283,9 @@ def _known(key: Any) -> Any:
     return key if isinstance(key, int) or static_int(key) is None else static_int(key)
 
 
-def _slice(cx: Context, key: slice, extent: Extent) -> tuple[ir.Value | int, Extent, ir.Value | int]:
+def _slice(
+    cx: Context, key: slice, extent: Extent, tests: list[ir.Value] | None = None, has_shape: bool = True
+) -> tuple[ir.Value | int, Extent, ir.Value | int]:
     """The start, the length and the step."""
     key = _known(key)
     parts = [key.start, key.stop, key.step]
@@ -214,57 +297,29 @@ def _slice(cx: Context, key: slice, extent: Extent) -> tuple[ir.Value | int, Ext
     for part in parts:
         if part is not None and not isinstance(part, int):
             _integer(cx, part, 0)  # refuses the others
-    if isinstance(extent, int) and (width := _width(key)) > 0:
-        return _fixed_slice(cx, key, width, extent)
+    if has_shape and isinstance(extent, int) and (width := slices.width(key)) > 0:
+        return slices.of_width(cx, key, _integer(cx, key.start, extent), width, extent, tests)
     return slices.clamp(cx, key, extent)
-
-
-def _width(key: slice) -> int:
-    """How far a forward slice stops from its start, if that is a constant, as in x[i:i + 3]. Otherwise 0."""
-    is_forward = key.step is None or (isinstance(key.step, int) and key.step > 0)
-    if not (is_forward and isinstance(key.start, Num) and isinstance(key.stop, Num)):
-        return 0
-    terms = ir.linear_form(key.stop.value)
-    terms.subtract(ir.linear_form(key.start.value))
-    width = terms.pop(None, 0)
-    return 0 if any(terms.values()) else width
-
-
-def _fixed_slice(cx: Context, key: slice, width: int, extent: int) -> tuple[ir.Value, int, int]:
-    """It has a static shape, so the item fails where Python would give a shorter slice."""
-    b, step, start = cx.b, key.step or 1, _integer(cx, key.start, extent)
-    stop = b.op("add", start, width)
-    position = b.op("wrap", start, extent) if dtypes.is_signed(start.dtype) else start
-    fits = b.op(
-        "and", b.op("below", position, max(extent - (width - 1) // step * step, 0)), b.op("ne", stop, 0)
-    )
-    if step > 1:
-        fits = b.op("and", fits, b.op("eq", b.op("lt", start, 0), b.op("lt", stop, 0)))
-    if key.stop.dtype.itemsize < stop.dtype.itemsize:  # then it can wrap within the axis
-        exact, stop = stop, b.convert(key.stop.value, stop.dtype)
-        fits = b.op("and", fits, b.op("eq", stop, exact))
-    advice = f"; to cut it short, stop at min(..., {extent})"
-    text = ("slice ", ":", f" does not lie within an axis of size {extent}{advice}")
-    b.check(fits, ir.Failure("IndexError", text), start, stop)
-    return position, len(range(0, width, step)), step
 
 
 def has_arrays(key: Any) -> bool:
     """Whether `key` has index arrays or masks, so that it selects a copy and no view."""
     parts = key if isinstance(key, tuple) else (key,)
-    return any(isinstance(part, Array | Stack | list | tuple | range) for part in parts)
+    return any(isinstance(part, Array | list | tuple | range) for part in parts)
 
 
 def _selection(cx: Context, a: Array, key: Any) -> tuple[Array, list[Array], list[int]]:
     """A view, positions along its leading axes, and how to transpose what they select to get `a[key]`."""
-    keys = [ndarrays.from_sequence(cx, cx.lift(part)) for part in (key if isinstance(key, tuple) else (key,))]
-    widths = [part.ndim if _is_mask(part) else int(part is not None and part is not ...) for part in keys]
+    parts = [
+        ndarrays.from_sequence(cx, cx.lift(part)) for part in (key if isinstance(key, tuple) else (key,))
+    ]
+    widths = [part.ndim if _is_mask(part) else int(part is not None and part is not ...) for part in parts]
     if sum(widths) > a.ndim:
         raise KernelError(f"Too many indices for {describe(a)}.", "Give at most one index for each axis.")
     basic: list[Any] = []  # the key of the view
     chosen: dict[int, Array] = {}  # by the axis of the view
     axis = rank = 0  # of `a`, and of the view so far
-    for part, width in zip(keys, widths, strict=True):
+    for part, width in zip(parts, widths, strict=True):
         width = a.ndim - sum(widths) if part is ... else width
         if _is_mask(part):
             mask = _fitted(cx, part, views.transpose(cx, a, [*range(axis, a.ndim), *range(axis)]))
@@ -277,7 +332,7 @@ def _selection(cx: Context, a: Array, key: Any) -> tuple[Array, list[Array], lis
     source, shape = view(cx, a, tuple(basic)), indices.common_shape(cx, *(p.shape for p in chosen.values()))
     source = views.transpose(cx, source, [*chosen, *indices.other_axes(source.ndim, chosen)])
     # The selected axes stay in place if the key's arrays and integers are neighbours, or else come first.
-    places = [k for k, part in enumerate(keys) if isinstance(part, Array) or is_number(part)]
+    places = [k for k, part in enumerate(parts) if isinstance(part, Array) or is_number(part)]
     before = min(chosen) if places[-1] - places[0] < len(places) else 0
     others = range(len(shape), len(shape) + source.ndim - len(chosen))
     positions = [views.broadcast(cx, p, shape) for p in chosen.values()]
@@ -291,10 +346,10 @@ def _position(cx: Context, a: Array, axis: int, i: Num) -> Num:
 def _pick(cx: Context, items: Any, i: Num) -> Any:
     """An element of a tuple at a run-time index, by a chain of choices."""
     position = _checked(cx, i, len(items), f"a {type(items).__name__} of ")
+    if not items:
+        raise Unreachable
     result = items[0]
     for k in range(1, len(items)):
         cx.step()
-        result = merge.choice(cx, cx.b.op("eq", position, k), items[k], result)
-        if isinstance(result, Unset):
-            raise KernelError(f"With a run-time index, the element {result.problem}", result.fix)
+        result = merge.chosen(cx, cx.b.op("eq", position, k), items[k], result)
     return result

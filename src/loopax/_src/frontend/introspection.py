@@ -1,31 +1,34 @@
 """The built-in functions, where they are given objects or ask about them."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import attributes, classes, construction, heap, homes, protocols, records
+from loopax._src.frontend import (
+    attributes,
+    classes,
+    construction,
+    containers,
+    heap,
+    homes,
+    operators,
+    protocols,
+)
 from loopax._src.frontend.classes import ABSENT
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Closure, Method
-from loopax._src.frontend.homes import Home
 from loopax._src.frontend.library import tables
-from loopax._src.frontend.values import Dynamic, describe
+from loopax._src.frontend.values import Dynamic, Maybe, Member, Pointer, Stack, describe
 
 _SPECIAL = {
-    **{
-        function: function.__name__
-        for function in (len, abs, int, float, complex, round, divmod, iter, reversed)
-    },
+    **{function: function.__name__ for function in (len, abs, int, float, complex, round, divmod, reversed)},
     **{function: function.__name__ for function in (math.floor, math.ceil, math.trunc)},
 }
-_ITERATES = (sum, any, all, tuple, list, zip, enumerate, min, max, sorted, itertools.product)
-_COMPARES = (min, max, sorted)
 # These take an object as it is, or through the operators of the kernel.
-_ONLY_MOVES = (*_ITERATES, len, abs, bool, pow, divmod, dict, print, callable, iter, next, map, reversed)
+_ONLY_MOVES = (len, abs, bool, pow, divmod, print, callable, isinstance)
+_WITH_A_CLASS = heap.Instance | Pointer | Stack | Member
 _CONVERSIONS = ("iter", "len", "getitem", "array", "array_ufunc", "float", "int", "index", "str", "repr")
 
 
@@ -35,7 +38,7 @@ def _getattr(cx: Context, owner: Any, name: Any, default: Any = ABSENT, /) -> An
     if default is ABSENT:
         return attributes.get(cx, owner, name)
     found = attributes.find(cx, owner, name)
-    if found is ABSENT and isinstance(owner, Dynamic):
+    if found is ABSENT and isinstance(owner, Dynamic) and not containers.is_container(owner):
         raise KernelError(
             f"A kernel cannot tell whether {describe(owner)} has an attribute `{name}`.",
             "Set it in `__init__`, or test something that is known at trace time, such as x.ndim.",
@@ -44,9 +47,10 @@ def _getattr(cx: Context, owner: Any, name: Any, default: Any = ABSENT, /) -> An
 
 
 def _type(cx: Context, x: Any, /) -> Any:
-    if isinstance(x, Dynamic) and not isinstance(x, heap.Instance | records.Member):
+    x = containers.given(cx, x)
+    if isinstance(x, Dynamic) and not isinstance(x, _WITH_A_CLASS):
         raise KernelError("A run-time value has no Python class.", "Test x.ndim or x.dtype.")
-    return x.cls if isinstance(x, records.Member) else heap.class_of(x)
+    return x.cls if isinstance(x, Member) else heap.python_class(x)
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
@@ -76,21 +80,16 @@ def call(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
     first = args[0]
     if construction.is_implicit(callee):
         return construction.initialize(cx, callee, first, args[1:], keywords)
-    if callee is isinstance and len(args) == 2 and isinstance(first, heap.Instance | records.Member):
-        return run_static(issubclass, first.cls, args[1])
+    if callee is isinstance and len(args) == 2 and isinstance(first, _WITH_A_CLASS):
+        return run_static(issubclass, _type(cx, first), args[1])
+    if callee is isinstance and len(args) == 2 and isinstance(first, Maybe):
+        given, absent = (containers.call(cx, isinstance, x, args[1]) for x in (first.value, None))
+        return given if given == absent else operators.binary(cx, "eq", first.flag, given)
     if callee is callable and isinstance(first, Dynamic):
         return isinstance(first, Closure | Method) or bool(protocols.method(first, "call"))
     if _is_among(callee, _SPECIAL) and not keywords:
-        return protocols.invoke(cx, first, _SPECIAL[callee], *args[1:])
+        return protocols.invoke(cx, containers.given(cx, first), _SPECIAL[callee], *args[1:])
     return NotImplemented
-
-
-def with_iterables(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments, with the items of each object that the function runs over."""
-    if not _is_among(callee, _ITERATES) or (args[1:] and _is_among(callee, _COMPARES)):
-        return args
-    count = len(args) if callee is zip or callee is itertools.product else 1
-    return [*(protocols.iterable(cx, x) for x in args[:count]), *args[count:]]
 
 
 def refuse_unseen_code(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -98,14 +97,7 @@ def refuse_unseen_code(callee: Any, args: Sequence[Any], keywords: dict[str, Any
     if homes.is_in(homes.maker(callee), "operator", "functools", "typing", "loopax"):
         return
     name = getattr(callee, "__name__", "this function")
-    if callable(key := keywords.get("key")) and homes.of(key) == Home.USER and _is_among(callee, _COMPARES):
-        raise KernelError(
-            f"In a kernel, `{name}` takes no `key`.", "Order tuples that have the key in front."
-        )
-    if _is_among(callee, _COMPARES):
-        hidden: Sequence[str] = ("lt", "gt", "eq")
-    else:
-        hidden = () if callee is isinstance or _is_among(callee, _ONLY_MOVES) else _CONVERSIONS
+    hidden = () if _is_among(callee, _ONLY_MOVES) else _CONVERSIONS
     for x in classes.within(list(args), protocols.is_object) if hidden else ():
         for special in (special for special in hidden if protocols.method(x, special)):
             raise KernelError(

@@ -1,7 +1,7 @@
 """What a `for` can run over: a count, and a way to get each item."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT64, UINT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import integers, lists, ndarrays, scalars
+from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.promotion import array_dtype, cast, kind_of
 from loopax._src.frontend.values import Array, Num, Opaque, Stack, describe, static_int
@@ -22,7 +23,7 @@ class Iteration(Opaque):
     count: Position
     item: Callable[[Position], Any]
     unrolled: bool = False  # its items may differ in type, so `item` takes only Python integers
-    once: bool = False  # Python would exhaust it, so it may not be kept in a variable
+    once: bool = False  # Python would exhaust it, so a variable keeps it as a `Generator`
     bounds: tuple[Any, ...] = ()  # of a `range`
 
 
@@ -41,8 +42,10 @@ def iterate(cx: Context, x: Any) -> Iteration:
         n = x.shape[0]
         return Iteration(n if isinstance(n, int) else n.value, lambda k: ndarrays.get(cx, x, [k]))
     if isinstance(x, Stack):
-        count = 0 if x.items.tree is None else ndarrays.stack_length(cx, x).value
-        return Iteration(count, functools.partial(lists.visit, cx, x))
+        n = lists.extent(cx, x)
+        return Iteration(
+            n if isinstance(n, int) else n.value, lambda k: lists.read(cx, x, indices.value(cx, k))
+        )
     if isinstance(x, range):
         low, high = sorted((x[0], x[-1]) if x else (0, 0))
         dtype = next((d for d in (cx.int, INT64, UINT64) if dtypes.holds(d, low, high)), None)
@@ -58,8 +61,8 @@ def iterate(cx: Context, x: Any) -> Iteration:
             return integers.number(cx, value, dtype != cx.int)
 
         return Iteration(run_static(len, x), item)
-    if isinstance(x, tuple | list | dict | str | type({}.keys()) | type({}.values()) | type({}.items())):
-        items: list[Any] = list(x)
+    if isinstance(x, tuple | list | dict | set | frozenset | str | MappingView):
+        items: list[Any] = list(x)  # type: ignore[arg-type]
         return Iteration(len(items), lambda k: cx.lift(items[k]), unrolled=True)  # type: ignore[index]
     raise KernelError(f"Cannot iterate over {describe(x)}.", "Loop over range(...), an array or a tuple.")
 
@@ -215,7 +218,7 @@ def _consumed(cx: Context, x: Any) -> Iteration:
     """The items of `x` as they are now. Rows stay views."""
     if isinstance(x, Array) and x.ndim == 1 and x.access.may_change:
         x = ndarrays.copy(cx, x)
-    return iterate(cx, tuple(unroll(cx, x)) if isinstance(x, Iteration) and x.once else x)
+    return iterate(cx, x)
 
 
 def skip_first(cx: Context, inner: Iteration) -> Iteration:

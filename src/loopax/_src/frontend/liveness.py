@@ -3,6 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from loopax._src.frontend.source import Definition, assigned_names, nonlocal_names
 
@@ -18,6 +19,28 @@ def read_later(definition: Definition, active: Sequence[ast.AST]) -> Names:
     if step is None:  # as in the default of a parameter
         return frozenset(_reads(definition))
     return after[step] - _bound(step) | frozenset(_reads(step, skipping=active[-1]))
+
+
+def needed_later(definition: Definition, active: Sequence[ast.AST]) -> Names:
+    """`read_later`, where an update counts as a read, and an assignment has taken its value."""
+    after = _live_after(definition, _mentions)
+    step = next((node for node in reversed(active) if node in after or _iterable(node) in after), None)
+    if step is None:
+        return frozenset(_mentions(definition))
+    if step not in after:  # between the turns of a `for`
+        return after[_iterable(step)]
+    is_stored = isinstance(step, ast.Assign) and step.targets == [active[-1]]
+    return after[step] | frozenset(() if is_stored else _reads(step, skipping=active[-1]))
+
+
+def _iterable(node: ast.AST) -> Any:
+    return (
+        node.iter
+        if isinstance(node, ast.For)
+        else node.test
+        if isinstance(node, ast.While | ast.If)
+        else None
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,6 +113,9 @@ def _live_after(definition: Definition, reads: Callable[[ast.AST], Iterator[str]
     always = frozenset().union(
         *(_captured(node, reads) for node in inner)
     )  # an inner function may be called at any time
+    given = {x for node in ast.walk(definition) if isinstance(node, ast.Call) for x in node.args}
+    kept = (node for node in ast.walk(definition) if isinstance(node, ast.GeneratorExp) and node not in given)
+    always = always.union(*map(reads, kept))
     after: dict[ast.AST, Names] = {}
 
     def step(node: ast.AST, live: Names) -> Names:

@@ -7,6 +7,7 @@ carries of a loop. An array is merged by reference, so that names alias as they 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.dtypes import DType
-from loopax._src.frontend import aliases, layouts, ndarrays, pairs, records
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import aliases, classes, layouts, meetings, ndarrays, pairs, records
 from loopax._src.frontend.arrays import indices, lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import Kind, as_variable, held, kind_of, unify
@@ -28,8 +30,10 @@ from loopax._src.frontend.values import (
     Extent,
     Int,
     Length,
+    Maybe,
     Num,
     Pair,
+    Stack,
     Storage,
     Unset,
     describe,
@@ -68,7 +72,8 @@ class _View:
 class Template:
     tree: Any
     leaves: tuple[_Same | Kind | _View, ...]
-    key_orders: tuple[tuple[Any, ...], ...] = ()  # of its dicts, which JAX would sort
+    key_orders: tuple[Any, ...] = ()  # of its dicts, which JAX would sort; None if the paths disagree
+    has_options: bool = False
 
     @property
     def has_views(self) -> bool:
@@ -76,12 +81,24 @@ class Template:
 
     def build(self, cx: Context, fresh: Callable[[ir.Type], ir.Value]) -> Any:
         """The merged value, with `fresh` called for each slot in turn."""
+        if self.tree.num_nodes == len(self.leaves) == 1:
+            return _build(cx, self.leaves[0], fresh)
         value = jax.tree.unflatten(self.tree, [_build(cx, leaf, fresh) for leaf in self.leaves])
-        return records.closed(_reordered(value, iter(self.key_orders)) if self.key_orders else value)
+        return records.closed(_reordered(cx, value, iter(self.key_orders)) if self.key_orders else value)
 
     def fill(self, cx: Context, value: Any, reached: Callable[[], ir.Value]) -> list[ir.Value]:
         """What one path puts in the slots. Where `reached()` is false, `value` may be garbage."""
-        return [x for pair in self._paired(cx, value) for x in _fill(cx, *pair, reached)]
+        if all(isinstance(leaf, _Same) for leaf in self.leaves):
+            return []
+        if not self.has_options:
+            return [x for pair in self._paired(cx, value) for x in _fill(cx, *pair, reached)]
+
+        def is_given(flags: tuple[Any, ...]) -> ir.Value:
+            known = (cx.lift(flag).value for flag in flags if isinstance(flag, Num))
+            return functools.reduce(functools.partial(cx.b.op, "and"), known, reached())
+
+        both = zip(self._paired(cx, value), _flags(self._shaped(cx, value)), strict=True)
+        return [x for pair, flags in both for x in _fill(cx, *pair, functools.partial(is_given, flags))]
 
     def link(self, cx: Context, meeting: object, merged: Any, *sides: Any) -> None:
         """Tells the new storages of `merged` which they are on each path. See Note [Aliases]."""
@@ -90,18 +107,25 @@ class Template:
                 new.storage.sources = [None if old is DEAD else cx.lift(old).storage for _, old in olds]
                 new.storage.meeting = meeting
 
+    def _shaped(self, cx: Context, value: Any) -> Any:
+        """`value`, with the structure of the template."""
+        if self.tree.num_nodes == 1 and value is not DEAD:
+            return value
+        model = jax.tree.unflatten(self.tree, [DEAD] * len(self.leaves))
+        if value is DEAD:
+            return model
+        value = _opened(cx, value)
+        return _widened(_aligned(value, model)[0] if self.has_options else value, model)
+
     def _paired(self, cx: Context, value: Any) -> Iterator[tuple[_Same | Kind | _View, Any]]:
-        if value is not DEAD and self.tree.num_nodes > 1:
-            value = _widened(_opened(cx, value), jax.tree.unflatten(self.tree, [0] * len(self.leaves)))
-        leaves = [DEAD] * len(self.leaves) if value is DEAD else jax.tree.leaves(value)
-        return zip(self.leaves, leaves, strict=False)
+        return zip(self.leaves, jax.tree.leaves(self._shaped(cx, value)), strict=False)
 
 
 class _Conflict(Exception):
     pass
 
 
-def _constant(value: Any) -> Template:
+def constant(value: Any) -> Template:
     return Template(jax.tree.structure(0), (_Same(value),))
 
 
@@ -109,21 +133,59 @@ def _is_dict(x: Any) -> bool:
     return type(x) is dict
 
 
-def _key_orders(value: Any) -> Iterator[tuple[Any, ...]]:
+def _key_orders(cx: Context, value: Any) -> Iterator[tuple[Any, ...] | None]:
     for node in filter(_is_dict, jax.tree.leaves(value, _is_dict)):
-        yield tuple(node)
-        yield from _key_orders([node[key] for key in sorted(node)])
+        yield None if id(node) in cx.unordered else tuple(node)
+        yield from _key_orders(cx, [node[key] for key in sorted(node)])
 
 
-def _reordered(value: Any, orders: Iterator[tuple[Any, ...]]) -> Any:
+def _reordered(cx: Context, value: Any, orders: Iterator[Any]) -> Any:
     def restore(node: Any) -> Any:
         if not _is_dict(node):
             return node
-        order = next(orders)
-        items = {key: _reordered(item, orders) for key, item in node.items()}
-        return {key: items[key] for key in order}
+        order = next(orders, None)
+        items = {key: _reordered(cx, item, orders) for key, item in node.items()}
+        if order is None:
+            cx.unordered[id(items)] = items
+        return items if order is None else {key: items[key] for key in order}
 
     return jax.tree.map(restore, value, is_leaf=_is_dict)
+
+
+def _is_optional(x: Any) -> bool:
+    return x is None or isinstance(x, Maybe)
+
+
+def _aligned(x: Any, y: Any) -> tuple[Any, Any]:
+    """Both, with a `Maybe` wherever one may be None. What is absent is DEAD."""
+    if x is None and y is None:
+        return x, y
+    if _is_optional(x) or _is_optional(y):
+        x, y = Maybe.of(x), Maybe.of(y)
+        one, two = (_dead_like(other.value) if z.value is DEAD else z.value for z, other in ((x, y), (y, x)))
+        one, two = _aligned(one, two)
+        return Maybe(x.flag, one), Maybe(y.flag, two)
+    one, two = classes.parts_of(x), classes.parts_of(y)
+    if type(x) is type(y) is dict and x.keys() == y.keys() and x:
+        pairs_ = {key: _aligned(x[key], y[key]) for key in x}
+        return {key: pairs_[key][0] for key in x}, {key: pairs_[key][1] for key in y}
+    if not (one and two and one[0] == two[0] and one[1]):
+        return x, y
+    xs, ys = zip(*map(_aligned, one[1], two[1]), strict=True)
+    return classes.rebuilt(x, one, xs), classes.rebuilt(y, two, ys)
+
+
+def _dead_like(x: Any) -> Any:
+    dead = jax.tree.map(lambda _: DEAD, x)
+    return {key: dead[key] for key in x} if _is_dict(x) else dead
+
+
+def _flags(value: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """For each leaf, the flags that must hold for it to have a value."""
+    for x in jax.tree.leaves(value, lambda z: isinstance(z, Maybe)):
+        yield around
+        if isinstance(x, Maybe):
+            yield from _flags(x.value, (*around, x.flag))
 
 
 def _is_pair(x: Any) -> bool:
@@ -159,24 +221,34 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
     x, y = (y if x is DEAD else x), (x if y is DEAD else y)
     for value in (x, y):
         if isinstance(value, Unset):
-            return _constant(value)
+            return constant(value)
     given, x, y = (x, y), records.opened(x), records.opened(y)
-    orders = zip(_key_orders(x), _key_orders(y), strict=False)
-    agreed = tuple(one if one == two else tuple(sorted(one)) for one, two in orders)
+    orders = [list(_key_orders(cx, z)) for z in (x, y)]
     x, y = _opened(cx, x), _opened(cx, y)
+    if has_options := any(
+        map(_is_optional, jax.tree.leaves((x, y), lambda z: _is_optional(z) or isinstance(z, Stack)))
+    ):
+        x, y = _aligned(x, y)
+    agreed = tuple(
+        one if one == two else None
+        for one, two in zip(*(z or orders[0] or orders[1] for z in orders), strict=False)
+    )
+    agreed = (
+        agreed if len(orders[0]) == len(orders[1]) or not all(orders) else (None,) * max(map(len, orders))
+    )
     tree: Any
     (xs, tree), (ys, other) = jax.tree.flatten(_widened(x, y)), jax.tree.flatten(_widened(y, x))
     try:
         if tree != other:
             raise _Conflict(*given)
-        return Template(tree, tuple(_leaf(cx, *pair, inner) for pair in zip(xs, ys, strict=True)), agreed)
+        return Template(
+            tree, tuple(_leaf(cx, *pair, inner) for pair in zip(xs, ys, strict=True)), agreed, has_options
+        )
     except _Conflict as conflict:
         one, two = conflict.args
         problem = f"is {describe(one)} on one path and {describe(two)} on another."
         fix = "Give it the same shape on every path, and arrays the same dtype."
-        if one is None or two is None:
-            fix = "Give it a value on every path. A function that ends without `return` gives None."
-        elif one is two:
+        if one is two:
             problem, fix = (
                 f"is {describe(one)}, which cannot outlive its branch.",
                 "Write it where it is used.",
@@ -184,7 +256,7 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
         elif not any(is_number(x) or isinstance(x, Array | Pair | tuple | list | dict) for x in (one, two)):
             problem = problem.replace(f"and {describe(one)} on another", "and a different one on another")
             fix = "Only numbers and arrays can differ at run time. Keep a number, such as an enum's .value."
-        return _constant(Unset(problem, fix))
+        return constant(Unset(problem, fix))
 
 
 def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
@@ -209,11 +281,12 @@ def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
             kept = tuple(old if isinstance(old, _Slot) else new for old, new in parts)
             leaf = _view(cx, x, _build(cx, dataclasses.replace(hint, parts=kept), ir.Value), ())
         leaves.append(leaf)
-    return Template(first.tree, tuple(leaves), first.key_orders)
+    return Template(first.tree, tuple(leaves), first.key_orders, first.has_options)
 
 
 def choice(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:
     """`x if c else y`, of values that exist already."""
+    meetings.choose(cx, x, y)
     merged = template(cx, x, y, ())
     results = iter(cx.b.if_(c, *(lambda z=z: merged.fill(cx, z, lambda: ir.TRUE) for z in (x, y))))
     chosen = merged.build(cx, lambda _: next(results))
@@ -221,6 +294,13 @@ def choice(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:
         merged.link(cx, merged, chosen, x, y)
     aliases.note_meeting(cx, chosen, x, y)
     return chosen
+
+
+def chosen(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:
+    """`choice`, for an item of a tuple or a list."""
+    if isinstance(result := x if c == ir.TRUE else y if c == ir.FALSE else choice(cx, c, x, y), Unset):
+        raise KernelError(f"With a run-time position, the item {result.problem}", result.fix)
+    return result
 
 
 def _equal(x: Any, y: Any) -> bool:
@@ -240,6 +320,7 @@ def _ends(part: Storage | Int, inner: Container[object]) -> bool:
 
 
 def _leaf(cx: Context, x: Any, y: Any, inner: Container[object]) -> _Same | Kind | _View:
+    x, y = (y if x is DEAD else x), (x if y is DEAD else y)
     if _equal(x, y) and not isinstance(x, Dynamic):
         return _Same(x)
     x, y = cx.lift(x), cx.lift(y)

@@ -8,7 +8,7 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import DType
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.arrays import gathers, indices, lazy, maps, views
+from loopax._src.frontend.arrays import indices, lazy, maps, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import (
     Kind,
@@ -33,7 +33,6 @@ from loopax._src.frontend.values import (
     Num,
     Pair,
     Shape,
-    Stack,
     capacity,
     describe,
     extents_of,
@@ -168,8 +167,6 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
     """What `np.array` makes of numbers, arrays, and tuples and lists of them."""
     if isinstance(x, Array):
         return copy(cx, x, dtype)
-    if isinstance(x, Stack):
-        return _from_stack(cx, x, dtype)
     leaves: list[tuple[Index, Any]] = []
 
     def gather(item: Any, index: Index) -> Shape:
@@ -200,26 +197,6 @@ def from_nested(cx: Context, x: Any, dtype: DType | None = None) -> Array:
     return result
 
 
-def stack_length(cx: Context, stack: Stack) -> Length:
-    return Length(lazy.read(cx, stack.count, [0]), stack.columns[0].size if stack.columns else 0)
-
-
-def _from_stack(cx: Context, stack: Stack, dtype: DType | None) -> Array:
-    if stack.items.tree is None:
-        return from_nested(cx, [], dtype)
-    columns = [
-        views.along(cx, a, 0, 0, length) for length in [stack_length(cx, stack)] for a in stack.columns
-    ]
-    item = stack.items.tree.unflatten([Num(ir.Const(a.dtype, 0)) for a in columns])
-    model = from_nested(cx, item, dtype)
-    if not model.shape:
-        return copy(cx, columns[0], dtype)
-    rows = gathers.concatenate(
-        cx, [converted(cx, views.reshape(cx, a, (*a.shape, 1)), model.dtype) for a in columns], 1
-    )
-    return views.reshape(cx, rows, (rows.shape[0], *model.shape))
-
-
 def as_operands(cx: Context, xs: Sequence[Any]) -> list[Any]:
     """Outside ufuncs, NumPy makes an array of a Python int too, so a narrow partner does not cut it short."""
     xs = [from_sequence(cx, x) for x in xs]
@@ -241,7 +218,7 @@ def as_array(cx: Context, x: Any) -> Array:
 
 def from_sequence(cx: Context, x: Any) -> Any:
     """An array in place of a tuple, a list or a range, as NumPy takes them. Anything else stays as it is."""
-    return from_nested(cx, x) if isinstance(x, tuple | list | range | Stack) else x
+    return from_nested(cx, x) if isinstance(x, tuple | list | range) else x
 
 
 def freeze(x: Any) -> Any:
@@ -249,7 +226,7 @@ def freeze(x: Any) -> Any:
 
 
 def check_result(x: Any) -> None:
-    if is_ragged(x) or isinstance(x, Stack):
+    if is_ragged(x):
         raise KernelError(
             "The length of this result is known only at run time, but a result's shape must be static.",
             "Give it one shape on every path. If its length depends on data, return an array of fixed length "

@@ -173,8 +173,6 @@ def widen(cx: Context, name: str, *xs: Any) -> tuple[Any, ...]:
 
 def arguments(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
     """The same for the functions that do arithmetic."""
-    if callee is sum and len(args) == 1:
-        return [*args, Num(ir.Const(INT64, 0))]
     if isinstance(callee, np.ufunc) and all(_is_integral(cx, x) for x in args):
         kinds = [kind_of(cx, x) for x in args]
         if not all(kind.weak for kind in kinds) and all(kind.dtype != UINT64 for kind in kinds):

@@ -191,10 +191,10 @@ def _join(cx: Context, x: Kind, y: Kind) -> Kind:
         return Kind(exact_int(x, y) or INT64, default=all(k.default or k.dtype.itemsize < 8 for k in (x, y)))
     if dtypes.is_float(x.dtype):
         return Kind(FLOAT32) if x.dtype != y.dtype and y.dtype.itemsize == 2 else y
-    dtype = exact_int(x, y)
-    if dtype is None:
+    exact = exact_int(x, y)
+    if exact is None:
         return Kind(cx.float, True)
-    return Kind(INT32 if dtype.itemsize > max(4, y.dtype.itemsize) and not cx.x64 else dtype)
+    return Kind(INT32 if exact.itemsize > max(4, y.dtype.itemsize) and not cx.x64 else exact)
 
 
 def exact_int(*kinds: Kind) -> DType | None:

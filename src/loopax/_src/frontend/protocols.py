@@ -2,13 +2,18 @@
 
 import dataclasses
 import enum
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, heap, homes
+from loopax._src.frontend import classes, containers, heap, homes, pools
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, Dynamic, Num, describe, is_static
+from loopax._src.frontend.frame import Generator
+from loopax._src.frontend.guesses import Holding
+from loopax._src.frontend.iteration import Iteration
+from loopax._src.frontend.stdlib import sequences
+from loopax._src.frontend.values import Array, Dynamic, Num, Pointer, Stack, Walk, describe, is_static
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _SIMPLE = (int, float, str, tuple, list, dict, type(None), Num, Array)
@@ -64,24 +69,33 @@ def compared_fields(cx: Context, name: str, x: Any, y: Any) -> Sequence[tuple[An
     if cls is not heap.class_of(y) or not (dataclasses.is_dataclass(cls) and classes.is_generated(written)):
         return None
     names = [field.name for field in dataclasses.fields(cls) if field.compare]
-    return [tuple(heap.fields(cx, z)[name] for name in names) for z in (x, y)]
+    return [tuple(containers.call(cx, getattr, z, name) for name in names) for z in (x, y)]
 
 
 def is_object(x: Any) -> bool:
-    return isinstance(x, heap.Instance) or classes.is_plain(type(x))
+    return classes.is_plain(heap.class_of(x))
 
 
-def is_same(x: Any, y: Any) -> bool:
+def is_same(cx: Context, x: Any, y: Any) -> Any:
     """`x is y`. An object that never changes is copied where paths meet, so it may have lost its identity."""
-    if x is y or heap.class_of(x) is not heap.class_of(y):
+    if x is y or heap.python_class(x) is not heap.python_class(y):
         return x is y
+    if all(isinstance(z, Stack | Pointer) for z in (x, y)):
+        return pools.are_same(cx, x, y)
     if isinstance(x, heap.Instance) and isinstance(y, heap.Instance):
         is_unknown = y in x.others or (x.is_foreign and y.is_foreign)
     elif isinstance(x, enum.Enum) or not (classes.parts_of(x) or isinstance(x, Dynamic)):
         is_unknown = False
+    elif any(isinstance(z, Stack | Pointer | heap.Instance) for z in (x, y)):
+        is_unknown = any(
+            getattr(z, "is_foreign", False) or (containers.is_container(z) and not isinstance(z, Dynamic))
+            for z in (x, y)
+        )
     else:
         is_unknown = not is_static((x, y)) or _are_alike(x, y)
     if is_unknown:
+        heap.give_identity(cx, heap.class_of(x))
+        cx.hints.require(Holding.STORED, heap.sites_of(cx, x) | heap.sites_of(cx, y))
         raise KernelError(
             f"A kernel cannot tell whether {describe(x)} is the same one as the other.",
             "Compare their values, or give each a number to know it by.",
@@ -97,6 +111,31 @@ def _are_alike(x: Any, y: Any) -> bool:
 
 
 def iterable(cx: Context, x: Any) -> Any:
-    """What a `for` over `x` runs over."""
-    found = invoke(cx, x, "iter")
-    return x if found is NotImplemented else found
+    """What a `for` over `x` runs over. That may be a generator."""
+    x = containers.given(cx, x)
+    if (found := invoke(cx, x, "iter")) is x:
+        raise KernelError(
+            f"A kernel cannot call the `__next__` of {describe(x)}.", "Write `__iter__` with `yield`."
+        )
+    if found is not NotImplemented:
+        return iterable(cx, found)
+    if isinstance(x, Generator) and x.frame is None:
+        x.use(cx)
+        return x.iteration
+    if not (isinstance(found := containers.plain(cx, x), Stack) or containers.is_fixed(x)):
+        return containers.in_order(cx, x)
+    if (site := ("walk", cx.b.location)) in cx.hints.loops and containers.is_list(x):
+        return containers.call(cx, sequences.forwards, x)
+    cx.pending.append(Walk(found if isinstance(found, Stack) else x, site))
+    if isinstance(found, list):  # an item may change before its turn
+        return Iteration(
+            len(found), lambda k: cx.lift(containers.call(cx, operator.getitem, x, k)), unrolled=True
+        )
+    return found
+
+
+def items(cx: Context, x: Any) -> Any:
+    """`iterable`, with a generator run to its end."""
+    found = x if containers.is_container(x) else iterable(cx, x)
+    found = containers.call(cx, list, found) if isinstance(found, Generator) else found
+    return containers.in_order(cx, containers.plain(cx, found))

@@ -25,13 +25,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, bytecode, classes, heap, homes
+from loopax._src.frontend import aliases, bytecode, classes, containers, heap, homes
 from loopax._src.frontend.classes import ABSENT
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.frame import enclosing
+from loopax._src.frontend.frame import Generator, enclosing
 from loopax._src.frontend.homes import Home
 from loopax._src.frontend.source import Definition, Inlined, source_of
-from loopax._src.frontend.values import Array, Dynamic, is_static
+from loopax._src.frontend.values import Array, Dynamic, Maybe, Pointer, Stack, is_static
 
 
 class Reader(enum.Enum):
@@ -48,7 +48,7 @@ def choose(
         return Reader.JAX
     if (inner := with_source(function)) is not function:
         return choose(cx, inner, args, keywords) if isinstance(inner, types.FunctionType) else Reader.JAX
-    is_called_by_jax = bool(cx.frames) and cx.frames[-1].is_jax
+    is_called_by_jax = cx.reading is not None and cx.reading.is_jax
     if not (is_called_by_jax or _names_jax(function) or (args and _is_method_of_module(function, args[0]))):
         return Reader.FRONTEND
     if not (definition := _definition(function)):
@@ -97,8 +97,9 @@ def _names_jax(function: types.FunctionType) -> bool:
 
 def _is_jax_module(name: str) -> bool:
     """Every kernel draws and prints through JAX, so those modules say nothing of the code around them."""
-    neutral = ("loopax", "jax.random", "jax.debug", "jax._src.random", "jax._src.prng", "jax._src.debugging")
-    return homes.of_module(name) == Home.JAX and not homes.is_in(name, *neutral)
+    public = ".".join(part for part in name.split(".") if not part.startswith("_"))
+    neutral = ("loopax", "jax.random", "jax.prng", "jax.debug", "jax.debugging")
+    return homes.of_module(name) == Home.JAX and not homes.is_in(public, *neutral)
 
 
 def _is_jaxs(x: Any) -> bool:
@@ -161,6 +162,7 @@ _ASKS_FOR_FACTS = (
 _NEEDS_VALUES = (range, int, float, bool, complex, min, max, any, all, sorted)
 _GATHERS = (tuple, list, dict, zip, enumerate, reversed)
 _VIEWS = ("reshape", "ravel", "transpose", "swapaxes", "squeeze", "items", "values", "get")
+_CHANGES = ("append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "update", "setdefault")
 _DEEPEST = 16  # calls inside one another
 
 
@@ -178,7 +180,10 @@ class _Survey:
         self.results: dict[Any, _Fact] = {}
 
     def fact(self, x: Any) -> _Fact:
-        if isinstance(x, heap.Instance):
+        if containers.is_fixed(x):
+            return self.fact(containers.plain(self.cx, x))
+        if isinstance(x, heap.Instance | Pointer | Stack | Maybe | Generator):
+            self.step(not isinstance(x, heap.Instance) or hasattr(x.cls, "stands_for"))
             return _Fact(True, True, True, value=x)
         arrays = [z for z in classes.within(x) if isinstance(z, Array)]
         is_local = any(a.access.may_change for a in arrays)
@@ -272,6 +277,7 @@ class _Body(ast.NodeVisitor):
                 if is_array and (held | fact | self.visit(key)).is_run_time:
                     self.survey.numpy_work()
                     self.survey.changes_a_local |= held.is_local
+                self.survey.step(held.is_container and held.value is not ABSENT)
                 self.put(owner, fact)
 
     def put(self, container: ast.expr, fact: _Fact) -> None:
@@ -322,6 +328,13 @@ class _Body(ast.NodeVisitor):
         self.iterate(node.target, node.iter)
         self.maybe(*node.body, *node.body, *node.orelse)  # twice, for what one turn hands to the next
         return _Fact()
+
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> _Fact:
+        self.survey.step(self.survey.depth == 1)
+        self.result |= replace(self.visit(node.value), is_container=True) if node.value else _Fact()
+        return _Fact()
+
+    visit_YieldFrom = visit_Yield
 
     def visit_Assert(self, node: ast.Assert) -> _Fact:
         return self.test(node.test)
@@ -462,6 +475,7 @@ class _Body(ast.NodeVisitor):
     def method(self, node: ast.Attribute, given: _Fact) -> _Fact:
         owner = self.visit(node.value)
         if owner.is_container:
+            self.survey.step(owner.value is not ABSENT and node.attr in _CHANGES)
             self.put(node.value, given)
         elif owner.is_run_time and node.attr in ("fill", "item", "tolist"):
             self.survey.step()

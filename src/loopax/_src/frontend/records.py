@@ -3,7 +3,6 @@
 For the meeting, each is opened into a pytree of its parts. It is closed again afterwards.
 """
 
-import enum
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +13,7 @@ from loopax._src import ir
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes, iteration, scalars
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Num, Opaque, describe, is_static
-
-
-@dataclass(eq=False)
-class Member(Opaque):
-    """The member of an enum that has a run-time position in it. An `IntEnum`'s is just a number."""
-
-    cls: type[enum.Enum]
-    position: Any
-
-    def describe(self) -> str:
-        return f"a member of {self.cls.__name__}"
+from loopax._src.frontend.values import Member, Num, describe, is_static
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["cls"])
@@ -35,13 +23,9 @@ class _Open:
     parts: tuple[Any, ...]
 
 
-def _is_member(x: Any) -> bool:
-    return isinstance(x, enum.Enum) and not isinstance(x, int | float | enum.Flag)
-
-
 def _open(x: Any, around: tuple[int, ...] = ()) -> Any:
-    if _is_member(x):
-        return _Open(type(x), (list(x.__class__).index(x),))
+    if classes.is_member(x):
+        return _Open(type(x), (classes.position_of(x),))
     if isinstance(x, Member):
         return _Open(x.cls, (x.position,))
     if isinstance(x, range):
@@ -81,7 +65,7 @@ def closed(value: Any) -> Any:
 def same_member(cx: Context, x: Any, y: Any) -> ir.Value:
     """`x == y`, where at least one is a `Member`."""
     plain = all(z.cls.__eq__ is object.__eq__ for z in (x, y) if isinstance(z, Member))
-    if not plain and not all(isinstance(z, Member) or _is_member(z) for z in (x, y)):
+    if not plain and not all(isinstance(z, Member) or classes.is_member(z) for z in (x, y)):
         raise KernelError("A run-time member of this enum compares only with members.", "Name the member.")
     x, y = _open(x), _open(y)
     if not (isinstance(x, _Open) and isinstance(y, _Open) and x.cls is y.cls):

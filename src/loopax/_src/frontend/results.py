@@ -7,12 +7,13 @@ import jax
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import layouts, ndarrays, pairs, records
+from loopax._src.frontend import layouts, ndarrays, pairs
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import (
     Access,
     Array,
+    Member,
     Pair,
     capacity,
     describe,
@@ -23,7 +24,7 @@ from loopax._src.frontend.values import (
 
 def output(cx: Context, x: Any, summed: bool) -> Array:
     ndarrays.check_result(x)
-    if isinstance(x, records.Member):
+    if isinstance(x, Member):
         raise KernelError(f"A kernel cannot return a member of `{x.cls.__name__}`.", "Return its `.value`.")
     if not is_number(x) and not isinstance(x, Array | Pair):
         raise KernelError(

@@ -39,7 +39,7 @@ class Source:
 
     def __init__(self, code: types.CodeType, module_globals: dict[str, Any]) -> None:
         self.code = code
-        self._is_library = str(module_globals.get("__name__")).startswith(f"{__package__}.library.")
+        self.is_library = str(module_globals.get("__name__")).startswith(f"{__package__}.")
         file = code.co_filename
         loader = module_globals.get("__loader__") if module_globals.get("__file__") == file else None
         if isinstance(loader, zipimport.zipimporter):  # whose own `get_source` takes every file for UTF-8
@@ -58,7 +58,7 @@ class Source:
         )
 
     def locate(self, node: Any, function: str, caller: Location | None) -> Location:
-        if caller is not None and self._is_library:
+        if caller is not None and self.is_library:
             return caller
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         text = self.lines[node.lineno - 1]
@@ -76,10 +76,8 @@ class Source:
                 else "Define it in a file, in IPython or in a notebook, not at a bare prompt or by exec.",
                 where,
             )
-        if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-            raise KernelError(
-                "A kernel cannot be a generator or a coroutine.", "Fill a local array and return it.", where
-            )
+        if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            raise KernelError("A kernel cannot call a coroutine.", "Write it with a plain `def`.", where)
         try:
             node = self._lambda() if code.co_name == "<lambda>" else self._def()
             if self._must_match and not bytecode.comes_from(code, "".join(self.lines)):
@@ -93,6 +91,7 @@ class Source:
                 where,
             )
         matches.rewrite(node)
+        _DelegatedYields().visit(node)
         _mangle(node, code.co_qualname)
         return node
 
@@ -126,6 +125,21 @@ class Source:
         if not spans and nodes[1:]:  # a body that folds to a constant may have no position
             nodes = [node for node in nodes if bytecode.is_lambda(code, node)]
         return max(reversed(nodes), key=covered, default=None)  # inner ones come last
+
+
+class _DelegatedYields(ast.NodeTransformer):
+    """Turns each statement `yield from x` into a loop."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if not isinstance(node.value, ast.YieldFrom):
+            return node
+        name = f"<item at {node.lineno}>"
+        body: list[ast.stmt] = [ast.Expr(ast.Yield(ast.Name(name, ast.Load())))]
+        loop = ast.For(ast.Name(name, ast.Store()), node.value.value, body, [])
+        return ast.fix_missing_locations(ast.copy_location(loop, node))
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        return node if isinstance(node, ast.expr) else super().generic_visit(node)
 
 
 _NAME_FIELDS = {
@@ -172,7 +186,16 @@ def nonlocal_names(definition: Definition, nested: bool) -> frozenset[str]:
     return frozenset(names)
 
 
-def assigned_names(*nodes: ast.AST) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def is_generator(definition: Definition) -> bool:
+    pending: list[ast.AST] = list(ast.iter_child_nodes(definition))
+    for node in pending:
+        pending += () if isinstance(node, Definition) else ast.iter_child_nodes(node)
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in pending)
+
+
+@functools.lru_cache(maxsize=4096)
+def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
     """The names that these statements bind in their own function."""
     names: dict[str, None] = {}
     pending = list(reversed(nodes))
@@ -186,4 +209,4 @@ def assigned_names(*nodes: ast.AST) -> list[str]:
             names[node.asname or node.name.partition(".")[0]] = None
         elif not isinstance(node, ast.Lambda | ast.comprehension):
             pending.extend(reversed(list(ast.iter_child_nodes(node))))
-    return list(names)
+    return tuple(names)

@@ -17,11 +17,15 @@ from loopax._src.frontend import (
     aliases,
     attributes,
     calls,
+    containers,
     expressions,
     flow,
     fusing,
+    generators,
+    heap,
     indexing,
     iteration,
+    listed,
     liveness,
     ndarrays,
     numba_types,
@@ -30,12 +34,15 @@ from loopax._src.frontend import (
     protocols,
     ufuncs,
     updates,
+    versions,
 )
 from loopax._src.frontend.arrays import indices
-from loopax._src.frontend.context import run_static
+from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, Env, State, Step
-from loopax._src.frontend.frame import MISSING, Frame, Method
+from loopax._src.frontend.frame import MISSING, VALUE, Frame, Generator, Method
+from loopax._src.frontend.iteration import Iteration
 from loopax._src.frontend.source import assigned_names
+from loopax._src.frontend.stdlib import mappings, sequences
 from loopax._src.frontend.values import (
     KEEP_IN_NUMBA,
     Array,
@@ -43,12 +50,18 @@ from loopax._src.frontend.values import (
     Stack,
     Unreachable,
     Unset,
+    Walk,
     describe,
     extents_of,
     is_static,
 )
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
+_IN_PLACE: dict[tuple[type, str], Callable[..., None]] = {
+    (list, "add"): sequences.iadd,
+    (list, "mul"): sequences.imul,
+    (dict, "or_"): mappings.update,
+}
 _INSTEAD = {
     ast.Try: "Test the condition first with `if`. A failure in a kernel cannot be caught there.",
     ast.With: f"Move it outside the kernel. {KEEP_IN_NUMBA}",
@@ -75,16 +88,31 @@ def _absorb_rest(nodes: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
 def block(f: Frame, nodes: Sequence[ast.stmt], env: Env) -> State:
     if f.cx.b.scope.depth < 6 and len(nodes) < 50:  # beyond that, flags keep the nesting flat
         nodes = _absorb_rest(nodes)
-    return flow.sequence(f.cx, {NEXT: env}, [functools.partial(_execute, f, node) for node in nodes])
+    steps: list[Step] = []
+    for position, node in enumerate(nodes):
+        if not versions.slices_in(f, node):
+            steps.append(functools.partial(execute, f, node))
+        elif not (isinstance(node, ast.Assign) and assigned_names(node)):
+            steps.append(functools.partial(versions.run, f, [node]))
+        else:
+            steps.append(functools.partial(versions.run, f, nodes[position:]))
+            break
+    return flow.sequence(f.cx, {NEXT: env}, steps)
 
 
-def _execute(f: Frame, node: ast.stmt, env: Env) -> State:
+def execute(f: Frame, node: ast.stmt, env: Env) -> State:
     f.enter(env)
+    cx, pending, writes = f.cx, len(f.cx.pending), len(f.cx.writes)
     with f.at(node):
-        f.cx.step()
+        cx.step()
         if type(node) not in _RULES:
             raise unsupported(node, _INSTEAD)
-        state = _RULES[type(node)](f, node)
+        try:
+            state = _RULES[type(node)](f, node)
+        finally:
+            del cx.pending[pending:]
+        if (state is None or isinstance(node, ast.Return)) and cx.writes[writes:]:
+            listed.check_writes(cx, cx.writes[writes:], [state[RETURN][VALUE]] if state else ())
     if state is not None:
         return state
     if any(map(_is_lazy, map(env.get, liveness.names_in(node)))):
@@ -106,17 +134,17 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             value = numba_types.convert(cx, value, f.numba.variables.get(target.id))
             if any(isinstance(node, ast.For | ast.While | ast.If) for node in f.active):
                 value = numba_types.rebound(cx, f.peek(target.id), value)
-        f.bind(target.id, keepable(value))
+        f.bind(target.id, keepable(cx, value))
     elif isinstance(target, ast.Subscript):
         with f.at(target):
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
             indexing.write(cx, container, key, value)
     elif isinstance(target, ast.Tuple | ast.List):
-        items, parts = _unpacked(f, protocols.iterable(cx, value), target.elts), target.elts
+        items, parts = _unpacked(f, protocols.items(cx, value), target.elts), target.elts
         for position, part in enumerate(parts):
             if isinstance(part, ast.Starred) and len(items) >= len(parts) - 1:
                 rest = slice(position, len(items) - len(parts) + position + 1)
-                items[rest] = [items[rest]]
+                items[rest] = [containers.made(cx, items[rest], part)]
         if len(items) != len(parts):
             raise KernelError(
                 f"Cannot unpack {len(items)} values into {len(parts)}.", "Make the counts agree."
@@ -126,7 +154,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
     else:
         assert isinstance(target, ast.Attribute)
         with f.at(target):
-            attributes.assign(cx, expressions.evaluate(f, target.value), target.attr, keepable(value))
+            attributes.assign(cx, expressions.evaluate(f, target.value), target.attr, keepable(cx, value))
 
 
 def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
@@ -140,9 +168,15 @@ def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
     return [indexing.read(cx, value, k) for k in range(len(parts))]
 
 
-def keepable(value: Any) -> Any:
-    if any(isinstance(leaf, iteration.Iteration) and leaf.once for leaf in jax.tree.leaves(value)):
-        raise KernelError("An iterator cannot be kept in a variable.", "Write it in the `for` that uses it.")
+def keepable(cx: Context, value: Any) -> Any:
+    if type(value) is tuple and any(isinstance(x, Iteration) for x in value):
+        return tuple(keepable(cx, x) for x in value)
+    if isinstance(value, Iteration) and value.once:
+        cx.generators.append(
+            kept := Generator(None, value, cx.guesses, [x for x in cx.pending if isinstance(x, Walk)])
+        )
+        kept.scope = cx.b.scope
+        return kept
     # Its checks stay where they are, so that they come before those of later statements.
     return dataclasses.replace(value, guards=()) if isinstance(value, Array) and value.guards else value
 
@@ -160,16 +194,17 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
     with f.at(target):
         old, store = _place(f, target)
     value = (expressions.term if name in ("add", "sub") else expressions.evaluate)(f, node.value)
-    value = fusing.resolve(cx, value, old)
+    old = containers.given(cx, old)
+    value = fusing.resolve(cx, indexing.for_arrays(cx, value) if isinstance(old, Array) else value, old)
     combine = functools.partial(operators.binary, cx, name)
     if (result := protocols.invoke(cx, old, f"i{name}", value)) is not NotImplemented:
         store(result)
-    elif isinstance(old, list | dict | set):
-        raise KernelError(
-            "Lists and dicts cannot change in a kernel.", "Fill a local array, as from np.zeros(n)."
-        )
-    elif isinstance(old, Stack) and name == "add":
-        calls.call(cx, Method("extend", old), [value], {})
+    elif (heap.class_of(old), name) in _IN_PLACE:
+        calls.call(cx, _IN_PLACE[heap.class_of(old), name], [old, value], {})
+    elif containers.is_container(old):
+        if type(old) is set:
+            containers.in_memory(cx, old)
+        raise KernelError(f"A kernel cannot update {describe(old)} in this way.", "Write `a = a + b`.")
     elif isinstance(old, Array) and old.access.may_change:
         if name == "matmul":
             value, combine = combine(old, value), functools.partial(lambda _, product: product)
@@ -195,7 +230,7 @@ def _place(f: Frame, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
         old = expressions.evaluate(f, target)
         return old, lambda new: None if new is old else assign(f, target, new)
     assert isinstance(target, ast.Attribute | ast.Subscript)
-    owner = expressions.evaluate(f, target.value)
+    owner = containers.given(cx, expressions.evaluate(f, target.value))
     if isinstance(target, ast.Attribute):
         old = cx.lift(attributes.get(cx, owner, target.attr))
         is_kept = isinstance(old, Array) and attributes.is_simple(owner, target.attr)
@@ -204,11 +239,11 @@ def _place(f: Frame, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
             lambda new: None if is_kept and new is old else attributes.assign(cx, owner, target.attr, new),
         )
     key = expressions.evaluate(f, target.slice)
-    if indexing.has_arrays(key) or isinstance(owner, Stack) or protocols.method(owner, "getitem"):
-        return cx.lift(indexing.read(cx, owner, key)), functools.partial(indexing.write, cx, owner, key)
-    if isinstance(owner, list | dict):  # an array in it is updated in place
-        old = cx.lift(indexing.read(cx, owner, key))
+    if containers.is_container(owner) or hasattr(heap.class_of(owner), "stands_for"):
+        old = cx.lift(indexing.read(cx, owner, key))  # an array in it is updated in place
         return old, lambda new: None if new is old else indexing.write(cx, owner, key, new)
+    if protocols.method(owner, "getitem") or indexing.has_arrays(key := indexing.for_arrays(cx, key)):
+        return cx.lift(indexing.read(cx, owner, key)), functools.partial(indexing.write, cx, owner, key)
     view = indexing.target(cx, owner, key)
     return ndarrays.settle(cx, view), lambda new: None if new is view else ufuncs.assign(cx, view, new)
 
@@ -227,9 +262,8 @@ def _check_product(f: Frame, target: Array, product: Any) -> None:
 
 def _if(f: Frame, node: ast.If) -> State:
     c = expressions.condition(f, node.test)
-    return flow.branch(
-        f.cx, c, f.env, *(functools.partial(block, f, arm) for arm in (node.body, node.orelse))
-    )
+    then, other = (functools.partial(block, f, arm) for arm in (node.body, node.orelse))
+    return flow.branch(f.cx, c, f.env, then, other)
 
 
 def _while(f: Frame, node: ast.While) -> State:
@@ -254,6 +288,8 @@ def _while(f: Frame, node: ast.While) -> State:
 
 def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
     """A loop that reads only static values runs at trace time, if the kernel is refused otherwise."""
+    if f.cx.b.location in f.cx.hints.unrolled:
+        return True
     values = [f.peek(name) for name in liveness.read_by(node)]
     if not is_static(values) or any(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(values)):
         return False
@@ -264,13 +300,14 @@ def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
 def _for(f: Frame, node: ast.For) -> State:
     cx, env = f.cx, f.env
     with f.at(node.iter):
-        items = iteration.iterate(cx, expressions.iterable(f, node.iter))
+        iterable = expressions.iterable(f, node.iter)
+        items = None if isinstance(iterable, Generator) else iteration.iterate(cx, iterable)
+    if items is None:
+        return _after_loop(f, node, generators.run(f, node, iterable))
 
     def body(env: Env, k: iteration.Position) -> State:
-        f.env, f.scope = env, None  # the loop does not carry what a generator might assign
-        item = items.item(k)
         f.enter(env)
-        assign(f, node.target, item)
+        assign(f, node.target, items.item(k))
         return block(f, node.body, env)
 
     def turn(k: int, env: Env) -> State:
@@ -297,8 +334,9 @@ def _after_loop(f: Frame, node: ast.For | ast.While, state: State) -> State:
 
 def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
+    value = value if isinstance(value, Array) else keepable(f.cx, value)
     if len(f.cx.frames) == 1:
-        for leaf in jax.tree.leaves(value, lambda x: isinstance(x, Stack)):
+        for leaf in jax.tree.leaves(value):
             ndarrays.check_result(leaf)
     f.last_return = f.cx.b.location
     return flow.leave(RETURN, f.outgoing(value))
@@ -333,8 +371,11 @@ def _raise(f: Frame, node: ast.Raise) -> None:
     _fail(f, error.__name__, made.args if made else [])
 
 
-def _expression(f: Frame, node: ast.Expr) -> None:
+def _expression(f: Frame, node: ast.Expr) -> State | None:
+    if isinstance(node.value, ast.Yield):
+        return generators.yield_(f, node.value)
     expressions.evaluate(f, node.value, used=False)
+    return None
 
 
 def _def(f: Frame, node: ast.FunctionDef) -> None:
@@ -357,17 +398,25 @@ def _delete(f: Frame, node: ast.Delete) -> None:
     for target in node.targets:
         if isinstance(target, ast.Name):
             f.bind(target.id, MISSING)
-        elif isinstance(target, ast.Subscript) and isinstance(
-            owner := expressions.evaluate(f, target.value), Stack
-        ):
-            key = expressions.evaluate(f, target.slice)
-            indexing.list_position(f.cx, owner, key)  # refuses a slice
-            calls.call(f.cx, Method("pop", owner), [key], {})
+        elif isinstance(target, ast.Subscript):
+            _delete_item(f.cx, expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice))
         else:
-            raise KernelError(
-                "`del` takes only names, and items of lists.",
-                "Arrays keep their size: track a length beside them.",
-            )
+            raise KernelError("`del` takes only names, and items of containers.", "Set it to None instead.")
+
+
+def _delete_item(cx: Context, owner: Any, key: Any) -> None:
+    if protocols.invoke(cx, owner := containers.given(cx, owner), "delitem", key) is not NotImplemented:
+        return
+    if not containers.is_container(owner):
+        raise KernelError(
+            f"`del` cannot take an item from {describe(owner)}.", "Make it a list, or use np.delete."
+        )
+    if isinstance(key, slice):
+        calls.call(
+            cx, sequences.delete, [owner, *indexing.list_slice(cx, containers.plain(cx, owner), key)], {}
+        )
+    else:
+        calls.call(cx, Method("pop", owner), [key], {})
 
 
 def _import(f: Frame, node: ast.Import | ast.ImportFrom) -> None:

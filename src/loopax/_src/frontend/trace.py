@@ -22,7 +22,6 @@ from loopax._src.frontend.ufuncs import ReadOnly
 from loopax._src.frontend.values import (
     Num,
     Pair,
-    Stack,
     Unreachable,
     Unset,
 )
@@ -79,7 +78,7 @@ def trace(
         (positional, named), locals_ = refs.with_locals(cx, (args, keywords), writables)
         with _watching(cx, stops_at_write):
             result = _run(cx, kernel, [*numbers, *positional], named)
-        leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair | Stack))
+        leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair))
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not hints.is_wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
             hints.is_wide = True

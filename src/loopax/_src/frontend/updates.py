@@ -3,6 +3,8 @@
 import ast
 from typing import Any
 
+import numpy as np
+
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import aliases, liveness
@@ -34,7 +36,9 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
     )
     fix = f"Update a copy of the whole array, made first with `.copy()`, or assign to `{name}` with `=`."
     fix += " To change the caller's array, pass `jax.new_ref(array)`."
-    if name not in _read_later(f):
+    operands = dict(zip(cx.inputs, cx.operands, strict=False))
+    is_numpys = any(isinstance(operands.get(a.storage.buffer), np.ndarray) for a in aliases.origins(cx, old))  # type: ignore[arg-type]
+    if is_numpys or name not in _read_later(f):  # only a JAX array is expected to rebind
         raise KernelError(f"{problem}, but here it is lost.", fix)
     cx.warn(f"{problem}, which keeps its old values here.", fix)
 
@@ -48,6 +52,8 @@ def operands(f: Frame, node: ast.BinOp | ast.AugAssign, name: str, x: Any, y: An
     cx = f.cx
     if not (is_number(x) and is_number(y)) or not any(_is_numpys_int(z) for z in (x, y)):
         return x, y
+    target: ast.expr
+    left: ast.expr
     if isinstance(node, ast.AugAssign):
         target, left, right = node.target, node.target, node.value
     else:
@@ -68,7 +74,7 @@ def _is_numpys_int(x: Any) -> bool:
     return isinstance(x, Num) and not x.weak and dtypes.is_int(x.dtype)
 
 
-def _is_same(node: ast.expr, target: ast.expr) -> bool:
+def _is_same(node: ast.AST, target: ast.expr) -> bool:
     return type(node) is type(target) and ast.unparse(node) == ast.unparse(target)
 
 

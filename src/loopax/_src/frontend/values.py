@@ -208,23 +208,78 @@ class Flat(Array):
     base: Any = None
 
 
-@dataclass(frozen=True)
-class Items:
-    """What a list holds: the structure of an item, if that is known yet, and the kinds of its numbers."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Stack(Dynamic):
+    """A list in memory, with a count and columns or else an index in a pool. See Note [Lists]."""
 
-    site: Hashable = field(compare=False)  # where such lists are made
-    kinds: tuple[Any, ...] = ()
-    tree: Any = None
+    count: Array | None
+    columns: tuple[Array, ...]
+    index: Num | None
+    family: Any = field(metadata={"static": True})
+
+    cls = list
+
+    def describe(self) -> str:
+        return "a list"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Stack(Dynamic):
-    """A list that changes. See Note [Lists] in lists.py."""
+class Pointer(Dynamic):
+    """An object in memory. See Note [Pools] in pools.py."""
 
-    count: Array
-    columns: tuple[Array, ...]
-    items: Items = field(metadata={"static": True})
+    index: Num
+    family: Any = field(metadata={"static": True})
+
+    @property
+    def cls(self) -> type:
+        return self.family.cls
+
+    def describe(self) -> str:
+        return describe_object(self.cls)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Maybe(Dynamic):
+    """`value` where `flag` holds, and otherwise None."""
+
+    flag: Any
+    value: Any
+
+    @classmethod
+    def of(cls, x: Any) -> Maybe:
+        if isinstance(x, Maybe):
+            return x
+        return cls(Num(ir.FALSE, weak=True), DEAD) if x is None else cls(Num(ir.TRUE, weak=True), x)
+
+    def given(self, b: ir.Builder, error: str = "TypeError", text: str = "this value is None") -> Any:
+        """The value, for a use that fails on None."""
+        b.check(self.flag.value, ir.Failure(error, (text,)))
+        return self.value
+
+    def describe(self) -> str:
+        return f"{describe(self.value)} or None"
+
+
+@dataclass(eq=False)
+class Member(Opaque):
+    """The member of an enum that has a run-time position in it. An `IntEnum`'s is just a number."""
+
+    cls: Any
+    position: Any
+
+    def describe(self) -> str:
+        return f"a member of {self.cls.__name__}"
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """Marks a list that something is running over, with a count that it has taken already."""
+
+    container: Any
+    site: Hashable
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +289,7 @@ class Unset:
     problem: str  # follows the name in a sentence
     fix: str
     location: Location | None = None
+    sites: frozenset[Hashable] = frozenset()  # of the objects that, if they lay in memory, would give it one
 
 
 class Missing(Unset):
@@ -295,14 +351,18 @@ def needs_static_shape(what: str) -> KernelError:
 KEEP_IN_NUMBA = "Or keep this function in Numba, and call it with loopax.numba_call."
 
 
+def describe_object(cls: type) -> str:
+    cls = getattr(cls, "stands_for", cls)
+    is_container = cls.__module__ in ("builtins", "collections")
+    return f"a {cls.__name__}" if is_container else f"an object of type {cls.__name__}"
+
+
 def describe(x: Any) -> str:
     """Names `x` in an error message."""
     if is_ragged(x):
         return f"a {x.ndim}-d array of {x.dtype} with a run-time length"
     if isinstance(x, Array):
         return f"an array of {x.dtype} with shape {x.shape}"
-    if isinstance(x, Stack):
-        return "a list that changes"
     if isinstance(x, Num):
         return f"a scalar of {x.dtype}"
     if isinstance(x, Pair):
@@ -315,4 +375,4 @@ def describe(x: Any) -> str:
         return repr(x)
     if isinstance(x, Dynamic):
         return x.describe()
-    return f"the function `{x.__name__}`" if inspect.isroutine(x) else f"an object of type {type(x).__name__}"
+    return f"the function `{x.__name__}`" if inspect.isroutine(x) else describe_object(type(x))

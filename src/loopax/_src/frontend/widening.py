@@ -11,7 +11,7 @@ from loopax._src.frontend import ndarrays, records
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Env, flag_of
-from loopax._src.frontend.values import Access, Array, Storage, has_pairs
+from loopax._src.frontend.values import Access, Array, has_pairs
 
 Side = tuple[ir.Scope, Env]
 
@@ -33,14 +33,7 @@ def widen(cx: Context, one: Side, two: Side, start: int) -> None:
 
 def _is_private(a: Array, env: Env, start: int) -> bool:
     arrays = (x for x in jax.tree.leaves(records.opened(list(env.values()))) if isinstance(x, Array))
-    return _is_new(a.storage, start) and sum(overlap.may_be_same(a.storage, x.storage) for x in arrays) == 1
-
-
-def _is_new(storage: Storage, start: int) -> bool:
-    pending, seen = [storage], set()
-    while pending:
-        seen.add(x := pending.pop())
-        if x.birth < start or x.sources is None:
-            return False
-        pending += (source for source in x.sources if source and source not in seen)
-    return True
+    return (
+        overlap.is_new(a.storage, start)
+        and sum(overlap.may_be_same(a.storage, x.storage) for x in arrays) == 1
+    )

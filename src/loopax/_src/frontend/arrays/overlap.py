@@ -84,3 +84,14 @@ def _reach(a: Array) -> tuple[int, int]:
         if isinstance(stride, int)
     ]
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + pairs.width(a.dtype) - 1
+
+
+def is_new(storage: Storage, start: int) -> bool:
+    """Whether it was surely made after the `clock` time `start`."""
+    pending, seen = [storage], set()
+    while pending:
+        seen.add(x := pending.pop())
+        if x.birth < start or x.sources is None:
+            return False
+        pending += (source for source in x.sources if source and source not in seen)
+    return True

@@ -1,10 +1,8 @@
 """Python's built-in functions."""
 
-import builtins
-import functools
-import itertools
+import collections
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ from loopax._src.base import dtypes
 from loopax._src.base.dtypes import FLOAT64, INT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
-    flow,
+    containers,
     integers,
     iteration,
     lists,
@@ -29,7 +27,6 @@ from loopax._src.frontend import (
 )
 from loopax._src.frontend.arrays import folds
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.flow import BREAK, NEXT, VALUE, Env, State
 from loopax._src.frontend.library import rounding, sharing
 from loopax._src.frontend.library.creation import Rule
 from loopax._src.frontend.promotion import array_dtype, cast, kind_of
@@ -39,9 +36,9 @@ from loopax._src.frontend.values import (
     Dynamic,
     Num,
     Stack,
-    Unreachable,
     describe,
     has_pairs,
+    is_number,
     is_static,
     static_int,
 )
@@ -63,6 +60,7 @@ def static_call(function: Callable[..., Any]) -> Rule:
 
 
 def _len(cx: Context, x: Any) -> Any:
+    x = containers.plain(cx, x)
     if isinstance(x, Array):
         return ndarrays.size(cx, x.shape[:1])
     if isinstance(x, Stack):
@@ -120,94 +118,35 @@ def _pow(cx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
     return static_call(pow)(cx, base, exp, mod)
 
 
-def _fold(cx: Context, iterable: Any, start: Any, step: Callable[[Env, Any], State]) -> Any:
-    """A `for` loop with one variable, VALUE."""
-    items = iteration.iterate(cx, iterable)
-    if isinstance(items.count, int) and (
-        items.unrolled or (isinstance(iterable, range) and items.count < 64)
+def array_sum(cx: Context, a: Array, start: Any) -> Any:
+    """The built-in `sum`, in no set order. None if it must add one by one."""
+    if (
+        a.shape[0] == 0
+        or has_pairs(a)
+        or has_pairs(start)
+        or not (is_number(start) or isinstance(start, Array))
     ):
-        turns = [lambda env, k=k: step(env, items.item(k)) for k in range(items.count)]
-        state = flow.sequence(cx, {NEXT: {VALUE: start}}, turns)
-    else:
-        count = iteration.count_of(cx, items)
-        state = flow.loop(cx, {VALUE: start}, [VALUE], count, None, lambda env, k: step(env, items.item(k)))
-    state = flow.resume(cx, state, BREAK)
-    if not state:
-        raise Unreachable
-    return state[NEXT][VALUE]
-
-
-def reduce(cx: Context, function: Callable[[Any, Any], Any], iterable: Any, start: Any) -> Any:
-    return _fold(cx, iterable, start, lambda env, x: {NEXT: {VALUE: function(env[VALUE], x)}})
-
-
-def as_stack(cx: Context, iterable: Any) -> Stack:
-    """A new list that can change."""
-    stack = lists.new(cx, cx.b.location, [])
-    reduce(cx, lambda _, x: lists.append(cx, stack, x), iterable, None)
-    return stack
-
-
-def _list(cx: Context, iterable: Any = ()) -> Any:
-    items = iteration.iterate(cx, iterable)
-    is_fixed = isinstance(items.count, int) and not isinstance(iterable, Stack)
-    return list(iteration.unroll(cx, items)) if is_fixed else as_stack(cx, items)
-
-
-def _sum(cx: Context, iterable: Any, start: Any = 0) -> Any:
-    def add(total: Any, term: Any) -> Any:
-        updates.check_accumulator(cx, "add", total, term, isinstance(iterable, Array))
-        return operators.binary(cx, "add", updates.variable(cx, total, term), term)
-
-    if not isinstance(iterable, Array) or iterable.shape[0] == 0 or has_pairs(iterable) or has_pairs(start):
-        return reduce(cx, add, iterable, start)
-    first = add(start, Num(ir.Const(iterable.dtype, 0)))  # np.sum widens small integers, but `+` does not
-    total = folds.reduce(
-        cx, "add", iterable, [0], first.dtype if isinstance(first, Num) else ndarrays.dtype_of(cx, first)
-    )
-    total = ndarrays.settle(cx, total)
+        return None
+    zero = Num(ir.Const(a.dtype, 0))
+    updates.check_accumulator(cx, "add", start, zero, True)
+    # np.sum widens small integers, but `+` does not.
+    first = operators.binary(cx, "add", updates.variable(cx, start, zero), zero)
+    dtype = first.dtype if isinstance(first, Num) else ndarrays.dtype_of(cx, first)
+    total = ndarrays.settle(cx, folds.reduce(cx, "add", a, [0], dtype))
     is_scalar = isinstance(first, Num) and isinstance(total, Num)
     return operators.binary(cx, "add", start, kind_of(cx, first).number(total.value) if is_scalar else total)
 
 
-def _search(wanted: bool, cx: Context, iterable: Any) -> Any:
-    """`any` or `all`, which stop at the first item whose truth is `wanted`."""
-    if (
-        isinstance(iterable, Array)
-        and iterable.ndim == 1
-        and iterable.storage.expression
-        and not has_pairs(iterable)
-    ):
-        return _bool(
-            cx, reductions.reduce(cx, "any" if wanted else "all", iterable)
-        )  # to stop, it would be stored
-
-    def step(env: Env, x: Any) -> State:
-        arms = [lambda _: flow.leave(BREAK, {VALUE: wanted}), lambda env: {NEXT: env}]
-        return flow.branch(cx, operators.truth(cx, x), env, *(arms if wanted else arms[::-1]))
-
-    return _fold(cx, iterable, not wanted, step)
-
-
-def _extreme(name: str, cx: Context, first: Any, *rest: Any) -> Any:
-    if is_static((first, rest)) and not any(
-        isinstance(x, np.ndarray) for x in jax.tree.leaves((first, rest))
-    ):
-        return run_static(getattr(builtins, name), first, *rest)
-    items = iteration.iterate(cx, (first, *rest) if rest else first)
-    nonempty = cx.b.op("lt", 0, iteration.count_of(cx, items))
-    if nonempty == ir.FALSE:
-        raise KernelError(f"`{name}` of an empty sequence.", "Test its length first.")
-    cx.b.check(nonempty, ir.Failure("ValueError", (f"{name}() of an empty sequence",)))
-    choose = functools.partial(scalars.extreme, cx, name)
-    return reduce(cx, choose, iteration.skip_first(cx, items), items.item(0))
+def array_search(cx: Context, name: str, a: Array) -> Any:
+    """`any` or `all` of an expression, which would have to be stored to stop early. Otherwise None."""
+    is_fused = a.ndim == 1 and a.storage.expression and not has_pairs(a)
+    return _bool(cx, reductions.reduce(cx, name, a)) if is_fused else None
 
 
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
-    x = [] if isinstance(x, Stack) else x
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
-        known = tuple | list | dict | str | slice
+        known = tuple | list | Mapping | set | frozenset | str | slice | collections.deque
         if not all(c is np.ndarray or (isinstance(c, type) and issubclass(c, known)) for c in wanted):
             raise KernelError("A run-time value has no Python class.", "Test x.ndim or x.dtype.")
         x = np.empty(0) if isinstance(x, Array) else x
@@ -224,10 +163,6 @@ def _breakpoint(cx: Context, *args: Any, **keywords: Any) -> None:
 FUNCTIONS: dict[Hashable, Rule] = {
     len: _len,
     range: iteration.range_,
-    enumerate: iteration.enumerate_,
-    zip: iteration.zip_,
-    reversed: iteration.reversed_,
-    itertools.product: iteration.product,
     int: to_int,
     float: _float,
     bool: _bool,
@@ -235,14 +170,6 @@ FUNCTIONS: dict[Hashable, Rule] = {
     pow: _pow,
     abs: lambda cx, x: operators.unary(cx, "abs", x),
     divmod: lambda cx, x, y: (operators.binary(cx, "floordiv", x, y), operators.binary(cx, "mod", x, y)),
-    min: functools.partial(_extreme, "min"),
-    max: functools.partial(_extreme, "max"),
-    sum: _sum,
-    any: functools.partial(_search, True),
-    all: functools.partial(_search, False),
-    tuple: lambda cx, x=(): tuple(iteration.unroll(cx, x)),
-    list: _list,
-    dict: lambda cx, *args, **keywords: run_static(dict, *args, **keywords),
     slice: lambda cx, *parts: run_static(slice, *parts),
     isinstance: _isinstance,
     print: traced.print_,
@@ -250,7 +177,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **{
         function: static_call(function)
         for function in (
-            *(callable, chr, getattr, hasattr, issubclass, ord, repr, sorted, str),
+            *(callable, chr, getattr, hasattr, issubclass, ord, repr, str),
             *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
             *(jnp.finfo, jnp.iinfo, jnp.issubdtype),
         )

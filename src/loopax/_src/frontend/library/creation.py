@@ -21,7 +21,6 @@ from loopax._src.frontend.values import (
     Extent,
     Num,
     Shape,
-    Stack,
     describe,
     is_known,
     is_static,
@@ -90,7 +89,7 @@ def as_number(cx: Context, x: int | float) -> Num:
 
 def convert(cx: Context, x: Any, dtype: Any) -> Any:
     dtype = as_dtype(cx, dtype)
-    if isinstance(x, tuple | list | Array | Stack):
+    if isinstance(x, tuple | list | Array):
         return ndarrays.from_nested(cx, x, dtype)
     x = run_static(float, x) if isinstance(x, str) else x
     return ndarrays.scalar(ndarrays.element_of(cx, x, dtype, wrap=True))

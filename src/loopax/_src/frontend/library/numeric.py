@@ -14,7 +14,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import BOOL
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import integers, iteration, ndarrays, scalars, ufuncs
+from loopax._src.frontend import flow, integers, iteration, ndarrays, scalars, ufuncs
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.library import builtins, rounding
 from loopax._src.frontend.library.creation import Rule
@@ -120,7 +120,17 @@ def _dist(cx: Context, p: Any, q: Any) -> Any:
         x, y = (as_python_float(cx, z) for z in pair)
         return _hypot(cx, length, scalars.apply(cx, "sub", _float_kind(cx, length, x, y), x, y))
 
-    return builtins.reduce(cx, add, iteration.zip_(cx, p, q, strict=True), 0.0)
+    pairs = iteration.zip_(cx, p, q, strict=True)
+    if pairs.unrolled:
+        terms: list[Any] = [0.0, *iteration.unroll(cx, pairs)]
+        return functools.reduce(add, terms)
+
+    def turn(env: flow.Env, k: ir.Value) -> flow.State:
+        return {flow.NEXT: {"length": add(env["length"], pairs.item(k))}}
+
+    return flow.loop(cx, {"length": 0.0}, ["length"], iteration.count_of(cx, pairs), None, turn)[flow.NEXT][
+        "length"
+    ]
 
 
 def _magnitudes(cx: Context, x: Any, y: Any) -> tuple[Kind, ir.Value, ir.Value]:

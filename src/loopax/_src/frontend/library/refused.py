@@ -1,5 +1,6 @@
 """Calls that a kernel can neither compile nor run at trace time."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,17 +39,16 @@ def error(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any
         return KernelError(
             f"`{name}` would run once, at trace time.", "Call it outside the kernel and pass the result in."
         )
-    is_intrinsic = type(callee).__name__ == "_Intrinsic"
-    if callee is set or is_intrinsic or homes.is_in(module, "numba.typed.typeddict", "collections"):
-        what = "intrinsics" if is_intrinsic else "sets, deques or dicts that change"
+    if type(callee).__name__ == "_Intrinsic":
         return KernelError(
-            f"`{name}` cannot be compiled: kernels have no {what}.", f"Use arrays and loops. {KEEP_IN_NUMBA}"
+            f"`{name}` cannot be compiled: kernels have no intrinsics.",
+            f"Write it as a loop. {KEEP_IN_NUMBA}",
         )
-    if isinstance(owner, list | dict | set):
+    if isinstance(owner, list | dict | set | collections.deque):
         return KernelError(
-            "In a kernel, dicts and sets cannot change, and a list only if it holds numbers or tuples.",
-            "Make the list in the function that changes it, as in `found = []`, or fill a local array. "
-            + KEEP_IN_NUMBA,
+            f"A kernel can change only the containers that it makes, and this {type(owner).__name__} comes "
+            "from elsewhere.",
+            "Make it in the kernel, and return what it holds.",
         )
     if module == "operator":
         return KernelError(

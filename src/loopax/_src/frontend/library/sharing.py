@@ -45,7 +45,7 @@ def _undecided(what: str) -> KernelError:
 
 
 def _instead_of(cx: Context, a: Any, result: Any) -> Any:
-    """A NumPy argument has a dtype and an order that JAX hides, with which NumPy might not have copied `a`."""
+    """JAX hides a NumPy argument's dtype and order, with which NumPy might not have copied `a`."""
     if isinstance(a, Array) and isinstance(result, Array) and result.storage is not a.storage:
         result.storage.origins = {*aliases.origins(cx, a), *(a.storage.origins or ())} or None
     return result

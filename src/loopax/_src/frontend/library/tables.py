@@ -12,10 +12,11 @@ import numpy as np
 
 from loopax._src.base import limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import lists, ndarrays, pairs, traced, ufuncs
+from loopax._src.frontend import homes, ndarrays, pairs, traced, ufuncs
 from loopax._src.frontend.arrays import views
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Method
+from loopax._src.frontend.homes import Home
 from loopax._src.frontend.library import (
     builtins,
     creation,
@@ -33,7 +34,6 @@ from loopax._src.frontend.values import (
     Complex,
     Num,
     Pair,
-    Stack,
     describe,
     extents_of,
     has_pairs,
@@ -87,6 +87,20 @@ def _conjugate(cx: Context, x: Any) -> Any:
     return routed.FUNCTIONS[np.conj](cx, x) if has_pairs(x) else x
 
 
+_ON_NUMBERS = (
+    abs,
+    complex,
+    divmod,
+    float,
+    int,
+    pow,
+    range,
+    round,
+    jnp.array,
+    jnp.asarray,
+    jnp.stack,
+    jnp.concatenate,
+)
 _SHORTCUTS = "abs sqrt exp expm1 log log1p sin cos tan tanh floor ceil"
 
 FACTS: dict[str, Rule] = {
@@ -138,8 +152,6 @@ METHODS: dict[str, Rule] = {
     "nonzero": selection.nonzero,
 }
 
-_LIST_METHODS: dict[str, Rule] = {"append": lists.append, "pop": lists.pop, "clear": lists.clear}
-
 
 def _is_key(callee: Any) -> bool:
     return isinstance(callee, Hashable) and not dataclasses.is_dataclass(type(callee))
@@ -153,13 +165,6 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
     """The function of the prelude that stands for this call, if one does, and its arguments."""
     if prelude.owns(callee):
         return callee, args
-    if callee is sorted and not is_static(args):
-        return prelude.sequences.sorted_, args
-    if _is_key(callee) and callee in prelude.HEAPS:
-        return prelude.HEAPS[callee], args
-    if isinstance(callee, Method) and isinstance(callee.owner, Stack):
-        is_native = callee.name in _LIST_METHODS and not (callee.name == "pop" and args)
-        return None if is_native else (prelude.LIST_METHODS[callee.name], [callee.owner, *args])
     if isinstance(callee, Method):
         function, args = prelude.METHODS.get(callee.name), [callee.owner, *args]
     elif is_static((args, keywords)):  # NumPy itself can run
@@ -223,11 +228,15 @@ def _by_numpy(function: Any, cx: Context, /, *args: Any, **keywords: Any) -> Any
     return jax.tree.map(as_local, run_static(function, *args, **keywords))
 
 
-def with_arrays(cx: Context, callee: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments, with arrays in place of lists that change for NumPy, and the reverse for `sorted`."""
-    if callee is sorted and not is_static(args):
-        return [builtins.as_stack(cx, x) for x in args]
-    return [ndarrays.from_nested(cx, x) if isinstance(x, Stack) and _is_numpys(callee) else x for x in args]
+def takes_arrays(callee: Any) -> bool:
+    """Whether a list is no more than its items to this function, and None is no answer."""
+    if isinstance(callee, Method):
+        return True
+    is_numeric = (
+        homes.is_in(homes.maker(callee), "numpy", "scipy", "math", "cmath")
+        and homes.of_module(homes.maker(callee)) == Home.PYTHON
+    )
+    return is_numeric or _is_numpys(callee) or any(callee is function for function in _ON_NUMBERS)
 
 
 def output_of(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any] | None:
@@ -259,13 +268,7 @@ def invoke(cx: Context, callee: Any, rule: Rule, args: Sequence[Any], keywords: 
 
 
 def call_method(cx: Context, method: Method, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    table = _LIST_METHODS if isinstance(method.owner, Stack) else METHODS
-    return invoke(cx, method, table[method.name], [method.owner, *args], keywords)
-
-
-def has_method(owner: Any, name: str) -> bool:
-    """Whether a rule, and not the prelude, gives this method."""
-    return name in (_LIST_METHODS if isinstance(owner, Stack) else METHODS)
+    return invoke(cx, method, METHODS[method.name], [method.owner, *args], keywords)
 
 
 def rule_for(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Rule | None:
@@ -274,10 +277,8 @@ def rule_for(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Rule
     return FUNCTIONS[callee] if _is_listed(callee) else routed.of_scipy(callee)
 
 
-def attribute(cx: Context, owner: Array | Num | Pair | Stack, name: str) -> Any:
+def attribute(cx: Context, owner: Array | Num | Pair, name: str) -> Any:
     """None if there is no such attribute."""
-    if isinstance(owner, Stack):
-        return Method(name, owner) if name in {*_LIST_METHODS, *prelude.LIST_METHODS} else None
     if name in FACTS:
         return FACTS[name](cx, owner)
     if name in ("real", "imag"):

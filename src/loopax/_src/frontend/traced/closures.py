@@ -22,7 +22,7 @@ import jax
 
 from loopax._src import ir
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, heap
+from loopax._src.frontend import classes, snapshots
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Closure, Deferred, Method
 from loopax._src.frontend.traced import state
@@ -140,7 +140,7 @@ class Call:
         return self._make(replay)
 
     def _add(self, x: Any) -> Maker:
-        leaves, tree = flatten(heap.present(self.cx, x))
+        leaves, tree = flatten(snapshots.present(self.cx, x))
         self.key.append(tree)
         makers = [self._leaf(leaf) for leaf in leaves]
         return lambda replay: tree.unflatten([make(replay) for make in makers])

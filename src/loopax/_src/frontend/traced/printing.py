@@ -15,11 +15,35 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.frontend import classes, heap, iteration, lists, ndarrays, pairs, records
+from loopax._src.frontend import (
+    classes,
+    containers,
+    heap,
+    iteration,
+    lists,
+    ndarrays,
+    pairs,
+    records,
+    snapshots,
+)
 from loopax._src.frontend.arrays import elements, indices, lazy, loops
 from loopax._src.frontend.context import Context
+from loopax._src.frontend.items import ITEM
 from loopax._src.frontend.traced.equation import Equation, Rule
-from loopax._src.frontend.values import Array, Complex, Dynamic, Length, Num, Pair, Stack, describe, is_static
+from loopax._src.frontend.values import (
+    Array,
+    Complex,
+    Dynamic,
+    Length,
+    Maybe,
+    Member,
+    Num,
+    Pair,
+    Pointer,
+    Stack,
+    describe,
+    is_static,
+)
 
 _Reader = Callable[[io.BytesIO], Any]
 """Rebuilds a value from the bytes that were sent for it."""
@@ -79,7 +103,13 @@ def _take(stream: io.BytesIO, dtype: Any, shape: Sequence[int] = ()) -> Any:
 
 
 def _send(cx: Context, x: Any) -> _Reader:
-    x = cx.lift(x) if isinstance(x, jax.Array) else x
+    x = (
+        cx.lift(x)
+        if isinstance(x, jax.Array)
+        else containers.plain(cx, x)
+        if containers.is_container(x)
+        else x
+    )
     match x:
         case Num() | Pair():
             return _send_scalar(cx, x)
@@ -90,11 +120,16 @@ def _send(cx: Context, x: Any) -> _Reader:
         case Text():
             function, args = x.function, _send(cx, x.args)
             return lambda stream: function(*args(stream))
-        case records.Member() | iteration.Iteration() | iteration.Range() if records.opened(x) is not x:
+        case Member() | iteration.Iteration() | iteration.Range() if records.opened(x) is not x:
             parts = _send(cx, records.opened(x))
             return lambda stream: records.closed(parts(stream))
-        case heap.Instance():
-            return _send(cx, heap.present(cx, x))
+        case Maybe():
+            _send_values(cx, x.flag.value)
+            readers = []
+            cx.b.if_(x.flag.value, lambda: readers.append(_send(cx, x.value)), list)
+            return lambda stream: readers[0](stream) if _take(stream, dtypes.BOOL) else None
+        case heap.Instance() | Pointer():
+            return _send(cx, snapshots.present(cx, x, for_printing=True))
         case Dynamic():
             return _send(cx, f"<{describe(x)}>")
     found = classes.parts_of(x)
@@ -123,9 +158,9 @@ def _send_array(cx: Context, a: Array) -> _Reader:
 
 
 def _send_list(cx: Context, stack: Stack) -> _Reader:
-    if stack.items.tree is None:
+    if stack.family.root.fields[ITEM].type is None:
         return lambda stream: []
-    length, index, items = ndarrays.stack_length(cx, stack), cx.index, []
+    length, index, items = lists.extent(cx, stack), cx.index, []
     _send_values(cx, indices.value(cx, length))
     loops.serial(cx, length, lambda k: items.append(_send(cx, lists.read(cx, stack, k))))
     return lambda stream: [items[0](stream) for _ in range(_take(stream, index))]

@@ -4,20 +4,18 @@ Each has NumPy's name, and takes fixed and run-time lengths alike. They build on
 rules, such as views, reductions and `sort`. Their errors are reported at the line that calls them.
 """
 
-import heapq
 import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from loopax._src.frontend import lists
+from loopax._src.frontend import homes
 from loopax._src.frontend.library.prelude import (
     distributions,
     ordering,
     padding,
     products,
-    sequences,
     shapes,
     statistics,
     ufuncs,
@@ -37,18 +35,11 @@ METHODS: dict[str, Callable[..., Any]] = {
     "sort": ordering.sort_in_place,
 }
 
-HEAPS: dict[Any, Callable[..., Any]] = {
-    getattr(heapq, name): getattr(sequences, name) for name in lists.HEAP_FUNCTIONS
-}
-
-LIST_METHODS: dict[str, Callable[..., Any]] = {
-    name: getattr(sequences, name)
-    for name in ("copy", "count", "extend", "index", "insert", "pop", "remove", "reverse", "sort")
-}
-
 
 def owns(callee: Any) -> bool:
-    return isinstance(callee, types.FunctionType) and (callee.__module__ or "").startswith(__name__)
+    return isinstance(callee, types.FunctionType) and homes.is_in(
+        callee.__module__ or "", __name__, homes.STDLIB
+    )
 
 
 def has_options(callee: Any, keywords: Collection[str]) -> bool:

@@ -1,0 +1,130 @@
+"""Containers and objects as they are now, in the form that NumPy, JAX or the kernel's caller takes."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from loopax._src import ir
+from loopax._src.base.errors import KernelError
+from loopax._src.frontend import classes, containers, heap, lists, ndarrays, pools
+from loopax._src.frontend.arrays import indices, lazy, views
+from loopax._src.frontend.context import UNBOUNDED, Context
+from loopax._src.frontend.heap import Instance
+from loopax._src.frontend.items import ITEM, Kind, Link
+from loopax._src.frontend.promotion import array_dtype
+from loopax._src.frontend.values import Array, Maybe, Num, Pointer, Stack, describe
+
+_LONGEST = 256  # items, of a list that is taken apart
+
+
+def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: bool) -> Any:
+    def copy(x: Any) -> Any:
+        if isinstance(x, Num | Array):
+            return x
+        x = x if isinstance(x, Maybe) else containers.plain(cx, x)
+        if isinstance(x, Stack | Pointer | Instance | Maybe):
+            return leaf(x)
+        is_changed = any(isinstance(z, Instance | Maybe | Stack | Pointer) for z in classes.within(x))
+        is_opened = is_changed and (opens_objects or isinstance(x, tuple | list | dict))
+        found = classes.parts_of(x) if is_opened else None
+        return classes.rebuilt(x, found, list(map(copy, found[1]))) if found else x
+
+    return copy(value)
+
+
+def fields(cx: Context, x: Any) -> dict[str, Any]:
+    """Those of any object."""
+    if isinstance(x, Pointer):
+        return {name: pools.read(cx, x, name) for name in list(x.family.root.fields)}
+    return {name: heap.usable(cx, x, name, value) for name, value in heap.fields(cx, x).items()}
+
+
+def present(cx: Context, value: Any, for_printing: bool = False) -> Any:
+    """`value` in Python's own objects."""
+    active: list[Any] = []
+
+    def opened(x: Any) -> Any:
+        if isinstance(x, Stack | Maybe) and for_printing:
+            return x
+        if isinstance(x, Maybe):
+            return _copied(cx, x.given(cx.b), opened, True)
+        key = x if isinstance(x, Instance) else x.family.root
+        if key in active:
+            raise KernelError(
+                f"Here {describe(x)} may lead to itself, or to others like it.", "Pass its fields instead."
+            )
+        if hasattr(heap.class_of(x), "stands_for") and not for_printing:
+            raise _of_run_time_length(x)
+        active.append(key)
+        parts = _copied(cx, _items(cx, x) if isinstance(x, Stack) else fields(cx, x), opened, True)
+        active.pop()
+        return parts if isinstance(x, Stack) else classes.assemble(heap.class_of(x), parts)
+
+    return _copied(cx, value, opened, True)
+
+
+def _items(cx: Context, x: Stack) -> list[Any]:
+    count = lists.extent(cx, x)
+    if not isinstance(count, int):
+        raise _of_run_time_length(x)
+    if count > _LONGEST:
+        raise KernelError(
+            f"JAX would take each of the {count:,} items of this list as an array of its own.",
+            "Give np.array(...) of it.",
+        )
+    return [lists.read(cx, x, indices.value(cx, k)) for k in range(count)]
+
+
+def _of_run_time_length(x: Any) -> KernelError:
+    return KernelError(
+        f"The length of {describe(x)} is known only at run time here, but JAX needs it to be static.",
+        "Give an array of its items, as in np.array(list(...)), or one of fixed length and the count.",
+    )
+
+
+def for_numpy(cx: Context, value: Any) -> Any:
+    """`value`, with an array for each list in memory."""
+
+    def opened(x: Any) -> Any:
+        if isinstance(x, Maybe):
+            return for_numpy(cx, x.given(cx.b))
+        is_sequence = heap.python_class(x) is collections.deque
+        return (
+            for_numpy(cx, containers.call(cx, list, x))
+            if is_sequence
+            else _array(cx, x)
+            if isinstance(x, Stack)
+            else x
+        )
+
+    return _copied(cx, value, opened, False)
+
+
+def _array(cx: Context, stack: Stack) -> Any:
+    type_, count = stack.family.root.fields[ITEM].type, lists.extent(cx, stack)
+    if type_ is None or count == 0:
+        return []
+    if (column := lists.column(cx, stack)) is not None:
+        dtype = array_dtype(cx, type_) if isinstance(type_, Kind) else column.dtype
+        return lazy.copy(cx, ndarrays.converted(cx, column, dtype))
+
+    def row(k: ir.Value) -> Array:
+        return ndarrays.as_array(cx, for_numpy(cx, lists.read(cx, stack, k)))
+
+    if isinstance(type_, Link):  # the first row gives the length of all
+        cx.b.check(indices.test(cx, "lt", 0, count), ir.Failure("ValueError", ("this list has no rows",)))
+    with cx.b.inside(cx.b.scope if isinstance(type_, Link) else None):
+        model = row(indices.value(cx, 0))
+    result = lazy.new(cx, model.dtype, (count, *model.shape))
+
+    def copy(k: ir.Value) -> None:
+        found = row(k)
+        for n, m in zip(model.shape, found.shape, strict=True):
+            indices.require_equal(
+                cx, n, m, ir.Failure("ValueError", ("the rows of an array have lengths ", " and ", ""))
+            )
+        lazy.fill(cx, views.row(cx, result, [k]), views.resized(cx, found, model.shape))
+
+    with cx.repeating(UNBOUNDED):
+        cx.b.repeat(indices.value(cx, count), copy)
+    return result
