@@ -558,3 +558,16 @@ def in_blocks(x):
 
 def test_a_short_last_slice_is_cut():
     test_a_batch_of_values_and_gradients_is_pythons(in_blocks)
+
+
+def test_a_list_whose_length_has_a_small_bound_gets_lanes():
+    @loopax.kernel
+    def f(x):
+        kept = []
+        for v in x:
+            if v > 1:
+                kept.append(v)
+        return kept[-1]
+
+    (report,) = loopax.inspect(jax.vmap(f), np.ones((1000, 8), np.float32))
+    assert report.lanes > 1 and "grow" not in report.ir.lower()

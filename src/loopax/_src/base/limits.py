@@ -27,6 +27,9 @@ LARGEST_BOUND = 2**26
 SMALL = 16
 """Arrays of up to this many elements are unrolled, so that they can live in registers."""
 
+MOST_UNROLLED = 1000
+"""Items of a list that cannot lie in memory, or that JAX takes one by one."""
+
 CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**17)
 """Reverse mode's default budget in bytes, and the most lanes or GPU threads that it is divided among."""
 

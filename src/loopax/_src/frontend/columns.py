@@ -27,7 +27,11 @@ def new(cx: Context, field: Field, size: int | None = None) -> Columns:
 
 def reserve(cx: Context, columns: Sequence[Array], count: ir.Value) -> None:
     for column in columns:
-        lazy.reserve(cx, column, count)
+        if column.storage.type.is_unbounded:
+            lazy.reserve(cx, column, count)
+        else:  # the capacity is a bound, but memory must not rest on that
+            failure = ir.Failure("MemoryError", ("this container is full",))
+            cx.b.check(indices.test(cx, "le", count, column.shape[0]), failure)
 
 
 def fitting(cx: Context, field: Field, columns: Columns) -> Iterator[Array]:
@@ -83,7 +87,7 @@ def write(
         lazy.write(cx, column, [position], held(cx, x, column.dtype))
 
     def put(type_: Type | None, x: Any) -> None:
-        x = cx.lift(x)
+        x = cx.moved[id(x)][1] if id(x) in cx.moved else cx.lift(x)
         match type_:
             case Kind():
                 number(x)

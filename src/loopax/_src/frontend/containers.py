@@ -20,12 +20,12 @@ from loopax._src.base import limits
 from loopax._src.base.errors import KernelError, printable
 from loopax._src.frontend import classes, heap, lists, pools
 from loopax._src.frontend.arrays import overlap
-from loopax._src.frontend.context import Context, Made, run_static
+from loopax._src.frontend.context import Birth, Context, Made, run_static
 from loopax._src.frontend.guesses import Holding, Retrace
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Family, Field
 from loopax._src.frontend.stdlib import mappings
-from loopax._src.frontend.values import Maybe, Stack, Unreachable, Unset, Walk, is_number
+from loopax._src.frontend.values import Extent, Maybe, Stack, Unreachable, Unset, Walk, is_number
 
 FIELD = "<contents>"
 
@@ -102,7 +102,7 @@ def _family(cx: Context, site: Hashable) -> Any:
     return family
 
 
-def unfilled(cx: Context, count: ir.Value | int, tag: Hashable = None) -> Stack:
+def unfilled(cx: Context, count: Extent, tag: Hashable = None) -> Stack:
     """A list in memory, whose maker writes every item."""
     site = site_here(cx, tag)
     return lists.new(cx, _family(cx, site), count, holding_at(cx, site) == Holding.GROWING)
@@ -203,7 +203,10 @@ def _moved(cx: Context, x: Any, site: Hashable, holding: Holding) -> Stack:
     cx.hints.holdings[site], cx.hints.is_stale = holding, True
     cx.hints.heirs[site] = cx.hints.families[site] = family = Family(list, {ITEM: Field()}, {site})
     stack = lists.of(cx, family, plain(cx, x), holding == Holding.GROWING)
-    cx.births.clear()  # nothing is known of its length
+    assert stack.count is not None
+    cx.births[stack.count.storage] = Birth(
+        heap.path_of(cx, x), ir.Scope(None), 0, 0
+    )  # so its length is unknown
     cx.moved[id(x)] = x, stack
     return stack
 

@@ -226,6 +226,7 @@ def loop(
     if go == ir.FALSE or (isinstance(count, ir.Const) and count.value <= 0):
         return {NEXT: env}
     guesses = cx.guesses.next_loop(b.location)
+    guesses.turns = (*cx.guesses.turns, max(cx.bounds(count)[1], 0))
     env = dict(env)
     turnover = meetings.Turnover(cx, env)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -80,6 +81,7 @@ class Guesses:
         self.path = path
         self.templates: dict[Any, Any] = {}
         self.start = -1  # the `clock` time at which the present trace of the body began
+        self.turns: tuple[float, ...] = (math.inf,) * len(path)  # the most that each of those loops takes
         self.has_aliases = False  # arrays that were taken to be apart turned out to meet
         self._inner: dict[Hashable, Guesses] = {}
         self._met: Counter[Hashable] = Counter()

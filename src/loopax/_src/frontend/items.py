@@ -8,6 +8,7 @@ is stored. News makes the trace stale: it goes on, to learn all that it can, and
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,7 @@ from loopax._src.frontend.values import (
 ITEM = "<item>"
 """The one field of a family of lists."""
 
+_LARGEST_CAPACITY = 4096
 _DEEPEST = 12  # tuples and objects inside one another
 
 
@@ -91,6 +93,8 @@ class Family:
     fields: dict[str, Field] = field(default_factory=dict)
     sites: set[Hashable] = field(default_factory=set)  # of lists that need not be in memory
     sizes: set[int | None] = field(default_factory=set)  # that its lists have, where None is any
+    first_count: float = 0  # the most items that one of its lists starts with
+    additions: dict[Hashable, float] = field(default_factory=dict)  # the most that each place adds to one
     is_pooled: bool = False
     home: Path | None = None  # see Note [Pools] in pools.py
     parent: Family | None = None
@@ -103,6 +107,12 @@ class Family:
     def size(self) -> int | None:
         """The length of every list in it, at all times."""
         return next(iter(self.sizes)) if len(self.sizes) == 1 else None
+
+    @property
+    def capacity(self) -> int | None:
+        """Of one of its lists, or of its pool of objects. A small static one allows lanes and registers."""
+        most = self.first_count + sum(self.additions.values())
+        return max(int(most), 1) if most <= _LARGEST_CAPACITY else None
 
 
 class Unlike(Exception):
@@ -122,8 +132,16 @@ def revise(cx: Context, x: Family | Field, **news: Any) -> None:
             cx.hints.is_stale = True
 
 
+def note_addition(cx: Context, x: Family, since: Path | None) -> None:
+    """One more item or object, in each turn of the loops that have begun `since`."""
+    turns = math.inf if since is None else math.prod(max(n, 1) for n in cx.guesses.turns[len(since) :])
+    site, old = cx.guesses.next_site(cx.hints, ("addition", cx.b.location)), x.capacity
+    x.additions[site] = max(turns, x.additions.get(site, 0))
+    cx.hints.is_stale |= x.capacity != old
+
+
 def type_of(cx: Context, x: Any, around: tuple[type, ...] = ()) -> Type:
-    x = cx.lift(x)
+    x = cx.moved[id(x)][1] if id(x) in cx.moved else cx.lift(x)
     if is_number(x):
         return kind_of(cx, x).without_span()
     if isinstance(x, Array) and not is_ragged(x):
@@ -200,7 +218,8 @@ def _unite(cx: Context, meetings: list[tuple[Family, Family]]) -> None:
     for y, x in parents.items():
         revise(cx, y, parent=x)
         x.sites, x.sizes, x.is_pooled = x.sites | y.sites, x.sizes | y.sizes, x.is_pooled or y.is_pooled
-        x.fields = y.fields | x.fields
+        x.fields, x.additions = y.fields | x.fields, y.additions | x.additions
+        x.first_count = max(x.first_count, y.first_count)
     for (x, name), type_ in types.items():
         x.fields[name].type = type_
 
@@ -231,6 +250,8 @@ def learn(cx: Context, owner: Family, name: str, given: Iterable[Any]) -> Field:
 
 
 def _refusal(cx: Context, owner: Family, name: str, x: Any) -> Exception:
+    if cx.hints.is_stale:
+        return Retrace()
     known, holder = owner.fields[name], "This container" if name == ITEM else f"The field `{name}`"
     problem = f"{holder} lies in memory, where it cannot hold {describe(x)}"
     if known.type is not None:

@@ -15,7 +15,7 @@ from loopax._src.frontend.arrays import indices, lazy, views
 from loopax._src.frontend.columns import Columns
 from loopax._src.frontend.context import Birth, Context
 from loopax._src.frontend.items import ITEM, Family
-from loopax._src.frontend.values import Array, Extent, Length, Num, Stack, Unreachable
+from loopax._src.frontend.values import Array, Extent, Length, Num, Stack, Unreachable, most
 
 _START, _COUNT, _CAPACITY = range(3)
 _LEAST_CAPACITY = 4
@@ -56,13 +56,14 @@ def family_at(cx: Context, site: Hashable) -> Family:
     return items.family(cx, list, number)
 
 
-def new(cx: Context, family: Family, count: ir.Value | int, grows: bool) -> Stack:
-    """Its maker must write each of the `count` items."""
-    size = count if isinstance(count, int) and not grows else None
-    if family.sizes:
-        items.revise(cx, family, sizes=family.sizes | {size} if family.size is not None else family.sizes)
-    else:
-        family.sizes = {size}
+def new(cx: Context, family: Family, length: Extent, grows: bool) -> Stack:
+    """Its maker must write each item."""
+    size, count = length if isinstance(length, int) and not grows else None, indices.count(length)
+    if not family.sizes:
+        family.sizes, family.first_count = {size}, most(length)
+    items.revise(cx, family, first_count=max(family.first_count, most(length)))
+    if family.size not in (None, size):
+        items.revise(cx, family, sizes={None})
     if family.is_pooled:
         pool = pools.of(cx, family)
         (index, lists), (start, end) = pools.take(cx, pool, 0, 1), pools.take(cx, pool, 1, count)
@@ -73,10 +74,10 @@ def new(cx: Context, family: Family, count: ir.Value | int, grows: bool) -> Stac
         place.set(cx, _START, start)
         place.set(cx, _CAPACITY, count)
     else:
-        own = columns.new(cx, family.fields[ITEM], family.size)
+        own = columns.new(cx, family.fields[ITEM], family.capacity if family.size is None else family.size)
         place = _place(cx, stack := Stack(lazy.new(cx, cx.index, (1,)), own, None, family))
         cx.births[place.run.storage] = Birth(cx.guesses.path, cx.b.scope, len(cx.b.scope.ops), cx.trips)
-        if family.size is None and count != 0:
+        if count != 0:
             columns.reserve(cx, own, indices.value(cx, count))
     place.set(cx, _COUNT, count)
     return stack
@@ -97,7 +98,10 @@ def extent(cx: Context, stack: Stack) -> Extent:
         return size
     if stack.count is not None and (known := counts.exact(cx, stack.count.storage)) is not None:
         return known
-    return Length(_place(cx, stack).get(cx, _COUNT), cx.most_elements)
+    return Length(
+        _place(cx, stack).get(cx, _COUNT),
+        (stack.count is not None and stack.family.root.capacity) or cx.most_elements,
+    )
 
 
 def length(cx: Context, stack: Stack) -> Any:
@@ -150,7 +154,9 @@ def append(cx: Context, stack: Stack, x: Any) -> None:
     if place.is_pooled:
         listed.check_replacement(cx, field, place.columns)
         b.if_(b.op("eq", count, place.get(cx, _CAPACITY)), lambda: _move(cx, stack, place, count), list)
-    elif not cx.hints.is_stale:
+    else:
+        birth = cx.births.get(place.run.storage)
+        items.note_addition(cx, stack.family.root, birth and birth.path)
         columns.reserve(cx, place.columns, b.op("add", count, 1))
     columns.write(cx, field, place.columns, place.at(cx, count), x)
     place.set(cx, _COUNT, b.op("add", count, 1))

@@ -45,11 +45,15 @@ class _Building:
 
 
 def _new(cx: Context, family: Family) -> Pool:
-    own = family.fields.items()
+    own, size = family.fields.items(), None if family.cls is list else family.capacity
     return Pool(
         lazy.new(cx, cx.index, (2,), zeroed=True),
-        {name: columns.new(cx, x) for name, x in own},
-        {name: lazy.growing(cx, dtypes.BOOL) for name, x in own if x.may_be_unset},
+        {name: columns.new(cx, x, size) for name, x in own},
+        {
+            name: lazy.new(cx, dtypes.BOOL, (size,)) if size else lazy.growing(cx, dtypes.BOOL)
+            for name, x in own
+            if x.may_be_unset
+        },
         lazy.growing(cx, cx.index, (3,)) if family.cls is list else None,
     )
 
@@ -103,6 +107,8 @@ def take(cx: Context, pool: Pool, counter: int, count: ir.Value | int) -> tuple[
 def building(cx: Context, cls: type, key: Any) -> Iterator[Pointer]:
     """A new object, for its constructor to fill."""
     family = items.family(cx, cls, key)
+    outlive(cx, family, cx.guesses.path)
+    items.note_addition(cx, family, family.home)
     pool = of(cx, family)
     index, end = take(cx, pool, 0, 1)
     columns.reserve(cx, [*itertools.chain(*pool.fields.values()), *pool.flags.values()], end)

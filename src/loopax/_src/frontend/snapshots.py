@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopax._src import ir
+from loopax._src.base import limits
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes, containers, heap, lists, ndarrays, pools
 from loopax._src.frontend.arrays import indices, lazy, views
@@ -13,8 +14,6 @@ from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Kind, Link
 from loopax._src.frontend.promotion import array_dtype
 from loopax._src.frontend.values import Array, Maybe, Num, Pointer, Stack, describe
-
-_LONGEST = 256  # items, of a list that is taken apart
 
 
 def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: bool) -> Any:
@@ -67,7 +66,7 @@ def _items(cx: Context, x: Stack) -> list[Any]:
     count = lists.extent(cx, x)
     if not isinstance(count, int):
         raise _of_run_time_length(x)
-    if count > _LONGEST:
+    if count > limits.MOST_UNROLLED:
         raise KernelError(
             f"JAX would take each of the {count:,} items of this list as an array of its own.",
             "Give np.array(...) of it.",

@@ -288,8 +288,6 @@ def _while(f: Frame, node: ast.While) -> State:
 
 def _is_unrolled(f: Frame, node: ast.For | ast.While) -> bool:
     """A loop that reads only static values runs at trace time, if the kernel is refused otherwise."""
-    if f.cx.b.location in f.cx.hints.unrolled:
-        return True
     values = [f.peek(name) for name in liveness.read_by(node)]
     if not is_static(values) or any(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(values)):
         return False
@@ -314,7 +312,9 @@ def _for(f: Frame, node: ast.For) -> State:
         return flow.resume(cx, body(env, k), CONTINUE)
 
     if isinstance(items.count, int) and (
-        items.unrolled or (items.count <= limits.MAX_STEPS and _is_unrolled(f, node))
+        items.unrolled
+        or (items.count <= limits.MOST_UNROLLED and cx.b.location in cx.hints.unrolled)
+        or (items.count <= limits.MAX_STEPS and _is_unrolled(f, node))
     ):
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:

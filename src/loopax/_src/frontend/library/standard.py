@@ -29,7 +29,7 @@ from loopax._src.frontend import (
     protocols,
     scalars,
 )
-from loopax._src.frontend.arrays import indices, lengths
+from loopax._src.frontend.arrays import lengths
 from loopax._src.frontend.containers import call
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Generator, Method
@@ -74,11 +74,7 @@ def new_list(cx: Context, iterable: Any = (), /, tag: Hashable = None) -> Any:
             ):
                 cx.hints.require(Holding.STORED, [site] * (not cx.hints.unrolls_them))
         return containers.made(cx, made, tag)
-    size = (
-        count
-        if isinstance(count, int)
-        else indices.value(cx, lengths.of(cx, iteration.length(cx, items).value))
-    )
+    size = count if isinstance(count, int) else lengths.of(cx, iteration.length(cx, items).value)
     call(cx, sequences.fill, stack := containers.unfilled(cx, size, tag), Iteration(count, items.item))
     return stack
 
@@ -86,8 +82,12 @@ def new_list(cx: Context, iterable: Any = (), /, tag: Hashable = None) -> Any:
 def _is_loop(cx: Context, site: Hashable, count: int) -> bool:
     """If the kernel is refused with the list in memory, it is unrolled after all."""
     is_stored = containers.holding_at(cx, site) >= Holding.STORED
-    if count > limits.MAX_STEPS or not (is_stored or count > limits.SMALL) or site in cx.hints.unstorable:
-        return count > limits.MAX_STEPS and site not in cx.hints.unstorable
+    if site in cx.hints.unstorable and count > limits.MOST_UNROLLED:
+        raise cx.hints.unstorable[site]
+    if site in cx.hints.unstorable or not (is_stored or count > limits.SMALL):
+        return False
+    if count > limits.MOST_UNROLLED:
+        return True
     cx.hints.has_static_loops = True
     return is_stored or not cx.hints.unrolls_them
 
