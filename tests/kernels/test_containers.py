@@ -571,3 +571,49 @@ def test_a_list_whose_length_has_a_small_bound_gets_lanes():
 
     (report,) = loopax.inspect(jax.vmap(f), np.ones((1000, 8), np.float32))
     assert report.lanes > 1 and "grow" not in report.ir.lower()
+
+
+def test_containers_and_a_choice_of_strings_print_as_in_python(capsys):
+    def f(x):
+        trend, kept, table = "none", [], {}
+        for v in x[:4]:
+            trend = "flat" if trend == "up" else "up" if v > 3 else trend
+            kept.append([int(v)] if v > 3 else None)
+            table[int(v) % 2] = len(kept)
+            print(trend + "!", f"{trend:>6}", kept, table, {int(v)} - {4}, collections.deque(table))
+        return x
+
+    f(X)
+    expected = capsys.readouterr().out
+    jax.block_until_ready(loopax.kernel(f)(X))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == expected
+
+
+def test_an_object_as_an_argument_is_read_anew_in_each_call():
+    body, k = Body(2.0, X[:2]), loopax.kernel(lambda body: body.mass * body.position.sum())
+    for _ in range(2):
+        np.testing.assert_allclose(k(body), k.py_func(body))
+        body.mass += 1
+        body.position[0] += 1
+    np.testing.assert_allclose(jax.grad(lambda mass: k(Body(mass, X[:2])))(1.0), X[:2].sum())
+    made = loopax.kernel(lambda x: Body(x[0], x[:2]))(X)
+    assert type(made) is Body and made.mass == X[0]
+    with pytest.raises(loopax.KernelError, match="elsewhere"):
+        loopax.kernel(lambda body: body.push(X[:2]))(body)
+    body.twin = body
+    with pytest.raises(loopax.KernelError, match="back to itself"):
+        k(body)
+
+
+def test_a_serial_loop_is_not_blamed_on_a_variable_that_each_turn_sets_first():
+    @loopax.kernel
+    def f(x):
+        y, t = np.zeros(1000), 0.0
+        for i in range(1000):
+            for j in range(3):
+                t = t * 0.5 + j * x[j]
+            y[i] = t
+        return y
+
+    assert loopax.inspect(f, X)[0].loops[0].reason.startswith("`t` passes")

@@ -238,3 +238,23 @@ def test_an_operand_from_a_failed_call_does_not_spoil_the_ref():
     with fails("IndexError"):
         loopax.kernel(scatter)(x, late(jnp.ones((99, 99))))
     same(x[...], X)
+
+
+def test_views_of_a_ref():
+    @loopax.kernel
+    def bump(r):
+        part = r.at[1:]
+        old = part[...]
+        part[0] += 1
+        return old.sum()
+
+    ref, expected = jax.new_ref(jnp.zeros((3, 4))), np.zeros((3, 4))
+    for column in (2, 0, 2):
+        assert bump(ref.at[:, column]) == expected[1:, column].sum()
+        expected[1, column] += 1
+    jax.jit(lambda r: bump(r.at[0]))(ref)
+    expected[0, 1] += 1
+    np.testing.assert_array_equal(ref[...], expected)
+    row, column = ref.at[0], ref.at[:, 0]
+    with pytest.raises(loopax.KernelError, match="two views"):
+        loopax.kernel(lambda: bump(row) + column[0])()

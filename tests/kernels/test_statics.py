@@ -75,8 +75,12 @@ def test_an_object_that_can_change_is_not_static():
     class Settings:
         scale = 2
 
-    with pytest.raises(TypeError, match="static"):
-        loopax.kernel(lambda x, settings: x * settings.scale)(1.0, Settings())
+    k, settings = loopax.kernel(lambda x, settings: x * settings.scale), Settings()
+    assert k(1.0, settings) == 2
+    Settings.scale = 3
+    assert k(1.0, settings) == 3
+    settings.scale = 4
+    assert k(1.0, settings) == 4
 
 
 def test_a_numpy_generator_is_refused():

@@ -160,6 +160,16 @@ def test_a_keyword_that_only_numpy_has_is_named():
             loopax.kernel(f)(np.ones(3))
 
 
+def test_scipys_special_functions_of_arrays(x64):
+    s = scipy.special
+
+    def f(m):
+        totals = s.logsumexp(m), s.logsumexp(m, axis=1, keepdims=True), s.logsumexp(m, b=m)
+        return *totals, s.softmax(m), s.log_softmax(m, 0), s.beta(m, 2.0), s.psi(m)
+
+    agree(f, np.linspace(0.2, 3, 6).reshape(2, 3), rtol=1e-9)
+
+
 def test_scipys_special_functions(x64):
     s = scipy.special
 

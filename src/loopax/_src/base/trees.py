@@ -1,4 +1,4 @@
-"""Pytrees whose dicts keep their order, where JAX sorts their keys."""
+"""Pytrees whose dicts keep their order, where JAX sorts their keys. An object is a dict of its fields."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from loopax._src.base import objects
+
 _DICTS = (dict, collections.defaultdict)
 
 
@@ -16,6 +18,7 @@ class _Dict(NamedTuple):
     spelling: str  # tells the key 1 from True
     default: tuple[Any, ...]  # the factory of a defaultdict
     values: Tree
+    cls: type | None = None  # of an object
 
 
 class Tree(NamedTuple):
@@ -27,7 +30,11 @@ class Tree(NamedTuple):
     @property
     def is_jaxs(self) -> bool:
         """Whether JAX's own flattening would lose nothing."""
-        return all(_is_sorted(x.keys) and x.values.is_jaxs for x in self.dicts if x)
+        return all(not x.cls and _is_sorted(x.keys) and x.values.is_jaxs for x in self.dicts if x)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(x.cls or x.values.has_objects for x in self.dicts if x)
 
     @property
     def has_choices(self) -> bool:
@@ -40,6 +47,8 @@ class Tree(NamedTuple):
     def _take(self, leaves: Iterator[Any]) -> Any:
         def rebuilt(x: _Dict) -> Any:
             items = zip(x.keys, x.values._take(leaves), strict=True)
+            if x.cls:
+                return objects.assemble(x.cls, dict(items))
             return collections.defaultdict(x.default[0], items) if x.default else dict(items)
 
         return self.outer.unflatten([rebuilt(x) if x else next(leaves) for x in self.dicts])
@@ -56,16 +65,23 @@ def _is_dict(x: Any) -> bool:
     return type(x) in _DICTS
 
 
-def flatten(x: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
+def flatten(
+    x: Any, is_leaf: Callable[[Any], bool] | None = None, around: tuple[int, ...] = ()
+) -> tuple[list[Any], Tree]:
     parts, outer = jax.tree.flatten(x, (lambda y: _is_dict(y) or is_leaf(y)) if is_leaf else _is_dict)
     leaves: list[Any] = []
     dicts: list[_Dict | None] = []
     for part in parts:
         if type(part) in _DICTS:
-            found, values = flatten(tuple(part.values()), is_leaf)
+            found, values = flatten(tuple(part.values()), is_leaf, around)
             keys, default = tuple(part), () if type(part) is dict else (part.default_factory,)
             leaves += found
             dicts.append(_Dict(keys, "" if {*map(type, keys)} <= {str} else repr(keys), default, values))
+        elif objects.is_data(part) and id(part) not in around:  # one that leads back to itself stays a leaf
+            fields = objects.fields_of(part)
+            found, values = flatten(tuple(fields.values()), is_leaf, (*around, id(part)))
+            leaves += found
+            dicts.append(_Dict(tuple(fields), objects.class_data(type(part)), (), values, type(part)))
         else:
             leaves.append(part)
             dicts.append(None)

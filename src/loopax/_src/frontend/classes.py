@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 
+from loopax._src.base import objects
 from loopax._src.frontend import homes
 
 ABSENT: Any = object()
@@ -79,27 +80,6 @@ def is_record(x: Any) -> bool:
     return is_plain(type(x)) and not jax.tree_util.is_tree_node(type(x))
 
 
-def fields_of(x: Any) -> dict[str, Any]:
-    slots = (
-        (name, slot)
-        for base in type(x).__mro__[:-1]
-        for name, slot in vars(base).items()
-        if isinstance(slot, types.MemberDescriptorType) and name != "__dict__"
-    )
-    return {name: slot.__get__(x) for name, slot in slots if hasattr(x, name)} | getattr(x, "__dict__", {})
-
-
-def assemble(cls: Any, fields: dict[str, Any]) -> Any:
-    made = cls.__new__(cls)
-    for name, value in fields.items():
-        slot = lookup(cls, name)
-        if isinstance(slot, types.MemberDescriptorType):
-            slot.__set__(made, value)
-        else:
-            vars(made)[name] = value
-    return made
-
-
 @dataclasses.dataclass(frozen=True)
 class Form:
     """How an object is made of its parts."""
@@ -115,7 +95,7 @@ class Form:
         if self.kind in (types.MethodType, slice):
             return self.kind(*parts)
         named: Any = dict(zip(self.names, parts, strict=True))
-        return named if self.kind is dict else assemble(self.kind, named)
+        return named if self.kind is dict else objects.assemble(self.kind, named)
 
 
 def opaque_parts(x: Any) -> tuple[Form, Sequence[Any]] | None:
@@ -128,7 +108,7 @@ def opaque_parts(x: Any) -> tuple[Form, Sequence[Any]] | None:
         return Form(slice), (x.start, x.stop, x.step)
     if not is_record(x):
         return None
-    fields = dict(sorted(fields_of(x).items()))
+    fields = dict(sorted(objects.fields_of(x).items()))
     return Form(type(x), tuple(fields)), list(fields.values())
 
 

@@ -13,7 +13,18 @@ from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError, Location
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.guesses import Guesses, Hints, Path
-from loopax._src.frontend.values import Access, Array, Complex, Key, Length, Num, Place, Storage, Unreachable
+from loopax._src.frontend.values import (
+    Access,
+    Array,
+    Complex,
+    Key,
+    Length,
+    Num,
+    Place,
+    Storage,
+    Unreachable,
+    Word,
+)
 
 T = TypeVar("T")
 
@@ -89,6 +100,9 @@ class Context:
         self.steps = 0
         self.root = self.b.scope
         self._lifted: dict[int, Any] = {}
+        self._wholes: dict[int, Any] = {}  # each Ref or view of one, by the id of the whole Ref
+        self.ref_views: list[Array] = []  # that `.at` gave
+        self.words: list[str] = []  # the strings that paths choose between
         # See Note [Lazy arrays] in arrays/lazy.py, and Note [Aliases] in arrays/overlap.py.
         self.writes: list[Storage] = []  # in program order
         self.trips = 1  # how often the ops that are emitted now run, at most
@@ -219,18 +233,33 @@ class Context:
             return Num(ir.Const(x.dtype, x))
         if isinstance(x, complex | np.complex64):
             return Complex(self.lift(x.real), self.lift(x.imag))
-        if not isinstance(x, np.ndarray | jax.Array | jax.Ref):
+        if not (isinstance(x, np.ndarray | jax.Array | jax.Ref) or _is_view_of_ref(x)):
             return x
         if id(x) not in self._lifted:
-            lifted = self._ref(x) if isinstance(x, jax.Ref) else self._operand(x)
+            lifted = (
+                self._operand(x)
+                if isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.Ref)
+                else self._ref(x)
+            )
             self._lifted[id(x)] = (x, lifted)  # holding x keeps its id taken
         return self._lifted[id(x)][1]
+
+    def word(self, x: str | Word) -> Word:
+        if isinstance(x, str) and x not in self.words:
+            self.words.append(x)
+        return Word(self.words.index(x)) if isinstance(x, str) else x
 
     def lifted(self, x: Any) -> Any:
         """The operand that `x` has become, if it has, and otherwise `x`."""
         return self._lifted.get(id(x), (x, x))[1]
 
     def _ref(self, ref: Any) -> Array:
+        whole = ref.ref if _is_view_of_ref(ref) else ref
+        if self._wholes.setdefault(id(whole), ref) is not ref:
+            raise KernelError(
+                "A kernel cannot take two views of one Ref, as they may overlap.",
+                "Pass the Ref itself, and take its views in the kernel.",
+            )
         source = self._input(ref[...])
         if id(ref) in self.hints.read_only:
             return layouts.whole(source, self.root, ref.shape, ref.dtype, Access.INPUT)
@@ -262,6 +291,11 @@ class Context:
         with self.b.inside(self.root):
             parts = [Num(self.b.load(ref, k), jax.typeof(x).weak_type) for k in range(ref.buffer.size)]
         return (Key if pairs.is_key(x.dtype) else Complex)(*parts) if parts[1:] else parts[0]
+
+
+def _is_view_of_ref(x: Any) -> bool:
+    """What `ref.at[...]` gives. JAX has no public name for its class."""
+    return type(x).__name__ == "TransformedRef" and isinstance(x.ref, jax.Ref)
 
 
 def _canonical(x: np.ndarray) -> np.ndarray:

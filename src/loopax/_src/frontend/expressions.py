@@ -46,6 +46,7 @@ from loopax._src.frontend.values import (
     Storage,
     Unreachable,
     Unset,
+    Word,
     describe,
     is_static,
 )
@@ -417,7 +418,7 @@ def _text(f: Frame, node: ast.expr) -> Any:
                 return traced.Text(_field, (value, node.conversion, spec))
             case ast.BinOp():
                 sides = [_text(f, node.left), _text(f, node.right)]
-                if any(isinstance(x, str | traced.Text) for x in sides):
+                if any(isinstance(x, str | Word | traced.Text) for x in sides):
                     return traced.Text(getattr(operator, BINARY[type(node.op)]), sides)
                 return f.cx.lift(_operate(f, node, sides))
             case ast.Call():

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loopax._src import ir
+from loopax._src.base import objects
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes
 from loopax._src.frontend.context import Context
@@ -78,7 +79,7 @@ def give_identity(cx: Context, cls: type) -> None:
 
 def fields_in(env: Env, x: Any) -> dict[str, Any]:
     if not isinstance(x, Instance):
-        return classes.fields_of(x)
+        return objects.fields_of(x)
     return {key.name: value for key, value in env.items() if isinstance(key, Cell) and key.owner == x.number}
 
 
@@ -105,7 +106,7 @@ def finish(cx: Context, made: Instance) -> Any:
         return made
     for name in own:
         del frame.env[made.cell(name)]
-    return classes.assemble(made.cls, own)
+    return objects.assemble(made.cls, own)
 
 
 def write(cx: Context, owner: Any, name: str, value: Any) -> None:

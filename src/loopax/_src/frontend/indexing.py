@@ -67,7 +67,7 @@ def read(cx: Context, container: Any, key: Any) -> Any:
         return _item(cx, container, key)
     key = for_arrays(cx, key)
     if isinstance(container, Array) and _is_everything(key) and _is_ref(cx, container):
-        return ndarrays.freeze(lazy.copy(cx, container))
+        return ndarrays.settle(cx, ndarrays.freeze(lazy.copy(cx, container)))
     if isinstance(container, Flat) and not is_number(key):  # it gives a copy
         return read(cx, views.reshape(cx, lazy.copy(cx, container.base), container.shape), key)
     if isinstance(container, Array):
@@ -78,6 +78,9 @@ def read(cx: Context, container: Any, key: Any) -> Any:
             return views.transpose(cx, gathers.take(cx, source, *positions), axes)
         return ndarrays.settle(cx, view(cx, container, key))
     if isinstance(container, Method) and container.name == "at":
+        if isinstance(container.owner, Array) and _is_ref(cx, container.owner) and not has_arrays(key):
+            cx.ref_views.append(part := view(cx, container.owner, key))
+            return part
         return Deferred(operator.getitem, (container, key))
     if isinstance(container, Dynamic):
         raise KernelError(f"{describe(container).capitalize()} cannot be indexed.", "Use the value itself.")
@@ -159,10 +162,10 @@ def _is_everything(key: Any) -> bool:
 
 
 def _is_ref(cx: Context, a: Array) -> bool:
-    """Whether `a` is the whole of a Ref, which `[...]` reads as JAX does."""
+    """Whether `a` is the whole of a Ref or what `.at` gave of one, which `[...]` reads as JAX does."""
     return any(
         (a.shape, a.strides) == (local.shape, local.strides) and overlap.may_be_same(a.storage, local.storage)
-        for _, local in cx.refs
+        for local in (*(local for _, local in cx.refs), *(x for x in cx.ref_views if x.offset == a.offset))
     )
 
 

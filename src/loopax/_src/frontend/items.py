@@ -26,6 +26,7 @@ from loopax._src.frontend.values import (
     Member,
     Pointer,
     Stack,
+    Word,
     describe,
     is_number,
     is_ragged,
@@ -151,6 +152,8 @@ def type_of(cx: Context, x: Any, around: tuple[type, ...] = ()) -> Type:
     if isinstance(x, Stack | Pointer):
         revise(cx, x.family.root, is_pooled=True)
         return Link(x.family.root)
+    if isinstance(x, Word):
+        raise Unlike
     if isinstance(x, Member) or classes.is_member(x):
         return Members(x.cls if isinstance(x, Member) else type(x))
     if isinstance(x, heap.Instance):

@@ -44,8 +44,15 @@ def _iterable(node: ast.AST) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(statement: ast.stmt) -> Names:
+def names_in(statement: ast.AST) -> Names:
     return frozenset(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+
+
+def handed_on(definition: Definition, loop: ast.For | ast.While) -> tuple[str, ...]:
+    """The names that a loop assigns, and whose values from one turn the next may read."""
+    head = loop.iter if isinstance(loop, ast.For) else loop.test
+    live = _live_after(definition, _mentions).get(head, frozenset()) | names_in(head)
+    return tuple(name for name in assigned_names(*loop.body) if name in live)
 
 
 def last_uses(definition: Definition, statement: ast.stmt) -> Names:

@@ -36,6 +36,7 @@ from loopax._src.frontend.values import (
     Stack,
     Storage,
     Unset,
+    Word,
     describe,
     is_number,
     most,
@@ -73,7 +74,7 @@ class Template:
     tree: Any
     leaves: tuple[_Same | Kind | _View, ...]
     key_orders: tuple[Any, ...] = ()  # of its dicts, which JAX would sort; None if the paths disagree
-    has_options: bool = False
+    is_aligned: bool = False
 
     @property
     def has_views(self) -> bool:
@@ -90,7 +91,7 @@ class Template:
         """What one path puts in the slots. Where `reached()` is false, `value` may be garbage."""
         if all(isinstance(leaf, _Same) for leaf in self.leaves):
             return []
-        if not self.has_options:
+        if not self.is_aligned:
             return [x for pair in self._paired(cx, value) for x in _fill(cx, *pair, reached)]
 
         def is_given(flags: tuple[Any, ...]) -> ir.Value:
@@ -115,7 +116,7 @@ class Template:
         if value is DEAD:
             return model
         value = _opened(cx, value)
-        return _widened(_aligned(value, model)[0] if self.has_options else value, model)
+        return _widened(_aligned(cx, value, model)[0] if self.is_aligned else value, model)
 
     def _paired(self, cx: Context, value: Any) -> Iterator[tuple[_Same | Kind | _View, Any]]:
         return zip(self.leaves, jax.tree.leaves(self._shaped(cx, value)), strict=False)
@@ -156,22 +157,28 @@ def _is_optional(x: Any) -> bool:
     return x is None or isinstance(x, Maybe)
 
 
-def _aligned(x: Any, y: Any) -> tuple[Any, Any]:
-    """Both, with a `Maybe` wherever one may be None. What is absent is DEAD."""
+def _needs_aligning(x: Any) -> bool:
+    return _is_optional(x) or type(x) in (str, Word)
+
+
+def _aligned(cx: Context, x: Any, y: Any) -> tuple[Any, Any]:
+    """Both, with a `Maybe` where one may be None and a `Word` where strings differ. What lacks is DEAD."""
+    if all(type(z) in (str, Word) for z in (x, y)):
+        return (x, y) if x == y else (cx.word(x), cx.word(y))
     if x is None and y is None:
         return x, y
     if _is_optional(x) or _is_optional(y):
         x, y = Maybe.of(x), Maybe.of(y)
         one, two = (_dead_like(other.value) if z.value is DEAD else z.value for z, other in ((x, y), (y, x)))
-        one, two = _aligned(one, two)
+        one, two = _aligned(cx, one, two)
         return Maybe(x.flag, one), Maybe(y.flag, two)
     one, two = classes.parts_of(x), classes.parts_of(y)
     if type(x) is type(y) is dict and x.keys() == y.keys() and x:
-        pairs_ = {key: _aligned(x[key], y[key]) for key in x}
+        pairs_ = {key: _aligned(cx, x[key], y[key]) for key in x}
         return {key: pairs_[key][0] for key in x}, {key: pairs_[key][1] for key in y}
     if not (one and two and one[0] == two[0] and one[1]):
         return x, y
-    xs, ys = zip(*map(_aligned, one[1], two[1]), strict=True)
+    xs, ys = zip(*map(functools.partial(_aligned, cx), one[1], two[1]), strict=True)
     return classes.rebuilt(x, one, xs), classes.rebuilt(y, two, ys)
 
 
@@ -225,10 +232,10 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
     given, x, y = (x, y), records.opened(x), records.opened(y)
     orders = [list(_key_orders(cx, z)) for z in (x, y)]
     x, y = _opened(cx, x), _opened(cx, y)
-    if has_options := any(
-        map(_is_optional, jax.tree.leaves((x, y), lambda z: _is_optional(z) or isinstance(z, Stack)))
+    if is_aligned := any(
+        map(_needs_aligning, jax.tree.leaves((x, y), lambda z: _needs_aligning(z) or isinstance(z, Stack)))
     ):
-        x, y = _aligned(x, y)
+        x, y = _aligned(cx, x, y)
     agreed = tuple(
         one if one == two else None
         for one, two in zip(*(z or orders[0] or orders[1] for z in orders), strict=False)
@@ -242,7 +249,7 @@ def template(cx: Context, x: Any, y: Any, inner: Container[object]) -> Template:
         if tree != other:
             raise _Conflict(*given)
         return Template(
-            tree, tuple(_leaf(cx, *pair, inner) for pair in zip(xs, ys, strict=True)), agreed, has_options
+            tree, tuple(_leaf(cx, *pair, inner) for pair in zip(xs, ys, strict=True)), agreed, is_aligned
         )
     except _Conflict as conflict:
         one, two = conflict.args
@@ -281,7 +288,7 @@ def guess(cx: Context, value: Any, earlier: Template | None) -> Template:
             kept = tuple(old if isinstance(old, _Slot) else new for old, new in parts)
             leaf = _view(cx, x, _build(cx, dataclasses.replace(hint, parts=kept), ir.Value), ())
         leaves.append(leaf)
-    return Template(first.tree, tuple(leaves), first.key_orders, first.has_options)
+    return Template(first.tree, tuple(leaves), first.key_orders, first.is_aligned)
 
 
 def choice(cx: Context, c: ir.Value, x: Any, y: Any) -> Any:

@@ -38,6 +38,7 @@ from loopax._src.frontend.values import (
     Num,
     Pair,
     Stack,
+    Word,
     describe,
     has_pairs,
     is_number,
@@ -56,6 +57,12 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     if not are_plain:
         if Maybe in (type(x), type(y)):
             return _on_optionals(cx, name, x, y)
+        if (
+            name in ("eq", "ne")
+            and Word in (type(x), type(y))
+            and all(isinstance(z, str | Word) for z in (x, y))
+        ):
+            return binary(cx, name, cx.word(x).position, cx.word(y).position)
         for rule in (_on_objects, _on_containers):
             if (result := rule(cx, name, x, y)) is not NotImplemented:
                 return result

@@ -6,7 +6,6 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base.errors import Location
-from loopax._src.frontend.source import assigned_names
 
 
 def prange(*args: int) -> range:
@@ -27,10 +26,12 @@ def is_prange(callee: Any) -> bool:
     return callee is prange or (is_named and callee.__module__.startswith("numba."))
 
 
-def of_for(node: ast.For, location: Location | None, evaluate: Callable[[ast.expr], Any]) -> ir.Origin:
+def of_for(
+    node: ast.For, location: Location | None, variables: tuple[str, ...], evaluate: Callable[[ast.expr], Any]
+) -> ir.Origin:
     callee = root = node.iter.func if isinstance(node.iter, ast.Call) else None
     while isinstance(root, ast.Attribute):
         root = root.value
     # Only a dotted name is safe to evaluate a second time.
     reorders = callee is not None and isinstance(root, ast.Name) and is_prange(evaluate(callee))
-    return ir.Origin(location, reorders, tuple(assigned_names(*node.body)))
+    return ir.Origin(location, reorders, variables)

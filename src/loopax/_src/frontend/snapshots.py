@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import limits
+from loopax._src.base import limits, objects
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes, containers, heap, lists, ndarrays, pools
 from loopax._src.frontend.arrays import indices, lazy, views
@@ -13,7 +13,9 @@ from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Kind, Link
 from loopax._src.frontend.promotion import array_dtype
-from loopax._src.frontend.values import Array, Maybe, Num, Pointer, Stack, describe
+from loopax._src.frontend.values import Array, Maybe, Num, Pointer, Stack, Word, describe
+
+_WITH_CONTENTS = Instance | Maybe | Stack | Pointer | Word
 
 
 def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: bool) -> Any:
@@ -21,9 +23,9 @@ def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: 
         if isinstance(x, Num | Array):
             return x
         x = x if isinstance(x, Maybe) else containers.plain(cx, x)
-        if isinstance(x, Stack | Pointer | Instance | Maybe):
+        if isinstance(x, _WITH_CONTENTS):
             return leaf(x)
-        is_changed = any(isinstance(z, Instance | Maybe | Stack | Pointer) for z in classes.within(x))
+        is_changed = any(isinstance(z, _WITH_CONTENTS) for z in classes.within(x))
         is_opened = is_changed and (opens_objects or isinstance(x, tuple | list | dict))
         found = classes.parts_of(x) if is_opened else None
         return classes.rebuilt(x, found, list(map(copy, found[1]))) if found else x
@@ -43,8 +45,10 @@ def present(cx: Context, value: Any, for_printing: bool = False) -> Any:
     active: list[Any] = []
 
     def opened(x: Any) -> Any:
-        if isinstance(x, Stack | Maybe) and for_printing:
+        if isinstance(x, Stack | Maybe | Word) and for_printing:
             return x
+        if isinstance(x, Word):
+            raise KernelError(f"JAX cannot take {describe(x)}.", "Give a number that stands for it.")
         if isinstance(x, Maybe):
             return _copied(cx, x.given(cx.b), opened, True)
         key = x if isinstance(x, Instance) else x.family.root
@@ -57,7 +61,7 @@ def present(cx: Context, value: Any, for_printing: bool = False) -> Any:
         active.append(key)
         parts = _copied(cx, _items(cx, x) if isinstance(x, Stack) else fields(cx, x), opened, True)
         active.pop()
-        return parts if isinstance(x, Stack) else classes.assemble(heap.class_of(x), parts)
+        return parts if isinstance(x, Stack) else objects.assemble(heap.class_of(x), parts)
 
     return _copied(cx, value, opened, True)
 

@@ -275,7 +275,10 @@ def _while(f: Frame, node: ast.While) -> State:
         return flow.loop(cx, env, keys, ir.FOREVER, test, lambda env, _: block(f, node.body, env), origin)
 
     cx, names = f.cx, assigned_names(node.test, *node.body)
-    keys, origin = f.carried(names), ir.Origin(cx.b.location, variables=tuple(names))
+    keys, origin = (
+        f.carried(names),
+        ir.Origin(cx.b.location, variables=liveness.handed_on(f.definition, node)),
+    )
     state, unrolls = {NEXT: f.env}, _is_unrolled(f, node)
     tested: list[ir.Value] = []  # a test that has been run, for the loop that takes over
     while unrolls and state.keys() == {NEXT} and not tested:
@@ -319,7 +322,12 @@ def _for(f: Frame, node: ast.For) -> State:
         state = flow.sequence(cx, {NEXT: env}, [functools.partial(turn, k) for k in range(items.count)])
     else:
         names = assigned_names(node.target, *node.body)
-        origin = origins.of_for(node, cx.b.location, functools.partial(expressions.evaluate, f))
+        origin = origins.of_for(
+            node,
+            cx.b.location,
+            liveness.handed_on(f.definition, node),
+            functools.partial(expressions.evaluate, f),
+        )
         state = flow.loop(cx, env, f.carried(names), iteration.count_of(cx, items), None, body, origin)
     return _after_loop(f, node, state)
 

@@ -263,6 +263,17 @@ class Maybe(Dynamic):
         return f"{describe(self.value)} or None"
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Word(Dynamic):
+    """One of some strings, by its position in `cx.words`. It can be printed and compared."""
+
+    position: Any
+
+    def describe(self) -> str:
+        return "a string that depends on the path taken"
+
+
 @dataclass(eq=False)
 class Member(Opaque):
     """The member of an enum that has a run-time position in it. An `IntEnum`'s is just a number."""

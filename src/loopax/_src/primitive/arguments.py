@@ -52,6 +52,13 @@ def leaves(
             yield from (((slot, k), x) for k, x in enumerate(trees.flatten(argument)[0]))
 
 
+def has_objects(args: Sequence[Any], kwargs: dict[str, Any], declared: Collection[Slot]) -> bool:
+    """Whether some argument has a leaf that `jax.jit` does not take, though a kernel does."""
+    given = [x for slot, x in (*enumerate(args), *kwargs.items()) if slot not in declared]
+    found, tree = trees.flatten(given)
+    return tree.has_objects or any(map(statics.is_constant, found))
+
+
 def split(
     args: Sequence[Any], kwargs: dict[str, Any], declared: Collection[Slot], needed: Collection[Leaf]
 ) -> tuple[Shape, list[Any]]:

@@ -23,9 +23,9 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from loopax._src import frontend, ir
-from loopax._src.base import compat, narrowing, tracebacks
+from loopax._src.base import compat, narrowing, objects, tracebacks
 from loopax._src.base.errors import KernelError, Location
-from loopax._src.primitive import arguments, direct, in_place, statics
+from loopax._src.primitive import arguments, direct, in_place
 from loopax._src.primitive.arguments import Leaf, Slot
 from loopax._src.primitive.direct import Outcome
 from loopax._src.runtime.handler import HANDLER
@@ -133,6 +133,11 @@ class Dispatcher:
                 "A kernel cannot take a NumPy generator, whose state is hidden from JAX.",
                 "Pass a key to the kernel and use jax.random.",
             ) from None
+        for looped in filter(objects.is_data, leaves.values()):
+            raise KernelError(
+                f"A kernel cannot take a `{type(looped).__name__}` that leads back to itself.",
+                "Pass arrays of its fields, with positions in place of links, or build it in the kernel.",
+            ) from None
         is_fast = self.attempt == self._call_fast
         if isinstance(error, _Unmet):
             self._needs = self._needs.union(error.args)
@@ -143,7 +148,7 @@ class Dispatcher:
                 self._jaxpr(self._needed, args, kwargs)
             if "writes" not in self._needs:
                 return False
-        elif not (is_fast and any(map(statics.is_constant, leaves.values()))):
+        elif not (is_fast and arguments.has_objects(args, kwargs, self._declared)):
             integers = [
                 k for k, x in leaves.items() if arguments.is_concrete(x, "biu") and k not in self._needed
             ]

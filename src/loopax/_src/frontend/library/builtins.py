@@ -36,6 +36,7 @@ from loopax._src.frontend.values import (
     Dynamic,
     Num,
     Stack,
+    Word,
     describe,
     has_pairs,
     is_number,
@@ -144,6 +145,7 @@ def array_search(cx: Context, name: str, a: Array) -> Any:
 
 
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
+    x = "" if isinstance(x, Word) else x
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
         known = tuple | list | Mapping | set | frozenset | str | slice | collections.deque

@@ -146,18 +146,26 @@ FUNCTIONS: dict[Hashable, Rule] = {
 
 # Those whose twins in `jax.scipy.special` mean the same, and are made of primitives that kernels know.
 _SPECIAL = """betainc betaln digamma entr erf erfc erfinv expit gamma gammainc gammaincc gammaln i0 i0e i1 i1e
-    log_ndtr logit ndtr ndtri rel_entr xlog1py xlogy"""
+    log_ndtr logit ndtr ndtri rel_entr xlog1py xlogy beta"""
+_SPECIAL_OF_ARRAYS = ("logsumexp", "softmax", "log_softmax")
 
 
 def of_scipy(callee: Any) -> Rule | None:
     """The rule for a function of `scipy.special`. Whoever holds one has imported that module."""
     module = sys.modules.get("scipy.special")
-    if not isinstance(callee, np.ufunc) or module is None:
-        return None
-    name = next((name for name in _SPECIAL.split() if getattr(module, name) is callee), None)
+    names = (*_SPECIAL.split(), *_SPECIAL_OF_ARRAYS) if module and callable(callee) else ()
+    name = next((name for name in names if getattr(module, name) is callee), None)
     if name is None:
         return None
     twin = getattr(importlib.import_module("jax.scipy.special"), name)
+
+    def of_array(cx: Context, a: Any, axis: Any = None, **keywords: Any) -> Any:
+        a = ndarrays.as_array(cx, a)
+        a = ndarrays.converted(cx, a, a.dtype if a.dtype.kind in "fc" else cx.float)
+        return traced.call_as_numpy(cx, name, twin, [a], {"axis": axis, **keywords})
+
+    if name in _SPECIAL_OF_ARRAYS:
+        return of_array
 
     def rule(cx: Context, *args: Any) -> Any:
         def of_floats(*xs: Any) -> Any:

@@ -41,6 +41,7 @@ from loopax._src.frontend.values import (
     Pair,
     Pointer,
     Stack,
+    Word,
     describe,
     is_static,
 )
@@ -123,6 +124,9 @@ def _send(cx: Context, x: Any) -> _Reader:
         case Member() | iteration.Iteration() | iteration.Range() if records.opened(x) is not x:
             parts = _send(cx, records.opened(x))
             return lambda stream: records.closed(parts(stream))
+        case Word():
+            position, words = _send(cx, x.position), cx.words
+            return lambda stream: words[position(stream)]
         case Maybe():
             _send_values(cx, x.flag.value)
             readers = []

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from loopax._src.base import objects
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import bytecode, classes, homes
 from loopax._src.frontend.homes import Home
@@ -142,7 +143,7 @@ class Snapshot:
             is_followed = self.is_own or not (isinstance(x, Inlined) or hasattr(type(x), "lower"))
             return None, [getattr(x, "__wrapped__", None)] * is_followed
         is_seen = is_seen and (self.is_own or not homes.derives_from_jax(type(x)))
-        fields = classes.fields_of(x) if is_seen or classes.is_plain(type(x)) else {}
+        fields = objects.fields_of(x) if is_seen or classes.is_plain(type(x)) else {}
         # A field that hides a descriptor is its cache.
         kept = {name: z for name, z in fields.items() if not _is_cache(classes.lookup(type(x), name))}
         return list(kept), list(kept.values())
