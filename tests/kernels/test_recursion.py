@@ -1,6 +1,7 @@
 """Recursion whose depth the data decides, against plain Python."""
 
 import collections
+import dataclasses
 
 import jax
 import numpy as np
@@ -297,6 +298,10 @@ def longer(items, n):
     return len(items) if n == 0 else longer((*items, n), n - 1)
 
 
+def linked(n):
+    return None if n == 0 else (n, linked(n - 1), linked(n // 2))
+
+
 def deeper(x, n):
     return x if n == 0 else np.ones(2) * deeper(x, n - 1)
 
@@ -306,9 +311,186 @@ def deeper(x, n):
     [
         (endless, (3,), "never returns"),
         (longer, ((), 3), "`items` is a tuple of \\d+ in one call"),
+        (linked, (3,), "nests tuples"),
         (deeper, (1.0, 3), "result is a scalar"),
     ],
 )
 def test_refusals(f, args, message):
     with pytest.raises(loopax.KernelError, match=message):
         jax.jit(loopax.kernel(f))(*args)
+
+
+class Node:
+    def __init__(self, key):
+        self.key, self.left, self.right = key, None, None
+
+    def total(self, depth=1):
+        below = sum(child.total(depth + 1) for child in (self.left, self.right) if child is not None)
+        return np.sin(self.key * depth) + below
+
+
+def _insert(node, key):
+    if node is None:
+        return Node(key)
+    if key < node.key:
+        node.left = _insert(node.left, key)
+    else:
+        node.right = _insert(node.right, key)
+    return node
+
+
+def search_tree(x):
+    root = None
+    for key in x:
+        root = _insert(root, key)
+    return root.total()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    value: float
+    left: object
+    right: object
+
+
+def _build(x, low, high):
+    if low >= high:
+        return None
+    middle = low + int(abs(x[low]) * 7) % (high - low)
+    return Tree(x[middle], _build(x, low, middle), _build(x, middle + 1, high))
+
+
+def _fold(tree):
+    return 0.1 if tree is None else tree.value * _fold(tree.left) + np.cos(_fold(tree.right))
+
+
+def frozen_tree(x):
+    return _fold(_build(x, 0, len(x)))
+
+
+class Cell:
+    def __init__(self, low, high):
+        self.low, self.high, self.mass, self.points, self.children = low, high, 0.0, [], []
+
+    def add(self, point):
+        self.mass += point * point
+        if self.children:
+            self.children[int(point >= (self.low + self.high) / 2)].add(point)
+            return
+        self.points.append(point)
+        if len(self.points) > 2:
+            middle = (self.low + self.high) / 2
+            self.children = [Cell(self.low, middle), Cell(middle, self.high)]
+            for old in self.points:
+                self.children[int(old >= middle)].add(old)
+
+    def weight(self):
+        total = self.mass
+        for child in self.children:
+            total += 0.5 * child.weight()
+        return total
+
+
+def cells(x):
+    root = Cell(-5.0, 5.0)
+    for point in x:
+        root.add(point)
+    return root.weight()
+
+
+def _paths(x, i, j, known):
+    if i < 0 or j < 0:
+        return 1.0
+    if (i, j) not in known:
+        known[i, j] = x[i] * _paths(x, i - 1, j, known) + x[j] * _paths(x, i, j - 1, known)
+    return known[i, j]
+
+
+def memoised(x):
+    return _paths(x, 7, 6 + int(x[0] > 0), {})
+
+
+def _sorted(items):
+    if len(items) <= 1:
+        return items
+    pivot = items[0]
+    return [
+        *_sorted([v for v in items[1:] if v < pivot]),
+        pivot,
+        *_sorted([v for v in items[1:] if v >= pivot]),
+    ]
+
+
+def new_lists(x):
+    found = _sorted([v for v in x if v > -9])
+    return found[0] + found[1] ** 2 + found[-1] ** 3
+
+
+def _first_above(x, i, level):
+    if i == len(x):
+        return None
+    return x[i] * i if x[i] > level else _first_above(x, i + 1, level)
+
+
+def optional(x):
+    found = _first_above(x, int(x[0] > 0), 1.0)
+    return x[0] if found is None else found
+
+
+def _spread(queue, x, n):
+    if len(queue) < 9:
+        queue.append(x[n] * queue[-1])
+    total = 0.0
+    if n > 0:
+        for v in queue:  # the inner call makes it longer
+            total += v + (_spread(queue, x, n - 1) if v == queue[0] else 0.0)
+    return total
+
+
+def walked_while_it_grows(x):
+    return _spread([x[0]], x, 3 + int(x[1] > 0))
+
+
+class Counter:
+    def __init__(self):
+        self.visits, self.total = 0, 0.0
+
+
+def _backtrack(x, chosen, counter):
+    counter.visits += 1
+    counter.total += sum(chosen)
+    for v in x[:4]:
+        if len(chosen) < 3 and (not chosen or v > chosen[-1]):
+            chosen.append(v)
+            _backtrack(x, chosen, counter)
+            chosen.pop()
+
+
+def backtracking(x):
+    _backtrack(x, [], counter := Counter())
+    return counter.total * counter.visits
+
+
+OBJECTS = [
+    search_tree,
+    frozen_tree,
+    cells,
+    memoised,
+    new_lists,
+    optional,
+    walked_while_it_grows,
+    backtracking,
+]
+
+
+@pytest.mark.parametrize("f", [search_tree, frozen_tree, optional, backtracking])
+def test_objects_and_containers(f, x64):
+    with backends.use("scalar"):
+        agrees(loopax.kernel(f), rng.normal(size=(6, 8)), rtol=1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("f", OBJECTS)
+def test_derivatives_through_objects(f, x64):
+    with backends.use("scalar"):
+        check_derivatives(loopax.kernel(f), rng.normal(size=(4, 8)))

@@ -22,6 +22,7 @@ from loopax._src.frontend import (
     flow,
     functions,
     heap,
+    helpers,
     homes,
     introspection,
     library,
@@ -231,7 +232,7 @@ def _run(f: Frame) -> Any:
     arguments = dict(f.env)
     _start(f, borrowed := caller.shared_variables() if caller else {})
     start = next(clock)
-    end = f.outgoing(functions.call(f, arguments, _run)) if functions.is_recursive(f) else _run_body(f)
+    end = _run_or_call(f, arguments)
     value, f.env = end[VALUE], end  # an inner function that it returns will read those
     for closure in f.closures:
         closure.scope = cx.b.scope
@@ -271,6 +272,16 @@ def run_generator(f: Frame, borrowed: flow.Env) -> flow.State:
     with f.cx.calling(f, f.numba is not None):
         _start(f, borrowed)
         return _run_statements(f)
+
+
+def _run_or_call(f: Frame, arguments: flow.Env) -> flow.Env:
+    if functions.is_recursive(f):
+        return f.outgoing(functions.call(f, arguments, _run))
+    if (call := helpers.Call(f, arguments)).is_shared:
+        return f.outgoing(call.emit(_run))
+    end = _run_body(f)
+    call.count(end[VALUE])
+    return end
 
 
 def _run_body(f: Frame) -> flow.Env:

@@ -73,6 +73,14 @@ class Listings:
     columns: set[Storage] = field(default_factory=set)  # of which reads give views
 
 
+class Helpers(NamedTuple):
+    """See Note [Shared helpers] in helpers.py."""
+
+    tallies: dict[Hashable, Any]
+    functions: dict[Hashable, Any]
+    bodies: set[ir.Scope]
+
+
 class Context:
     def __init__(self, wide: bool, hints: Hints | None = None) -> None:
         """With `wide`, weak integers have 64 bits even if JAX's do not."""
@@ -90,7 +98,8 @@ class Context:
         self.closed_over: list[np.ndarray] = []  # those among the operands, as they were given
         self.hints = hints or Hints()
         self.frames: list[Any] = []  # of the functions being inlined, outermost first
-        self.functions: list[Any] = []  # of the IR, that are being traced
+        self.functions: list[Any] = []  # the recursive ones that are being traced
+        self.helpers = Helpers({}, {}, set())
         self.reading: Any = None  # the frame whose code is being traced, which may be a comprehension's
         self.guesses = Guesses()  # of the innermost loop that is being traced
         self.warnings: dict[tuple[str, int], str] = {}  # by file and line

@@ -6,12 +6,16 @@ defines an `ir.Function`. Its parameters are found as a loop's carries are. What
 what it is, static or not, and the body just refers to it. The rest merges into a `Template`. The first trace
 does not know the result, so an inner call ends its path, and the other paths give the first guess.
 
-Shared variables are passed in and returned, beside the arguments and the result.
+Shared variables are passed in and returned, beside the arguments and the result. To containers the body is a
+loop. An object that changes cannot be copied into a call or out of one, so if it differs, it lies in a pool.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,17 +25,19 @@ import jax
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, classes, heap, merge
-from loopax._src.frontend.arrays import lazy
+from loopax._src.frontend import aliases, classes, heap, listed, meetings, merge, pools
+from loopax._src.frontend.arrays import lazy, overlap
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.frame import VALUE, Cell, Env, Frame, Key
-from loopax._src.frontend.guesses import Retrace
+from loopax._src.frontend.frame import MISSING, VALUE, Cell, Env, Frame, Generator, Key
+from loopax._src.frontend.guesses import Holding, Retrace
 from loopax._src.frontend.merge import Template
 from loopax._src.frontend.promotion import Kind
-from loopax._src.frontend.values import DEAD, Array, Storage, Unreachable, Unset, clock
+from loopax._src.frontend.values import DEAD, Array, Pointer, Stack, Storage, Unreachable, Unset, Walk, clock
 
 _MOST_PASSES = 50
 _MOST_NESTED = 8  # functions of one definition inside one another, each for other types
+_MOST_GROWTHS = 5  # of the structure of one value
+_SPARE_FRAMES = 400
 _MOST_STEPS = 10_000  # of a recursion that static values alone steer
 
 Templates = dict[Key, Template]
@@ -45,9 +51,11 @@ def is_recursive(f: Frame) -> bool:
         return not f.is_called
     f.entry = cx.b.scope, cx.steps
     first, *others = (frame for frame in cx.frames if frame.identity is f.identity)
-    if others and first.entry:
+    # An iterator cannot be passed, so if this is `sum`, say, the function that it calls is taken instead.
+    if others and first.entry and not any(isinstance(x, Generator) for x in f.env.values()):
         first.copies += 1
         is_deep = cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8  # before the general limit speaks
+        is_deep |= _is_stack_short()
         is_long = first.copies > limits.MAX_COPIES and (
             cx.b.scope is not first.entry[0] or cx.steps - first.entry[1] > _MOST_STEPS
         )
@@ -55,6 +63,11 @@ def is_recursive(f: Frame) -> bool:
             cx.hints.recursive.add(f.definition)
             raise Retrace
     return False
+
+
+def _is_stack_short() -> bool:
+    """Whether Python's own stack might not hold many more inlined calls."""
+    return sum(1 for _ in traceback.walk_stack(None)) > sys.getrecursionlimit() - _SPARE_FRAMES
 
 
 def call(f: Frame, arguments: Env, run: Run) -> Any:
@@ -68,7 +81,7 @@ def call(f: Frame, arguments: Env, run: Run) -> Any:
             conflict = conflict or error
     if conflict and len(active) >= _MOST_NESTED:
         key, unset = conflict.args
-        raise _refusal(f, f"`{getattr(key, 'name', key)}`", unset)
+        raise _refusal(f, f"`{key}`", unset)
     return _Function(f, arguments, run).define()
 
 
@@ -95,9 +108,11 @@ class _Function:
     def __init__(self, f: Frame, arguments: Env, run: Run) -> None:
         self.cx, self.frame, self.run = f.cx, f, run
         self.given: Env = {**arguments, **f.shared_variables()}
-        self.birth = next(clock)
+        self.birth, self.path, self.pending = next(clock), f.cx.guesses.path, len(f.cx.pending)
+        self.walks: dict[Any, Walk] = {}  # over lists, that are under way at some inner call
         self.takes: Templates = {key: merge.constant(x) for key, x in self.given.items()}
         self.gives: Templates | None = None
+        self.growths = Counter[Key]()
         # For Note [Aliases]: the older storages that may be passed, and one that stands for all the newer.
         self.passed: dict[Storage | None, None] = {}  # with None if that is not known
         self.newer: dict[Any, Storage] = {}
@@ -125,7 +140,7 @@ class _Function:
                 "Give its arguments and its result the same dtypes in every call.",
             )
         args = self._fill(self.takes, self.given)
-        b.emit(ir.Function(self.name, self.scope.finish(yields), location=location))
+        b.emit(ir.Function(self.name, self.scope.finish(yields), True, location=location))
         return self._finish(self.frame, args, self.given)
 
     @contextmanager
@@ -136,11 +151,15 @@ class _Function:
             yield
         finally:
             self.cx.functions.pop()
+            del self.cx.pending[self.pending :]
             f.env, f.scope = outer
 
     def _trace(self) -> list[ir.Value] | None:
         """What the body yields, unless it must be traced again."""
-        cx, f, known = self.cx, self.frame, len(self.passed)
+        cx, f, known = self.cx, self.frame, (len(self.passed), len(self.walks))
+        writes, listings = len(cx.writes), len(cx.listings.sources)
+        cx.pending += self.walks.values()
+        pools.start(cx)
         self._note_passed(self.takes, self.given)
         self.start = self._build(self.takes, self.scope.param, self.given)
         cells: Env = {key: x for key, x in self.start.items() if isinstance(key, Cell)}
@@ -150,17 +169,20 @@ class _Function:
         try:
             with cx.calling(body, cx.numba):
                 end: Env = {VALUE: self.run(body), **{key: f.env.get(key, DEAD) for key in cells}}
+                fields = [key for key in f.shared_variables() if not f.owns(key)]
         except Unreachable:
             raise KernelError(
                 f"`{f.name}` never returns: every path raises, or calls it again.",
                 "Give it a case that returns without calling it.",
             ) from None
         if isinstance(end[VALUE], Unset):
+            cx.hints.require(Holding.STORED, end[VALUE].sites)
             raise KernelError(
                 f"The result of `{f.name}` {end[VALUE].problem}", end[VALUE].fix, end[VALUE].location
             )
         old, inner = self.gives, {self.scope, *self.scope.defined}
         end = {key: x for key, x in end.items() if key == VALUE or key in (old or ()) or x is not cells[key]}
+        end |= {key: MISSING for key in fields if key not in cells and key.birth < self.birth}
 
         def model(type_: ir.Type) -> ir.Value:
             inner.add(x := ir.Value(type_))
@@ -170,11 +192,17 @@ class _Function:
         try:
             self.gives = self._merged(old or {}, before, end, inner)
         except _Conflict as conflict:
-            key, unset = conflict.args
-            raise _refusal(f, "its result" if key == VALUE else f"`{key.name}`", unset) from None
+            raise _refusal(f, "its result", conflict.args[1]) from None
         self._note_passed(self.gives, end)
         self._find_older()
-        return self._fill(self.gives, end) if self.gives == old and len(self.passed) == known else None
+        if cx.listings.sources[listings:]:  # what an inner call writes comes later too
+            older = [x for x in set(cx.writes[writes:]) if not overlap.is_new(x, self.birth + 1)]
+            listed.check_writes(cx, older, [*self.start.values(), end[VALUE]], listings)
+        return (
+            self._fill(self.gives, end)
+            if self.gives == old and known == (len(self.passed), len(self.walks))
+            else None
+        )
 
     def call_again(self, f: Frame, arguments: Env) -> Any:
         """A call from inside the function."""
@@ -187,6 +215,7 @@ class _Function:
             self.takes = takes
             raise _Unsettled(self)
         self._note_passed(takes, given)
+        self.walks = {x.site: x for x in self.cx.pending[self.pending :] if isinstance(x, Walk)} | self.walks
         if self.gives is None:
             raise Unreachable
         args = self._fill(takes, given)
@@ -213,27 +242,39 @@ class _Function:
         """What holds both. A number that may differ starts as any variable does, so that its type settles."""
         cx, found = self.cx, {}
         for key, y in two.items():
-            x, earlier = one[key], old.get(key)
+            x, earlier = one.get(key, y), old.get(key)
             if earlier and x is y and _is_fixed(earlier):
                 found[key] = earlier
                 continue
-            self._require_no_new_object(key, x, y)
+            self._meet(x, y)
             found[key] = template = merge.template(cx, x, y, inner)
-            if not (isinstance(x, Unset) or isinstance(y, Unset)):
+            if not (isinstance(key, Cell) or isinstance(x, Unset) or isinstance(y, Unset)):
                 _require_one_type(cx, key, template)
+            self.growths[key] += bool(earlier and template.tree.num_nodes > earlier.tree.num_nodes)
+            if self.growths[key] > _MOST_GROWTHS:
+                raise KernelError(
+                    f"`{self.frame.name}` calls itself, and nests tuples as deep as its calls go.",
+                    "Make the nodes objects of a class, or of a dataclass.",
+                )
             if (_has_numbers(template) or key == VALUE) and not (earlier and _has_numbers(earlier)):
                 variable = merge.guess(cx, template.build(cx, ir.Value) if x is y else x, None)
                 if _has_numbers(variable):
                     found[key] = merge.template(cx, variable.build(cx, ir.Value), y, inner)
         return found
 
-    def _require_no_new_object(self, key: Key, *values: Any) -> None:
-        for x in classes.within(list(values)):
-            if isinstance(x, heap.Instance) and x.birth > self.birth:
+    def _meet(self, x: Any, y: Any) -> None:
+        """Sees to it that the objects and the lists in `y` can cross to where `x` is."""
+        cx = self.cx
+        meetings.choose(cx, x, y)
+        for z in classes.within(y):
+            if isinstance(z, Stack | Pointer) and z.index is not None:
+                pools.outlive(cx, z.family.root, self.path)
+            elif isinstance(z, heap.Instance) and z.birth > self.birth:
+                cx.hints.require(Holding.STORED, heap.sites_of(cx, z))
                 raise KernelError(
-                    f"`{self.frame.name}` calls itself, and passes on or returns an object that it has made, "
-                    "whose fields change.",
-                    "Pass the values of its fields, or a named tuple.",
+                    f"`{self.frame.name}` calls itself, and passes on or returns {z.describe()} that it has "
+                    "made, which cannot lie in memory.",
+                    "Let it hold only numbers, arrays, lists and other such objects.",
                 )
 
     def _fill(self, templates: Templates, values: Env) -> list[ir.Value]:
@@ -250,9 +291,10 @@ class _Function:
         cx, start = self.cx, next(clock)
         built = {key: template.build(cx, fresh) for key, template in templates.items()}
         own = [a for x in given.values() for a in _arrays(jax.tree.map(cx.lifted, x))]
+        walked = [a.storage for walk in self.walks.values() for a in _arrays(walk.container)]
         for a in _arrays(list(built.values())):
             if a.storage.birth > start:
-                type_, more = a.storage.type, [z.storage for z in own if templates is self.gives]
+                type_, more = a.storage.type, [*walked, *(z.storage for z in own if templates is self.gives)]
                 newer = Storage(type_, self.scope, None, birth=self.birth)
                 newer = self.newer.setdefault((type_.dtype, type_.kind), newer)
                 a.storage.sources = None if None in self.passed else [*self.passed, newer, *more]

@@ -48,6 +48,8 @@ class Hints:
     shadowed: set[tuple[type, str]] = field(default_factory=set)  # a class's values that become fields
     sites: dict[Hashable, int] = field(default_factory=dict)  # a number for each
     recursive: set[Any] = field(default_factory=set)  # definitions: see Note [Recursion]
+    # For each that is shared, the places of the arguments that vary. None means that it cannot be.
+    helpers: dict[Hashable, set[int] | None] = field(default_factory=dict)
     is_wide: bool = False  # some array needs 64-bit indices
     has_static_loops: bool = False  # which read nothing that is known only at run time
     unrolls_them: bool = False

@@ -417,11 +417,13 @@ class Map(Repeat):
 class Function(Op):
     """Defines code for `Call` to run. The body sees the values around it, and its own `name`.
 
-    See Note [Calls] in lower/calls.py.
+    One that `is_recursive` has one call from outside, which follows it. Any other is called from later ops of
+    the same block, or from their branches and functions, but not from their loops. See Note [Calls].
     """
 
     name: Value
     body: Block
+    is_recursive: bool
 
     @property
     def results(self) -> tuple[Value, ...]:

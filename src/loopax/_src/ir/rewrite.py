@@ -88,7 +88,7 @@ class Rewriter:
                 name = self.env[op.name] = Value(op.name.type)
                 with b.inside() as scope:
                     yields = self.block(op.body, *(scope.param(x.type) for x in op.body.params))
-                return b.emit(ops.Function(name, scope.finish(yields), location=op.location))
+                return b.emit(dataclasses.replace(op, name=name, body=scope.finish(yields)))
             case ops.Call():
                 return b.call(self[op.name], self.values(op.args), [x.type for x in op.outputs])
             case ops.Custom():

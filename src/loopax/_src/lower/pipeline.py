@@ -13,7 +13,7 @@ from loopax._src.ir import Stage
 from loopax._src.lower import failures, gpu, serial, tape
 from loopax._src.lower import lanes as lane_choice
 from loopax._src.lower.bands import reduce_in_bands
-from loopax._src.lower.calls import remove_calls, serialize_callers
+from loopax._src.lower.calls import remove_calls, simplify_calls
 from loopax._src.lower.exact import make_exact
 from loopax._src.lower.flatten import flatten
 from loopax._src.lower.fusion import fuse_maps
@@ -54,7 +54,7 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     origins = dict.fromkeys(op.origin for op in program.body.find(ir.Loop) if op.origin)
     program = dataclasses.replace(program, origins=tuple(origins))
     sums = functools.partial(forward_sums, summed=summed)
-    program = _run(program, Stage.TRACED, ir.prune, order_prints, sums, serialize_callers, resolve_references)
+    program = _run(program, Stage.TRACED, ir.prune, order_prints, sums, simplify_calls, resolve_references)
     program = _run(program, Stage.PREPARED, remove_calls, unroll, promote, make_exact)
     program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), find_maps)
     program = _run(program, Stage.PREPARED, remove_checks, ir.prune)

@@ -1,114 +1,25 @@
-"""Removes buffers from the results of `if` and `loop`, so that every access names one buffer.
+"""Removes buffers from the results of branches, loops and calls, so that every access names one buffer.
 
-Note [Families]. Buffers that can meet in one variable form a family. Each reference in it becomes a small
-integer, its slot, and an `alloc` takes a slot that no live reference holds. What a slot means depends on
-the family:
-
-- Large locals share one pool, and the slot is a place in it. `prev, cur = cur, prev` swaps two integers.
-- Small locals are copied where they meet, so that they can live in registers. The slot tells which
-  references are the same array, and a store is repeated for those.
-- If one is unbounded, the slot is the number of a shelf: see Note [Unbounded locals].
-- Inputs are read-only, so a load just picks among them.
-
-A function may have many calls under way, each with arrays of its own. A family with such arrays is *stacked*:
-it lies on shelves, and each level of calls takes its slots from a range of its own. An array that is returned
-changes numbers with a free shelf of the caller, so nothing is copied.
+See Note [Families] in families.py.
 """
 
-from __future__ import annotations
-
+import dataclasses
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT32
 from loopax._src.ir.growth import Shelves
+from loopax._src.lower.families import Family, Liveness, families_of, values_in
 
 _FIRST = ir.Const(INT32, 0)
-_PAGE = 4096
-_STAGGER = 17 * 64  # a load would wait for a store that it seems to overlap, going by the low bits alone
-
-
-@dataclass(eq=False)
-class _Family:
-    members: list[ir.Value] = field(default_factory=list)
-    grows: bool = False
-    is_called: bool = False  # a member lies in a function
-    is_stacked: bool = False
-    count: int = 0  # of its slots, in each level of calls
-
-    @functools.cached_property
-    def buffer(self) -> ir.Buffer:
-        return max((member.buffer for member in self.members), key=lambda x: (x.capacity or 0, x.size))
-
-    @property
-    def is_copied(self) -> bool:
-        return self.buffer.kind == "local" and self.buffer.size <= limits.SMALL and not self.is_called
-
-    @property
-    def stride(self) -> int:
-        """Between the slots of a pool. Large ones are never a multiple of a page apart."""
-        if self.buffer.nbytes < _PAGE:
-            return self.buffer.size
-        return (-(-self.buffer.nbytes // _PAGE) * _PAGE + _STAGGER) // self.buffer.dtype.itemsize
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.buffer.kind == "local" and not self.is_copied
 
 
 def resolve_references(program: ir.Program) -> ir.Program:
-    families = _families(program)
-    if program.body.has(ir.Function):
-        _find_stacked(program, families)
-    for op in program.body.find(ir.Grow):
-        if op.buffer in families:
-            families[op.buffer].grows = True
+    families = families_of(program)
     return _Resolve(program, families).run(program) if families else program
-
-
-def _families(program: ir.Program) -> dict[ir.Value, _Family]:
-    families: dict[ir.Value, _Family] = {}
-    for op in program.body.walk():
-        groups: Sequence[Sequence[ir.Value]] = []
-        if isinstance(op, ir.If):
-            groups = list(op.merges)
-        elif isinstance(op, ir.Loop):
-            groups = op.carries
-        elif isinstance(op, ir.Call):
-            groups = list(op.merges)
-        for group in (group for group in groups if group[0].is_buffer):
-            refs = [ref for ref in group if not isinstance(ref, ir.Undef)]
-            known = dict.fromkeys(families[ref] for ref in refs if ref in families)
-            family, *others = sorted(known, key=lambda family: -len(family.members)) or [_Family()]
-            for ref in (*refs, *(member for other in others for member in other.members)):
-                if families.get(ref) is not family:
-                    family.members.append(ref)
-                    families[ref] = family
-    return families
-
-
-def _find_stacked(program: ir.Program, families: dict[ir.Value, _Family]) -> None:
-    """Also gives a family to each other local of a function that must outlast a call."""
-    called = {
-        x for op in program.body.find(ir.Function) for x in ir.homes(op.body) if isinstance(x, ir.Value)
-    }
-    made = [op.buffer for op in program.body.find(ir.Alloc) if op.buffer in called]
-    every = {buffer: _Family([buffer]) for buffer in made} | families
-    live, crossing = _Liveness(program, every), set[_Family]()
-    for op in program.body.find(ir.Call):
-        passed = (x for pair in op.merges for x in pair if x in every)
-        crossing.update(every[x] for x in (*passed, *called.intersection(live.needed(op))))
-    for buffer in made:
-        if every[buffer] in crossing:
-            families[buffer] = every[buffer]
-            families[buffer].is_stacked = True
-    for ref in called.intersection(families):
-        families[ref].is_called = True
 
 
 def _as_scalar(x: ir.Value) -> ir.Type:
@@ -122,98 +33,63 @@ def _depths(block: ir.Block, depth: int = 0) -> dict[ir.Block, int]:
     return found
 
 
-class _Liveness:
-    """For each call, and each alloc and write in a family, the references that are still needed."""
-
-    def __init__(self, program: ir.Program, families: dict[ir.Value, _Family]) -> None:
-        self.families = families
-        self.clock = itertools.count()
-        self.born: dict[ir.Value, int] = {}
-        self.last_use: dict[ir.Value, int] = {}
-        self.sites: dict[ir.Op, tuple[int, list[ir.Value]]] = {}
-        self._scan(program.body, [])
-
-    def others(self, op: ir.Op, ref: ir.Value) -> list[ir.Value]:
-        return [x for x in self.needed(op) if x is not ref and self.families[x] is self.families[ref]]
-
-    def needed(self, op: ir.Op) -> list[ir.Value]:
-        time, visible = self.sites[op]
-        return [ref for ref in visible if self.last_use.get(ref, -1) > time]
-
-    def _scan(self, block: ir.Block, outer: list[ir.Value]) -> set[ir.Value]:
-        """Returns the references that `block` uses."""
-        visible, used = list(outer), set()
-
-        def mark(uses: Sequence[ir.Value] | set[ir.Value], defined: Sequence[ir.Value] = ()) -> None:
-            time = next(self.clock)
-            for ref in filter(self.families.__contains__, uses):
-                self.last_use[ref] = time
-                used.add(ref)
-            for ref in filter(self.families.__contains__, defined):
-                self.born[ref] = time
-                visible.append(ref)
-
-        mark((), block.params)
-        for op in block.ops:
-            mark(op.operands)
-            changed = op.results if isinstance(op, ir.Alloc) else op.writes
-            if isinstance(op, ir.Call) or any(ref in self.families for ref in changed):
-                self.sites[op] = (next(self.clock), list(visible))
-            inside = set().union(*(self._scan(region, visible) for region in op.regions))
-            used |= inside
-            # What a loop uses from outside is needed again in its next iteration, and so for a function.
-            again = inside.intersection(visible) if isinstance(op, ir.Repeat | ir.Function) else set()
-            mark(again, op.results)
-        mark(block.yields)
-        return used
-
-
 class _Resolve(ir.Rewriter):
     """Each reference has an entry in `slots`, and a local one also the buffer that holds it in `storage`."""
 
-    def __init__(self, program: ir.Program, families: dict[ir.Value, _Family]) -> None:
+    def __init__(self, program: ir.Program, families: dict[ir.Value, Family]) -> None:
         super().__init__()
         self.families = families
-        self.live = _Liveness(program, families)
+        self.live = Liveness(program, families)
         self.storage: dict[ir.Value, ir.Value] = {}
-        self.shelves: dict[_Family, Shelves] = {}
+        self.shelves: dict[Family, Shelves] = {}
         self.starts: dict[ir.Value, ir.Value] = {}  # on shelves that never move while they are in use
         self.inputs = [param for param in program.params if param in families]
         self.slots: dict[ir.Value, ir.Value] = {ref: ir.Const(INT32, k) for k, ref in enumerate(self.inputs)}
         self.level: ir.Value = ir.Const(INT32, 0)  # of the calls under way
+        self.lent: dict[Family, Sequence[ir.Value]] = {}  # the slots that the present function may fill
+        self.needs = functools.cache(self._needs)
+        self.counts: dict[Family, int] = {}  # of slots, in each level of calls
         # A pool lies in the outermost block that has a member, so it stays private to an iteration of a map.
-        homes = ir.homes(program.body)
-        self.pools: defaultdict[ir.Block, list[_Family]] = defaultdict(list)
-        depths = _depths(program.body)
-        self.outside: dict[
-            ir.Value | ir.Op, ir.Block
-        ] = {}  # where the outermost function around a value lies
-        for op in reversed(list(program.body.find(ir.Function))):
-            self.outside |= dict.fromkeys(ir.homes(op.body), homes[op])
+        homes, depths = ir.homes(program.body), _depths(program.body)
+        functions = reversed(list(program.body.find(ir.Function)))
+        outside = {x: homes[op] for op in functions for x in values_in(op)}
+        self.pools: defaultdict[ir.Block, list[Family]] = defaultdict(list)
         for family in dict.fromkeys(families.values()):
             if family.is_pooled:
-                places = ((family.is_stacked and self.outside.get(x)) or homes[x] for x in family.members)
-                self.pools[min(places, key=depths.__getitem__)].append(family)
-                family.count = max(map(self._slots_needed, family.members))
+                places = ((family.is_passed and outside.get(x)) or homes[x] for x in family.members)
+                self.pools[home := min(places, key=depths.__getitem__)].append(family)
+                makers = {x.op for x in family.members if isinstance(x.op, ir.Alloc | ir.Call)}
+                makers.update(home.find(ir.Call) if family.is_passed else ())
+                self.counts[family] = max((self._slots_for(op, family) for op in makers), default=1)
 
-    def _slots_needed(self, ref: ir.Value) -> int:
-        if not isinstance(ref.op, ir.Alloc | ir.Call):
-            return 1
-        return len(self.live.others(ref.op, ref)) + sum(x.is_buffer for x in ref.op.results)
+    def _slots_for(self, op: ir.Op, family: Family) -> int:
+        """How many must be there to choose from, at an alloc or a call."""
+        live = sum(self.families[x] is family for x in self.live.needed(op))
+        if not isinstance(op, ir.Call):
+            return live + 1
+        passed = sum(self.families.get(x) is family for x in (op.outputs if family.is_stacked else op.args))
+        return live + passed + self.needs(op.function).get(family, 0)
+
+    def _needs(self, function: ir.Function) -> dict[Family, int]:
+        """How many slots its caller lends it."""
+        found: dict[Family, int] = {}
+        for op in () if function.is_recursive else function.body.walk():
+            made = [self.families.get(op.buffer)] if isinstance(op, ir.Alloc) else []
+            for family in self.needs(op.function) if isinstance(op, ir.Call) else made:
+                if family and family.is_passed and not family.is_stacked:
+                    found[family] = max(found.get(family, 0), self._slots_for(op, family))
+        return found
 
     def block(self, block: ir.Block, *params: ir.Value) -> list[ir.Value]:
         for family in self.pools[block]:
+            count = self.counts[family]
             if family.is_stacked:
-                self.shelves[family] = Shelves(
-                    self.b, family.buffer, family.count * (limits.GPU_CALLS + 1), True
-                )
-                self.shelves[family].extend(ir.Const(INT32, family.count))
+                self.shelves[family] = Shelves(self.b, family.buffer, count * (limits.GPU_CALLS + 1), True)
+                self.shelves[family].extend(ir.Const(INT32, count))
             elif family.buffer.is_unbounded:
-                self.shelves[family] = Shelves(self.b, family.buffer, family.count)
+                self.shelves[family] = Shelves(self.b, family.buffer, count)
             shelves = self.shelves.get(family)
-            pool = (
-                shelves.pool if shelves else self.b.alloc(family.buffer.dtype, family.count * family.stride)
-            )
+            pool = shelves.pool if shelves else self.b.alloc(family.buffer.dtype, count * family.stride)
             self.storage.update(dict.fromkeys(family.members, pool))
         return super().block(block, *params)
 
@@ -245,31 +121,37 @@ class _Resolve(ir.Rewriter):
         return []
 
     def _function(self, op: ir.Function) -> Sequence[ir.Value]:
-        """It takes its level as one more parameter."""
-        b, outer = self.b, self.level
+        """It takes its level and the slots that it is lent before its own parameters."""
+        b, outer = self.b, (self.level, self.lent)
         name = self.env[op.name] = ir.Value(op.name.type)
         with b.inside() as scope:
             self.level = scope.param(INT32)
-            for family in dict.fromkeys(
-                self.families.get(x) for x in ir.homes(op.body) if isinstance(x, ir.Value)
-            ):
+            self.lent = {
+                family: [scope.param(INT32) for _ in range(n)] for family, n in self.needs(op).items()
+            }
+            for family in dict.fromkeys(map(self.families.get, values_in(op))):
                 if family and family.is_stacked:
-                    self.shelves[family].extend(b.op("mul", b.op("add", self.level, 1), family.count))
+                    self.shelves[family].extend(self._first_slot(family, 1))
             self._receive(op.body.params, [scope.param(_as_scalar(x)) for x in op.body.params])
             self.block(op.body)
             yields = [self.slots.get(x, _FIRST) if x.is_buffer else self[x] for x in op.body.yields]
-        self.level = outer
-        return b.emit(ir.Function(name, scope.finish(yields), location=op.location))
+        self.level, self.lent = outer
+        return b.emit(dataclasses.replace(op, name=name, body=scope.finish(yields)))
 
     def _call(self, op: ir.Call) -> Sequence[ir.Value]:
-        b, args = self.b, self._pass_on(op.args, op.function.body.params)
-        found = b.call(self[op.name], [b.op("add", self.level, 1), *args], [*map(_as_scalar, op.outputs)])
+        b, lent = self.b, []
+        for family, count in self.needs(op.function).items():
+            taken = [self.slots[x] for x in op.args if self.families.get(x) is family]
+            for _ in range(count):
+                taken.append(self._free_slot(op, family, taken))
+            lent += taken[-count:]
+        args = [b.op("add", self.level, 1), *lent, *self._pass_on(op.args, op.function.body.params)]
+        found = b.call(self[op.name], args, [*map(_as_scalar, op.outputs)])
         for k, ref in enumerate(op.outputs):
             if ref.is_buffer and (family := self.families[ref]).is_stacked:
                 kin = [j for j, x in enumerate(op.outputs) if self.families.get(x) is family]
-                free, old = self._free_slot(op, ref, [found[j] for j in kin if j != k]), found[k]
-                is_deeper = b.op("le", b.op("mul", b.op("add", self.level, 1), family.count), old)
-                new = b.op("select", is_deeper, free, old)
+                free, old = self._free_slot(op, family, [found[j] for j in kin if j != k]), found[k]
+                new = b.op("select", b.op("le", self._first_slot(family, 1), old), free, old)
                 self.shelves[family].swap(old, new)
                 for j in kin:
                     found[j] = b.op("select", b.op("eq", found[j], old), new, found[j])
@@ -279,7 +161,7 @@ class _Resolve(ir.Rewriter):
     def _custom(self, op: ir.Custom) -> None:
         """Its buffers must be whole, so it gets copies."""
         b, own = self.b, ir.Rewriter(self.b, dict(self.env))
-        for ref in filter(self.families.__contains__, op.operands):
+        for ref in (x for x in op.operands if x in self.storage):
             own.env[ref] = b.alloc(ref.dtype, ref.buffer.size)
             if ref in op.inputs:
                 ir.expand.copy_as_map(b, own[ref], ref, 0, self._load)
@@ -307,17 +189,27 @@ class _Resolve(ir.Rewriter):
             for i in range(ref.buffer.size):
                 self._write(op, ref, self.b.index(ref, i), self.b.load(target.buffer, i))
 
-    def _free_slot(self, op: ir.Op, ref: ir.Value, more: Sequence[ir.Value] = ()) -> ir.Value:
-        b, taken = self.b, [*(self.slots[other] for other in self.live.others(op, ref)), *more]
-        first = b.op("mul", self.level, self.families[ref].count) if self.families[ref].is_stacked else _FIRST
-        slot = b.op("add", first, len(taken))
-        for candidate in (b.op("add", first, k) for k in reversed(range(len(taken)))):
+    def _first_slot(self, family: Family, deeper: int = 0) -> ir.Value:
+        """That of a level of calls."""
+        level = self.b.op("add", self.level, deeper) if family.is_stacked else _FIRST
+        return self.b.op("mul", level, self.counts.get(family, 0))
+
+    def _free_slot(self, op: ir.Op, family: Family, more: Sequence[ir.Value] = ()) -> ir.Value:
+        b, taken = (
+            self.b,
+            [*(self.slots[x] for x in self.live.needed(op) if self.families[x] is family), *more],
+        )
+        own = self.lent.get(family) or [
+            b.op("add", self._first_slot(family), k) for k in range(len(taken) + 1)
+        ]
+        slot = own[len(taken)]
+        for candidate in reversed(own[: len(taken)]):
             free = functools.reduce(functools.partial(b.op, "and"), (b.op("ne", t, candidate) for t in taken))
             slot = b.op("select", free, candidate, slot)
         return slot
 
     def _alloc(self, op: ir.Alloc, ref: ir.Value) -> None:
-        b, slot = self.b, self._free_slot(op, ref)
+        b, slot = self.b, self._free_slot(op, self.families[ref])
         used = b.size(ref) if op.used is None else self[op.used]
         if shelves := self.shelves.get(self.families[ref]):
             shelves.fit(slot, used, keeps=False)
