@@ -29,7 +29,7 @@ def _steps(n: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return state
 
 
-def _get(a: Any, k: Any, axis: int = 0) -> Any:
+def get(a: Any, k: Any, axis: int = 0) -> Any:
     return lax.dynamic_index_in_dim(a, k, axis, keepdims=False, allow_negative_indices=False)
 
 
@@ -41,12 +41,16 @@ def _squares(x: Any) -> Any:
     return jnp.sum((x * x.conj()).real)
 
 
-def _normalised(a: Any) -> tuple[Any, Any]:
+def power_below(x: Any) -> Any:
+    """The greatest power of two that is at most `x`, among those that have an inverse."""
+    info, word = jnp.finfo(x.dtype), f"int{8 * x.dtype.itemsize}"
+    bits = lax.bitcast_convert_type(jnp.clip(x, info.tiny, 1 / info.tiny), word)
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype)
+
+
+def normalised(a: Any) -> tuple[Any, Any]:
     """`a` over a power of two, so that squares neither overflow nor vanish, and that power."""
-    largest = jnp.max(jnp.maximum(abs(a.real), abs(a.imag)), initial=0)
-    info, word = jnp.finfo(largest.dtype), f"int{8 * largest.dtype.itemsize}"
-    bits = lax.bitcast_convert_type(jnp.clip(largest, info.tiny, 1 / info.tiny), word)
-    scale = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, largest.dtype)
+    scale = power_below(jnp.max(jnp.maximum(abs(a.real), abs(a.imag)), initial=0))
     return a * (1 / scale), scale
 
 
@@ -66,9 +70,9 @@ def _geqrf(a: Any) -> Any:
     @jax.jit
     def step(k: Any, state: Any) -> Any:
         a, taus = state
-        column = _get(a, k, 1)
-        x, scale = _normalised(jnp.where(rows >= k, column, 0))
-        first, rest = _get(x, k), _squares(jnp.where(rows > k, x, 0))
+        column = get(a, k, 1)
+        x, scale = normalised(jnp.where(rows >= k, column, 0))
+        first, rest = get(x, k), _squares(jnp.where(rows > k, x, 0))
         is_done = (rest == 0) & (first.imag == 0)
         last = jnp.where(is_done, first.real, -jnp.copysign(jnp.sqrt(_squares(first) + rest), first.real))
         tau = jnp.where(is_done, 0, (last - first) / last)
@@ -84,7 +88,7 @@ def _householder_product(a: Any, taus: Any, columns: int | None = None) -> Any:
     @jax.jit
     def step(done: Any, q: Any) -> Any:
         k = len(taus) - 1 - done
-        return _reflect(q, _get(a, k, 1), _get(taus, k), k)
+        return _reflect(q, get(a, k, 1), get(taus, k), k)
 
     return _steps(len(taus), step, jnp.eye(len(a), a.shape[1] if columns is None else columns, dtype=a.dtype))
 
@@ -108,8 +112,8 @@ def _rotation(first: Any, second: Any, between: Any, wanted: Any) -> tuple[Any, 
     return cosine, cosine * tangent * phase, tangent * size
 
 
-def _rotate(a: Any, p: Any, q: Any, cosine: Any, sine: Any, axis: int = 0) -> Any:
-    x, y = _get(a, p, axis), _get(a, q, axis)
+def rotate(a: Any, p: Any, q: Any, cosine: Any, sine: Any, axis: int = 0) -> Any:
+    x, y = get(a, p, axis), get(a, q, axis)
     return _put(_put(a, p, cosine * x - sine.conj() * y, axis), q, sine * x + cosine * y, axis)
 
 
@@ -145,32 +149,32 @@ def _sorted(keys: Any, *matrices: Any) -> list[Any]:
     return [jnp.stack(x) for x in groups]
 
 
-def _unless_broken(a: Any, *results: Any) -> list[Any]:
+def unless_broken(a: Any, *results: Any) -> list[Any]:
     return [jnp.where(jnp.isfinite(a).all(), x, jnp.nan) for x in results]
 
 
 def _eigh(a: Any, lower: bool) -> Any:
     n, info = len(a), jnp.finfo(a.dtype)
-    a, scale = _normalised(jnp.tril(a if lower else a.T.conj()))
+    a, scale = normalised(jnp.tril(a if lower else a.T.conj()))
     below = jnp.tril(a, -1)
 
     def turn(p: Any, q: Any, moved: Any, diagonal: Any, rest: Any, vectors: Any) -> Any:
-        first, second, between = _get(diagonal, p), _get(diagonal, q), _get(_get(rest, p), q)
+        first, second, between = get(diagonal, p), get(diagonal, q), get(get(rest, p), q)
         wanted = abs(between) > jnp.maximum(info.eps / 2 * jnp.sqrt(abs(first * second)), info.eps**2)
         cosine, sine, change = _rotation(first, second, between, wanted)
         places = jnp.arange(n)
         is_pair = (places == p) | (places == q)
-        rest = _rotate(rest, p, q, cosine, sine.conj())
+        rest = rotate(rest, p, q, cosine, sine.conj())
         for k in (p, q):
-            line = jnp.where(is_pair, 0, _get(rest, k))
+            line = jnp.where(is_pair, 0, get(rest, k))
             rest = _put(_put(rest, k, line), k, line.conj(), 1)
         diagonal = _put(_put(diagonal, p, first - change), q, second + change)
-        return moved | wanted, diagonal, rest, _rotate(vectors, p, q, cosine, sine)
+        return moved | wanted, diagonal, rest, rotate(vectors, p, q, cosine, sine)
 
     start = jnp.diagonal(a).real, below + below.T.conj(), jnp.eye(n, dtype=a.dtype)
     values, _, vectors = _sweeps(n, turn, *start)
     values, vectors = _sorted(values, vectors)
-    return _unless_broken(a, vectors.T, values * scale)
+    return unless_broken(a, vectors.T, values * scale)
 
 
 def _svd(a: Any, full_matrices: bool, compute_uv: bool) -> Any:
@@ -179,27 +183,27 @@ def _svd(a: Any, full_matrices: bool, compute_uv: bool) -> Any:
     if m < n:
         values, *vectors = _svd(a.T, full_matrices, compute_uv)
         return values, *(x.T for x in reversed(vectors))
-    a, scale = _normalised(a)
+    a, scale = normalised(a)
 
     def turn(p: Any, q: Any, moved: Any, columns: Any, vectors: Any) -> Any:
-        x, y = _get(columns, p), _get(columns, q)
+        x, y = get(columns, p), get(columns, q)
         first, second, between = _squares(x), _squares(y), jnp.sum(x.conj() * y)
         noise = m**0.5 * info.eps * jnp.sqrt(first) * jnp.sqrt(second)
         wanted = (abs(between) > noise) & (jnp.minimum(first, second) > info.eps**4)
         cosine, sine, _ = _rotation(first, second, between, wanted)
-        return moved | wanted, _rotate(columns, p, q, cosine, sine), _rotate(vectors, p, q, cosine, sine)
+        return moved | wanted, rotate(columns, p, q, cosine, sine), rotate(vectors, p, q, cosine, sine)
 
     columns, vectors = _sweeps(n, turn, a.T, jnp.eye(n, dtype=a.dtype))
     keys, columns, vectors = _sorted(-jax.vmap(_squares)(columns), columns, vectors)
     values = jnp.sqrt(-keys) * scale
     if not compute_uv:
-        return _unless_broken(a, values)
+        return unless_broken(a, values)
     u, r = _qr(columns.T, full_matrices)
     is_flipped = jnp.pad(jnp.diagonal(r).real < 0, (0, u.shape[1] - n))
-    return _unless_broken(a, values, jnp.where(is_flipped, -u, u), vectors.conj())
+    return unless_broken(a, values, jnp.where(is_flipped, -u, u), vectors.conj())
 
 
-def _rule(function: Callable[..., Any], *options: str) -> Rule:
+def matrix_rule(function: Callable[..., Any], *options: str) -> Rule:
     def one(cx: Context, e: Equation, *xs: Array) -> list[Array]:
         part = e.eqn.params.get("subset_by_index")
         if e.eqn.params.get("pivoting") or part not in (None, (0, min(xs[0].shape))):
@@ -212,9 +216,9 @@ def _rule(function: Callable[..., Any], *options: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "geqrf": _rule(_geqrf),
-    "householder_product": _rule(_householder_product),
-    "qr": _rule(_qr, "full_matrices"),
-    "eigh": _rule(_eigh, "lower"),
-    "svd": _rule(_svd, "full_matrices", "compute_uv"),
+    "geqrf": matrix_rule(_geqrf),
+    "householder_product": matrix_rule(_householder_product),
+    "qr": matrix_rule(_qr, "full_matrices"),
+    "eigh": matrix_rule(_eigh, "lower"),
+    "svd": matrix_rule(_svd, "full_matrices", "compute_uv"),
 }

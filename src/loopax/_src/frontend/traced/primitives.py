@@ -8,8 +8,10 @@ from loopax._src.frontend.traced import (
     custom,
     decompositions,
     definitions,
+    eigenvalues,
     elementwise,
     equinox,
+    fourier,
     indexed,
     interpreter,
     kernels,
@@ -28,7 +30,7 @@ _OWN_DERIVATIVE = {
     *("cummax", "cummin", "scatter-max", "scatter-min", "clamp"),
     *("erf_inv", "igamma", "igammac", "regularized_incomplete_beta", "random_gamma", "sinpi", "cospi"),
     *("bessel_i0e", "bessel_i1e", "reduce_window_max", "reduce_window_min", "eigh", "svd", "qr"),
-    *("geqrf", "householder_product"),
+    *("eig", "geqrf", "householder_product"),
 }
 
 
@@ -42,7 +44,7 @@ def _has_own_derivative(e: Equation) -> bool:
 
 
 _MODULES = (
-    *(elementwise, shapes, indexed, totals, windows, linalg, decompositions),
+    *(elementwise, shapes, indexed, totals, windows, linalg, decompositions, eigenvalues, fourier),
     *(control, random, custom, kernels, printing),
 )
 

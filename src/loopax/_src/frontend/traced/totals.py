@@ -82,18 +82,21 @@ def _dot(cx: Context, e: Equation, *xs: Array) -> Array:
 
 def _convolve(cx: Context, e: Equation, x: Array, weights: Array) -> Array:
     """A product of the weights with a view that holds every window of the padded input."""
-    if e["feature_group_count"] != 1 or e["batch_group_count"] != 1:
-        raise unsupported(cx, "a grouped convolution")
     x_axes, weight_axes, result_axes = e["dimension_numbers"]
     x, weights = views.transpose(cx, x, x_axes), views.transpose(cx, weights, weight_axes)
     widths = [(*ends, step - 1) for ends, step in zip(e["padding"], e["lhs_dilation"], strict=True)]
     x = gathers.pad(cx, x, [(0, 0, 0), (0, 0, 0), *widths], elements.constant(x.dtype, 0))
     places = [e.shape[axis] for axis in result_axes[2:]]
-    rank = 1 + len(places)  # the view has the batch and the places, then the features and the window
+    by_batch, by_feature = e["batch_group_count"], e["feature_group_count"]  # one of them is 1
+    groups, batch, (outputs, inputs, *window) = by_batch * by_feature, e.shape[result_axes[0]], weights.shape
+    rank = 2 + len(places)  # the view has the group, the batch and the places, then the features and the window
     moves = enumerate(zip(e["window_strides"], e["rhs_dilation"], strict=True), 1)
-    steps = [{0: 1}, {rank: 1}, *({k: int(stride), rank + k: int(gap)} for k, (stride, gap) in moves)]
-    windows = views.affine(cx, x, (x.shape[0], *places, *weights.shape[1:]), [0] * x.ndim, steps)
-    result = products.contract_lazily(cx, weights, windows, 0, rank, e.dtype)
+    steps = [{1: 1}, {rank: 1}, *({1 + k: int(stride), rank + k: int(gap)} for k, (stride, gap) in moves)]
+    steps[by_batch == 1][0] = inputs if by_batch == 1 else batch
+    windows = views.affine(cx, x, (groups, batch, *places, inputs, *window), [0] * x.ndim, steps)
+    weights = views.reshape(cx, weights, (groups, outputs // groups, inputs, *window))
+    result = products.contract_lazily(cx, weights, windows, 1, rank - 1, e.dtype)
+    result = views.reshape(cx, result, (outputs, batch, *places))
     return views.expand(cx, result, e.shape, [result_axes[1], result_axes[0], *result_axes[2:]])
 
 
