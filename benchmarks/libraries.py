@@ -1,100 +1,113 @@
-"""Diffrax and Optimistix inside a kernel, against `jit(vmap(...))` of the same call."""
+"""`vmap(kernel(f))` of a library's function `f`, against the better of `vmap(f)` and `lax.map(f)`."""
 
-import importlib.util
+import dataclasses
+import functools
+import importlib
 import time
 
 import jax
-import jax.numpy as jnp
 import measure
 import numpy as np
-from report import ms, number, ratio, table
+from library_problems import PROBLEMS
+from report import mean, ms, number, ratio, table
 
 import loopax
 
-PROBLEMS = 4096
-TIMES = np.linspace(0, 4, 16, dtype=np.float32)
+GROWING = {
+    "kalman": (2, 8, 16, 32, 64),
+    "hidden_markov": (2, 16, 64, 256),
+    "blackjax_hmc": (2, 16, 128, 1024),
+    "policy_rollout": (4, 32, 64, 128),
+    "molecules": (4, 32, 128),
+    "split_step": (8, 256, 2048),
+    "spectral_radius": (2, 8, 16, 32),
+}
+_GROWING_COUNT = 128
 
 
-def van_der_pol(t, y, mu):
-    return jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+@dataclasses.dataclass(frozen=True)
+class Race:
+    seconds: dict[str, float]
+    first_seconds: dict[str, float]
+
+    @property
+    def gain(self):
+        return min(self.seconds["vmap"], self.seconds["lax.map"]) / self.seconds["loopax"]
 
 
-def misses(p, ys):
-    return p[0] * jnp.exp(-p[1] * TIMES) + p[2] - ys
+def available(problems):
+    """Some libraries lag behind JAX, and fail as they are imported."""
+    for problem in problems:
+        try:
+            for module in problem.modules:
+                importlib.import_module(module)
+        except ImportError as error:
+            print(f"\nLeft out: {problem.name}: {error}", flush=True)
+        else:
+            yield problem
 
 
-def cases():
-    """For each title: a function of one problem, what transforms it, its inputs, and the gain aimed at."""
-    import diffrax
-    import optimistix
+def contenders(f, is_gradient):
+    def each(f):
+        return jax.grad(lambda x: f(x).sum()) if is_gradient else f
 
-    def solve(solver, tolerance):
-        def final_position(mu):
-            controller = diffrax.PIDController(rtol=tolerance, atol=tolerance)
-            term, start = diffrax.ODETerm(van_der_pol), jnp.array([2.0, 0.0])
-            return diffrax.diffeqsolve(
-                term, solver, 0.0, 10.0, 0.01, start, mu, stepsize_controller=controller
-            ).ys[0, 0]
-
-        return final_position
-
-    def fit(ys):
-        solver = optimistix.LevenbergMarquardt(rtol=1e-3, atol=1e-3)
-        return optimistix.least_squares(misses, solver, jnp.array([1.0, 1.0, 0.0]), ys).value
-
-    rng = np.random.default_rng(0)
-    mild, stiff = rng.uniform(0.5, 5, PROBLEMS), rng.uniform(20, 200, PROBLEMS)
-    size, rate = rng.uniform(0.5, 2, (2, PROBLEMS, 1))
-    curves = size * np.exp(-rate * TIMES) + 0.01 * rng.normal(size=(PROBLEMS, len(TIMES)))
     return {
-        "Van der Pol, Tsit5": (solve(diffrax.Tsit5(), 1e-5), unchanged, mild, 5),
-        "Its gradient": (solve(diffrax.Tsit5(), 1e-5), jax.grad, mild, 8),
-        "Stiff Van der Pol, Kvaerno5": (solve(diffrax.Kvaerno5(), 1e-5), unchanged, stiff, 30),
-        "Levenberg-Marquardt, 3 parameters and 16 points": (fit, unchanged, curves, 3),
+        "loopax": jax.vmap(each(loopax.kernel(f))),
+        "vmap": jax.vmap(each(f)),
+        "lax.map": functools.partial(jax.lax.map, each(f)),
     }
 
 
-def unchanged(f):
-    return f
+def check(problem, found, expected):
+    """Rounding changes the steps of an adaptive method, so the two agree only to its tolerance."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    np.testing.assert_array_less(
+        np.quantile(abs(found - expected), 0.99), problem.tolerance * abs(expected).mean()
+    )
 
 
-def contender(title, name):
-    f, transform, inputs, _ = cases()[title]
-    mapped = jax.jit(jax.vmap(transform(loopax.kernel(f) if name == "loopax" else f)))
-    inputs = jax.device_put(inputs.astype(np.float32))
-    return lambda: mapped(inputs).block_until_ready()
-
-
-def first_call(call):
-    """Seconds and the result. JAX forgets its traces first, as a library's own `jit` would share them."""
-    jax.clear_caches()
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
-def row(title):
-    calls = {name: contender(title, name) for name in ("loopax", "library")}
-    (our_first, found), (their_first, expected) = map(first_call, calls.values())
-    # Rounding changes which steps an adaptive method takes, so the two agree only to its tolerance.
-    np.testing.assert_array_less(np.quantile(abs(found - expected), 0.99), 0.01 * abs(expected).mean())
-    calls["loopax"]()  # its trace has been forgotten
-    ours, theirs = measure.best_times(calls).values()
-    speed = [ms(ours), ms(theirs), ratio(theirs / ours), f"{cases()[title][-1]}x"]
-    return [title, *speed, number(our_first), number(their_first), ratio(our_first / their_first)]
+def race(problem, is_gradient):
+    f, inputs = problem.build(problem.size)
+    x, calls, firsts, results = jax.device_put(inputs(problem.count)), {}, {}, {}
+    for name, mapped in contenders(f, is_gradient).items():
+        jax.clear_caches()  # a library's own `jit` would share its traces
+        start = time.perf_counter()
+        compiled = jax.jit(mapped).lower(x).compile()
+        results[name] = compiled(x).block_until_ready()
+        firsts[name] = time.perf_counter() - start
+        calls[name] = lambda compiled=compiled: compiled(x).block_until_ready()
+    check(problem, results["loopax"], results["vmap"])
+    return Race(measure.best_times(calls), firsts)
 
 
 def section(choose, peers):
-    if not all(map(importlib.util.find_spec, ("diffrax", "optimistix"))):
-        return
-    rows = []
-    for title in cases():
-        with measure.reported(title):
-            rows.append(row(title))
+    rows, gains = [], []
+    for problem in available(choose(PROBLEMS.values())):
+        for is_gradient in (False, True)[: 1 + problem.has_gradient]:
+            with measure.reported(problem.name + " gradient" * is_gradient):
+                found = race(problem, is_gradient)
+                ours, theirs = found.first_seconds["loopax"], found.first_seconds["vmap"]
+                title = "Its gradient" if is_gradient else problem.title.format(problem.size)
+                speed = [*map(ms, found.seconds.values()), ratio(found.gain)]
+                rows.append([title, f"{problem.count:,}", *speed, number(ours), number(theirs)])
+                gains.append(found.gain)
     table(
-        "Diffrax and Optimistix",
-        f"{PROBLEMS:,} problems in float32, with the library's default adjoint and checks. Calls are in ms.\n"
+        "JAX's libraries",
+        "In float32, with each library's defaults. Calls are in ms, and the gain is over the faster of the two.\n"
         "First calls, which trace, compile and run, are in seconds.",
-        ["Problem", "loopax", "Library", "Gain", "Target", "First call", "The library's", "Ratio"],
-        rows,
+        ["Problem", "Count", "loopax", "`vmap`", "`lax.map`", "Gain", "First call", "That of `vmap`"],
+        [*rows, ["**Geometric mean**", *[""] * 4, mean(gains), "", ""]],
     )
+
+
+def growth(choose, peers):
+    rows = []
+    for problem in available(choose(PROBLEMS[name] for name in GROWING)):
+        cells = []
+        for size in GROWING[problem.name]:
+            with measure.reported(f"{problem.name} of size {size}"):
+                grown = dataclasses.replace(problem, size=size, count=_GROWING_COUNT)
+                cells.append(f"{size:,}: {ratio(race(grown, False).gain)}")
+        rows.append([problem.title.format("n"), ", ".join(cells)])
+    note = f"The gain in the value of {_GROWING_COUNT} problems, as each grows."
+    table("Where the gain over a library ends", note, ["Problem", "n: gain"], rows)

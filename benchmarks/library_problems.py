@@ -30,7 +30,9 @@ PROBLEMS = {}
 
 def problem(title, modules, size=0, count=1024, has_gradient=True, tolerance=0.01):
     def register(build):
-        PROBLEMS[build.__name__] = Problem(build.__name__, title, tuple(modules.split()), build, size, count, has_gradient, tolerance)
+        PROBLEMS[build.__name__] = Problem(
+            build.__name__, title, tuple(modules.split()), build, size, count, has_gradient, tolerance
+        )
         return build
 
     return register
@@ -57,7 +59,9 @@ def _van_der_pol(solver):
         controller = diffrax.PIDController(rtol=1e-5, atol=1e-5)
         term, start = diffrax.ODETerm(field), jnp.array([2.0, 0.0])
         method = getattr(diffrax, solver)()
-        return diffrax.diffeqsolve(term, method, 0.0, 10.0, 0.01, start, mu, stepsize_controller=controller).ys[0, 0]
+        return diffrax.diffeqsolve(
+            term, method, 0.0, 10.0, 0.01, start, mu, stepsize_controller=controller
+        ).ys[0, 0]
 
     return final_position
 
@@ -81,7 +85,9 @@ def curve_fit(points):
     def fit(ys):
         solver = optimistix.LevenbergMarquardt(rtol=1e-3, atol=1e-3)
         start = jnp.array([1.0, 1.0, 0.0])
-        return optimistix.least_squares(lambda p, ys: p[0] * jnp.exp(-p[1] * times) + p[2] - ys, solver, start, ys).value
+        return optimistix.least_squares(
+            lambda p, ys: p[0] * jnp.exp(-p[1] * times) + p[2] - ys, solver, start, ys
+        ).value
 
     def curves(count):
         size, rate = uniform(0.5, 2, 2, 1)(count).swapaxes(0, 1)
@@ -108,7 +114,9 @@ def hidden_markov(states):
     start, moves = np.full(states, 1 / states), 0.8 * np.eye(states) + 0.2 / states
 
     def first_state(log_likelihoods):
-        return hmm_smoother(jnp.asarray(start), jnp.asarray(moves), log_likelihoods).smoothed_probs[:, 0].mean()
+        return (
+            hmm_smoother(jnp.asarray(start), jnp.asarray(moves), log_likelihoods).smoothed_probs[:, 0].mean()
+        )
 
     return first_state, uniform(-3, 0, 200, states)
 
@@ -121,7 +129,9 @@ def gaussian_process(points):
 
     def log_likelihood(p):
         kernel = tinygp.kernels.quasisep.Matern32(scale=p[0], sigma=p[1])
-        return tinygp.GaussianProcess(kernel, times, diag=0.1, assume_sorted=True).log_probability(np.sin(times))
+        return tinygp.GaussianProcess(kernel, times, diag=0.1, assume_sorted=True).log_probability(
+            np.sin(times)
+        )
 
     return log_likelihood, uniform(0.5, 2, 2)
 
@@ -140,7 +150,9 @@ def numpyro_nuts(dimensions):
     def chain(key):
         init, sample = hmc.hmc(lambda x: -_banana(x), algo="NUTS")
         start = init(jnp.zeros(dimensions), 50, rng_key=key)
-        return jax.lax.scan(lambda state, _: (sample(state), state.potential_energy), start, length=150)[1][50:].mean()
+        return jax.lax.scan(lambda state, _: (sample(state), state.potential_energy), start, length=150)[1][
+            50:
+        ].mean()
 
     return jax.jit(chain), keys
 
@@ -180,7 +192,9 @@ def _rollout(name, policy):
     def total_reward(key, *args):
         def step(carry, key):
             (seen, state), (own, envs) = carry, jax.random.split(key)
-            seen, state, reward, done, *_ = env.step(envs, state, policy(env, params, own, seen, *args), params)
+            seen, state, reward, done, *_ = env.step(
+                envs, state, policy(env, params, own, seen, *args), params
+            )
             return (seen, state), reward - done
 
         return jax.lax.scan(step, env.reset(key, params), jax.random.split(key, 200))[1].sum()
@@ -202,7 +216,9 @@ def policy_rollout(width):
     network = linen.Sequential([linen.Dense(width), jnp.tanh, linen.Dense(width), jnp.tanh, linen.Dense(1)])
     flat, unravel = ravel_pytree(network.init(jax.random.key(0), jnp.zeros(3)))
     rollout = _rollout("Pendulum-v1", lambda env, params, key, seen, weights: network.apply(weights, seen))
-    return lambda w: rollout(jax.random.key(1), unravel(w)), uniform(-0.4 / width**0.5, 0.4 / width**0.5, flat.size)
+    return lambda w: rollout(jax.random.key(1), unravel(w)), uniform(
+        -0.4 / width**0.5, 0.4 / width**0.5, flat.size
+    )
 
 
 # Physics
@@ -215,7 +231,9 @@ def _mjx(model, steps):
     start = mjx.make_data(model)
 
     def final_pose(velocity):
-        return jax.lax.scan(lambda d, _: (mjx.step(model, d), None), start.replace(qvel=velocity), length=steps)[0].qpos
+        return jax.lax.scan(
+            lambda d, _: (mjx.step(model, d), None), start.replace(qvel=velocity), length=steps
+        )[0].qpos
 
     return final_pose, uniform(-0.5, 0.5, model.nv)
 
@@ -224,7 +242,9 @@ def _mjx(model, steps):
 def mjx_pendulum(links):
     import mujoco
 
-    link = '<body pos="0.3 0 0"><joint axis="0 1 0"/><geom type="capsule" fromto="0 0 0 0.3 0 0" size="0.02"/>'
+    link = (
+        '<body pos="0.3 0 0"><joint axis="0 1 0"/><geom type="capsule" fromto="0 0 0 0.3 0 0" size="0.02"/>'
+    )
     xml = f'<mujoco><option><flag contact="disable"/></option><worldbody>{link * links}{"</body>" * links}</worldbody></mujoco>'
     return _mjx(mujoco.MjModel.from_xml_string(xml), 50)
 
@@ -299,7 +319,9 @@ def spectral_radius(n):
 def depthwise(channels):
     from flax import linen
 
-    layers = [x for _ in range(2) for x in (linen.Conv(channels, (3, 3), feature_group_count=channels), jnp.tanh)]
+    layers = [
+        x for _ in range(2) for x in (linen.Conv(channels, (3, 3), feature_group_count=channels), jnp.tanh)
+    ]
     network = linen.Sequential(layers)
     weights = network.init(jax.random.key(0), jnp.zeros((8, 8, channels)))
     return lambda image: jnp.square(network.apply(weights, image)).mean(), uniform(-1, 1, 8, 8, channels)

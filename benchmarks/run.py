@@ -1,6 +1,6 @@
 """Times loopax beside NumPy, Numba, JAX and Warp on JAX's default device, and prints Markdown tables.
 
-python benchmarks/run.py                      # everything, in about ten minutes
+python benchmarks/run.py                      # everything, in about half an hour
 python benchmarks/run.py speed --chart speed.svg
 python benchmarks/run.py styles floors -w diffuse histogram --peers Numba
 python benchmarks/run.py arrays loops -w gram heat --peers NumPy Numba
@@ -114,6 +114,7 @@ SECTIONS = {
     "whole-gradients": derivatives.over_value,
     "jax-calls": jax_calls,
     "libraries": libraries.section,
+    "library-growth": libraries.growth,
     "styles": functools.partial(comparison, "Six more styles", STYLES),
     "arrays": whole.arrays,
     "loops": whole.loops,
@@ -128,6 +129,7 @@ def main(argv=None):
     # Numba and Warp need some of a GPU's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     names = list(dict.fromkeys(w.name for w in ALL + WHOLE + derivatives.LONG + derivatives.OBJECTIVES))
+    names += libraries.PROBLEMS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
     parser.add_argument(
@@ -151,7 +153,10 @@ def main(argv=None):
     peers = tuple(measure.installed_peers() if options.peers is None else options.peers)
 
     def choose(group):
-        return [filling_a_gpu(w) if options.fill_gpu else w for w in group if w.name in options.workloads]
+        chosen = (w for w in group if w.name in options.workloads)
+        return [
+            filling_a_gpu(w) if options.fill_gpu and w.name not in libraries.PROBLEMS else w for w in chosen
+        ]
 
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")

@@ -221,7 +221,7 @@ def calls_back(x):
 
 
 def spectrum(x):
-    return jnp.fft.fft(x)
+    return jax.lax.linalg.schur(jnp.outer(x, x))[0]
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def spectrum(x):
         (lambda x: jax.jit(writes)(x.copy()), "`writes`", "loopax.kernel"),
         (lambda x: jax.jit(calls_numpy)(x), "`calls_numpy` .* NumPy", "jax.numpy"),
         (lambda x: calls_back(x), "has a side effect", "outside"),
-        (lambda x: spectrum(x), "`spectrum` uses the primitive `fft`", "outside the kernel"),
+        (lambda x: spectrum(x), "`spectrum` uses the primitive `schur`", "outside the kernel"),
         (lambda x: jnp.zeros(int(x[0])), "`zeros`", "jit|static"),
         (lambda x: x[: int(x[0])], "length of this result", "fixed length"),
         (lambda x: x + np.random.rand(), "`rand`", "jax.random"),

@@ -78,14 +78,22 @@ def hard_matrices(n, dtype):
         (4, np.float32),
         *(
             pytest.param(*case, marks=slow)
-            for case in [(1, np.float32), (2, np.float32), (3, np.float64), (5, np.complex64), (12, np.float64)]
+            for case in [
+                (1, np.float32),
+                (2, np.float32),
+                (3, np.float64),
+                (5, np.complex64),
+                (12, np.float64),
+            ]
         ),
     ],
 )
 def test_eig(n, dtype):
     a, eps = hard_matrices(n, dtype), 100 * n * np.finfo(dtype).eps
     with jax.enable_x64(np.finfo(dtype).bits == 64):
-        w, left, right = (np.asarray(x, complex) for x in jax.vmap(loopax.kernel(lambda a: lax.linalg.eig(a)))(a))
+        w, left, right = (
+            np.asarray(x, complex) for x in jax.vmap(loopax.kernel(lambda a: lax.linalg.eig(a)))(a)
+        )
     size = np.abs(a).max((1, 2), keepdims=True).astype(float) + np.finfo(dtype).tiny
     a, w = a / size, w[:, None] / size
     np.testing.assert_allclose(a @ right, right * w, rtol=0, atol=eps)
@@ -109,7 +117,9 @@ def test_eigenvalues_have_jaxs_derivative_and_a_broken_matrix_has_none():
     assert np.isnan(jax.vmap(loopax.kernel(f))(a)).tolist() == [True] * 2 + [False] * 18
 
 
-@pytest.mark.parametrize(("features", "batches"), [(3, 1), pytest.param(1, 2, marks=slow), pytest.param(6, 1, marks=slow)])
+@pytest.mark.parametrize(
+    ("features", "batches"), [(3, 1), pytest.param(1, 2, marks=slow), pytest.param(6, 1, marks=slow)]
+)
 def test_grouped_convolutions_and_their_gradients(features, batches):
     def f(x, w):
         numbers = ("NWC", "WIO", "NWC")

@@ -216,6 +216,13 @@ def intrinsic(b: ll.IRBuilder, name: str, *args: ll.Value) -> ll.Value:
     return call(b, f"llvm.{name}.{suffix(args[0].type)}", args[0].type, *args)
 
 
+def opaque(b: ll.IRBuilder, x: ll.Value) -> ll.Value:
+    """The integer `x`, of which LLVM then knows nothing. It costs no instruction."""
+    copy = b.asm(ll.FunctionType(x.type, [x.type]), "", "=r,0", [x], side_effect=False)
+    copy.attributes.update(("nounwind", "readnone"))
+    return copy
+
+
 def run_pipeline(
     module: binding.ModuleRef, target: binding.TargetMachine, options: binding.PipelineTuningOptions
 ) -> None:

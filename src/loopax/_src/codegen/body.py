@@ -53,6 +53,12 @@ def _unrolling(op: ir.Loop, schedule: ir.Schedule) -> int:
     return min(1 << max(int(_GPU_UNROLLED_CYCLES // cost).bit_length() - 1, 0), _MOST_COPIES)
 
 
+def _goes_on_with_a_hash(op: ir.Apply) -> bool:
+    """LLVM's strength reduction would follow a loop's counter through every round, and take many seconds."""
+    is_sum = op.kind == "add" and op.result.dtype == dtypes.UINT32
+    return is_sum and all(any(x.made_by(kind) for x in op.args) for kind in ("add", "xor"))
+
+
 class Body:
     def __init__(
         self,
@@ -128,7 +134,9 @@ class Body:
             return [index]
         if varying and op.kind in _SLOW_ON_GARBAGE and self.mask is not self.entry_mask:
             args[0] = vectors.where(self.b, self.mask, args[0], 0)
-        return [scalar.emit(self.b, op.kind, op.args[-1].dtype, op.result.dtype, args)]
+        result = scalar.emit(self.b, op.kind, op.args[-1].dtype, op.result.dtype, args)
+        is_hidden = not (varying or self.memory.frame.machine.gpu) and _goes_on_with_a_hash(op)
+        return [llvm.opaque(self.b, result) if is_hidden else result]
 
     def _uniform_index(self, op: ir.Apply, args: list[ll.Value]) -> ll.Value | None:
         """The ops between an index and its address, in the form that suits a CPU."""

@@ -309,7 +309,7 @@ def _is_stale(cx: Context, e: Expression) -> bool:
     written = set(cx.writes[e.place.writes :]) if e.operands else ()
     if ANYTHING in written:
         return any(x.type.kind == "local" for x in _inputs(e))
-    return any(overlap.may_alias(cx, x, y) for x in written for y in _inputs(e))
+    return bool(written) and overlap.any_may_alias(cx, written, set(_inputs(e)))
 
 
 def _inputs(e: Expression) -> Iterator[Storage]:

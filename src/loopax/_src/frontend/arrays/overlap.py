@@ -7,6 +7,7 @@ While a loop's body is traced, the source on its back edge is not known yet, and
 The answers that rest on that are kept in `cx.assumed_apart`, and `flow.loop` asks again once it knows.
 """
 
+import itertools
 import math
 from collections import Counter
 from typing import Any
@@ -45,6 +46,15 @@ def may_alias(cx: Context, x: Storage, y: Storage) -> bool:
     if x.sources or y.sources:
         cx.assumed_apart.append((x, y))
     return False
+
+
+def any_may_alias(cx: Context, xs: set[Storage], ys: set[Storage]) -> bool:
+    """Few storages have sources, and the others can be only themselves."""
+    pairs_ = itertools.chain(
+        itertools.product((x for x in xs if x.sources != ()), ys),
+        itertools.product(xs, (y for y in ys if y.sources != ())),
+    )
+    return not xs.isdisjoint(ys) or any(may_alias(cx, x, y) for x, y in pairs_)
 
 
 def shares_elements(cx: Context, a: Array, b: Array, but_in_place: bool = False) -> bool:

@@ -9,7 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from loopax._src.frontend.traced.decompositions import get, matrix_rule, normalised, power_below, rotate, unless_broken
+from loopax._src.frontend.traced.decompositions import (
+    get,
+    matrix_rule,
+    normalised,
+    power_below,
+    rotate,
+    unless_broken,
+)
 from loopax._src.frontend.traced.equation import Rule
 
 _SWEEPS_PER_ROW = 60  # about two are needed
@@ -49,7 +56,9 @@ def _turn(state: Any, p: Any, x: Any, y: Any) -> tuple[Any, Any]:
     phase = jnp.where(x == 0, 1, x / abs(x)) if jnp.iscomplexobj(x) else jnp.copysign(1, x)
     cosine, sine = jnp.where(is_done, 1, abs(x) / length), jnp.where(is_done, 0, -phase * y.conj() / length)
     h, *basis = state
-    turned = (rotate(z, p, p + 1, cosine, sine, 1) for z in (rotate(h, p, p + 1, cosine, sine.conj()), *basis))
+    turned = (
+        rotate(z, p, p + 1, cosine, sine, 1) for z in (rotate(h, p, p + 1, cosine, sine.conj()), *basis)
+    )
     return tuple(turned), jnp.where(is_done, x, phase * length)
 
 
@@ -64,7 +73,9 @@ def _hessenberg(state: Any) -> Any:
         p = n - 2 - done
         return _turn(state, p, _at(state[0], p, k), _at(state[0], p + 1, k))[0]
 
-    return lax.fori_loop(0, n - 2, lambda k, s: lax.fori_loop(0, n - 2 - k, lambda j, s: clear(k, j, s), s), state)
+    return lax.fori_loop(
+        0, n - 2, lambda k, s: lax.fori_loop(0, n - 2 - k, lambda j, s: clear(k, j, s), s), state
+    )
 
 
 def _deflated(h: Any) -> tuple[Any, Any, Any]:
@@ -82,8 +93,14 @@ def _sweep(state: Any, first: Any, last: Any, is_stuck: Any) -> Any:
     a, b, c, d = (_at(h, last - i, last - j) for i in (1, 0) for j in (1, 0))
     jolt = _size(c) + _size(_at(h, last - 1, last - 2))
     odd = d + 0.75 * jolt
-    a, d, product = jnp.where(is_stuck, odd, a), jnp.where(is_stuck, odd, d), jnp.where(is_stuck, -0.4375 * jolt**2, b * c)
-    h00, h01, h10, h11, h21 = (_at(h, first + i, first + j) for i, j in ((0, 0), (0, 1), (1, 0), (1, 1), (2, 1)))
+    a, d, product = (
+        jnp.where(is_stuck, odd, a),
+        jnp.where(is_stuck, odd, d),
+        jnp.where(is_stuck, -0.4375 * jolt**2, b * c),
+    )
+    h00, h01, h10, h11, h21 = (
+        _at(h, first + i, first + j) for i, j in ((0, 0), (0, 1), (1, 0), (1, 1), (2, 1))
+    )
     start = (h00 - a) * (h00 - d) - product + h01 * h10, h10 * ((h00 - a) + (h11 - d)), h10 * h21
 
     def chase(p: Any, state: Any) -> Any:
@@ -124,7 +141,9 @@ def _solved_blocks(h: Any) -> tuple[Any, Any, Any]:
         shift = half + jnp.where((half.conj() * root).real < 0, -root, root)
     else:
         is_pair, root = square < 0, jnp.sqrt(abs(square))
-        shift = lax.complex(half + jnp.where(is_pair, 0, jnp.copysign(root, half)), jnp.where(is_pair, root, 0))
+        shift = lax.complex(
+            half + jnp.where(is_pair, 0, jnp.copysign(root, half)), jnp.where(is_pair, root, 0)
+        )
     upper = d + shift
     lower = jnp.where(is_pair, upper.conj(), d - jnp.where(shift == 0, 0, b * c / shift))
     values = jnp.where(jnp.pad(c != 0, (0, 1)), jnp.pad(upper, (0, 1)), diagonal)
@@ -141,7 +160,9 @@ def _of_triangle(t: Any, values: Any) -> Any:
         gaps = values - get(values, i)
         row = jnp.where(places > i, get(t, i), 0) @ x / jnp.where(_size(gaps) < least, least, gaps)
         row = jnp.where(places > i, row, get(x, i))
-        return jnp.where(places[:, None] == i, row, x) * (1 / jnp.maximum(_size(row), 1))  # or it may overflow
+        return jnp.where(places[:, None] == i, row, x) * (
+            1 / jnp.maximum(_size(row), 1)
+        )  # or it may overflow
 
     return lax.fori_loop(0, n - 1, substitute, jnp.eye(n, dtype=t.dtype))
 

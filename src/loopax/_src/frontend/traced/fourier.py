@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from loopax._src.base import limits
 from loopax._src.frontend.arrays import elements, indices, lazy, loops, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import interpreter
@@ -32,7 +33,9 @@ def _radices(n: int) -> list[int] | None:
 def _turned(cx: Context, z: Any, dtype: Any, k: int, n: int) -> Any:
     """z * exp(2 pi i k / n). A quarter turn takes no product."""
     if 4 * k % n:
-        return elements.combine(cx.b, "mul", z, elements.constant(dtype, cmath.exp(2j * math.pi * (k % n) / n)))
+        return elements.combine(
+            cx.b, "mul", z, elements.constant(dtype, cmath.exp(2j * math.pi * (k % n) / n))
+        )
     for _ in range(4 * k // n % 4):
         z = cx.b.op("neg", z[1]), z[0]
     return z
@@ -66,10 +69,13 @@ def _step(cx: Context, x: Array, radix: int, roots: Array, sign: int) -> Array:
         zs = [lazy.read(cx, x, [*outer, p, indices.op(cx, "add", j, k * rest)]) for k in range(radix)]
         for k, z in enumerate(_butterfly(cx, zs, x.dtype, sign)):
             if k and rest > 1:
-                z = elements.combine(cx.b, "mul", z, lazy.read(cx, roots, [indices.op(cx, "mul", j, k * done)]))
+                z = elements.combine(
+                    cx.b, "mul", z, lazy.read(cx, roots, [indices.op(cx, "mul", j, k * done)])
+                )
             lazy.write(cx, result, [*outer, indices.op(cx, "add", p, k * done), j], z)
 
-    loops.each(cx, (*batch, done, rest), butterfly)
+    # Unrolled, many butterflies would be slow to compile.
+    (loops.each if x.size <= limits.SMALL else loops.each_in_one_map)(cx, (*batch, done, rest), butterfly)
     return result
 
 
@@ -98,7 +104,9 @@ def _along(cx: Context, x: Array, axis: int, sign: int) -> Array:
 
 
 def _of_real(x: Any, lengths: tuple[int, ...]) -> Any:
-    half = lax.fft(lax.complex(x, jnp.zeros_like(x)), lax.FftType.FFT, lengths[-1:])[..., : lengths[-1] // 2 + 1]
+    half = lax.fft(lax.complex(x, jnp.zeros_like(x)), lax.FftType.FFT, lengths[-1:])[
+        ..., : lengths[-1] // 2 + 1
+    ]
     return jnp.fft.fftn(half, axes=range(-len(lengths), -1)) if lengths[1:] else half
 
 

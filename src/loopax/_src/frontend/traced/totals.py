@@ -89,7 +89,9 @@ def _convolve(cx: Context, e: Equation, x: Array, weights: Array) -> Array:
     places = [e.shape[axis] for axis in result_axes[2:]]
     by_batch, by_feature = e["batch_group_count"], e["feature_group_count"]  # one of them is 1
     groups, batch, (outputs, inputs, *window) = by_batch * by_feature, e.shape[result_axes[0]], weights.shape
-    rank = 2 + len(places)  # the view has the group, the batch and the places, then the features and the window
+    rank = 2 + len(
+        places
+    )  # the view has the group, the batch and the places, then the features and the window
     moves = enumerate(zip(e["window_strides"], e["rhs_dilation"], strict=True), 1)
     steps = [{1: 1}, {rank: 1}, *({1 + k: int(stride), rank + k: int(gap)} for k, (stride, gap) in moves)]
     steps[by_batch == 1][0] = inputs if by_batch == 1 else batch
