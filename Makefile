@@ -38,11 +38,17 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 # The CUDA plugin holds XLA's GPU compiler and runtime, which some tests use without a GPU. It may come out
-# later than JAX, and must not hold JAX back.
+# later than JAX, as JAX's libraries may, and none must hold JAX back.
 $(VENV)/installed-test: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[test]' '$(JAX)'
 	$(INSTALL) "jax[cuda13-local]==$(JAX_VERSION)" 2>/dev/null || \
 		echo "No CUDA plugin could be installed for jax $(JAX_VERSION), so the tests that need it will be skipped."
+	$(INSTALL) blackjax tinygp "jax==$(JAX_VERSION)" || echo "Their tests will be skipped."
+	touch $@
+
+$(VENV)/installed-bench: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[bench]' '$(JAX)'
+	$(INSTALL) --editable '.[libraries]' "jax==$(JAX_VERSION)" || echo "The benchmark will leave these libraries out."
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import tempfile
 import time
 
 import jax
@@ -93,7 +94,7 @@ def section(choose, peers):
                 gains.append(found.gain)
     table(
         "JAX's libraries",
-        "In float32, with each library's defaults. Calls are in ms, and the gain is over the faster of the two.\n"
+        "In float32, with each library's defaults. Calls are in ms, and the gain is over the faster peer.\n"
         "First calls, which trace, compile and run, are in seconds.",
         ["Problem", "Count", "loopax", "`vmap`", "`lax.map`", "Gain", "First call", "That of `vmap`"],
         [*rows, ["**Geometric mean**", *[""] * 4, mean(gains), "", ""]],
@@ -111,3 +112,28 @@ def growth(choose, peers):
         rows.append([problem.title.format("n"), ", ".join(cells)])
     note = f"The gain in the value of {_GROWING_COUNT} problems, as each grows."
     table("Where the gain over a library ends", note, ["Problem", "n: gain"], rows)
+
+
+def _compile_seconds(name, folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    problem = PROBLEMS[name]
+    f, inputs = problem.build(problem.size)
+    x, start = jax.device_put(inputs(problem.count)), time.perf_counter()
+    jax.jit(jax.vmap(jax.value_and_grad(loopax.kernel(lambda x: f(x).sum()))))(x).block_until_ready()
+    return time.perf_counter() - start
+
+
+def second_run(choose, peers):
+    rows = []
+    for problem in available(
+        choose(PROBLEMS[name] for name in ("explicit_ode", "curve_fit", "mjx_pendulum"))
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            first, second = (
+                measure.in_fresh_process(_compile_seconds, problem.name, folder) for _ in range(2)
+            )
+        rows.append(
+            [problem.title.format(problem.size), number(first), number(second), ratio(second / first)]
+        )
+    note = "The first call of a value with its gradient, in two processes that share a cache, in seconds."
+    table("A second run", note, ["Problem", "First process", "Second", "Second / first"], rows)

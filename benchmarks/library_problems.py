@@ -245,7 +245,8 @@ def mjx_pendulum(links):
     link = (
         '<body pos="0.3 0 0"><joint axis="0 1 0"/><geom type="capsule" fromto="0 0 0 0.3 0 0" size="0.02"/>'
     )
-    xml = f'<mujoco><option><flag contact="disable"/></option><worldbody>{link * links}{"</body>" * links}</worldbody></mujoco>'
+    bodies = link * links + "</body>" * links
+    xml = f'<mujoco><option><flag contact="disable"/></option><worldbody>{bodies}</worldbody></mujoco>'
     return _mjx(mujoco.MjModel.from_xml_string(xml), 50)
 
 

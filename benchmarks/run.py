@@ -120,6 +120,7 @@ SECTIONS = {
     "loops": whole.loops,
     "threads": overheads.threads,
     "first-call": overheads.first_call,
+    "second-run": libraries.second_run,
     "call-cost": overheads.call_cost,
     "floors": floors,
 }

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 import checked_scan  # noqa: E402
 import derivatives  # noqa: E402
 import gpu_check  # noqa: E402
+import libraries  # noqa: E402
 import measure  # noqa: E402
 import programs  # noqa: E402
 import run  # noqa: E402
@@ -165,3 +167,21 @@ def test_a_wrong_result_is_refused(wrong):
 def test_demo(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"))["main"](orbits=1000)
     assert "agree with bisection" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        pytest.param(
+            p, id=p.name, marks=[pytest.mark.slow] * (p.name not in ("blackjax_hmc", "gaussian_process"))
+        )
+        for p in libraries.PROBLEMS.values()
+    ],
+)
+@pytest.mark.filterwarnings("ignore")  # those of the libraries
+def test_a_library_agrees_with_itself_in_a_kernel(problem):
+    for module in problem.modules:
+        pytest.importorskip(module, exc_type=ImportError)
+    f, inputs = problem.build(problem.size)
+    ways = libraries.contenders(f, problem.has_gradient)
+    libraries.check(problem, *(jax.jit(ways[name])(inputs(SIZE)) for name in ("loopax", "vmap")))

@@ -306,7 +306,7 @@ def _is_stale(cx: Context, e: Expression) -> bool:
     """Whether computing `e` here may give other values than it would have given at its place."""
     if cx.trips // e.place.trips >= UNBOUNDED:
         return True
-    written = set(cx.writes[e.place.writes :]) if e.operands else ()
+    written = set(cx.writes[e.place.writes :] if e.operands else ())
     if ANYTHING in written:
         return any(x.type.kind == "local" for x in _inputs(e))
     return bool(written) and overlap.any_may_alias(cx, written, set(_inputs(e)))

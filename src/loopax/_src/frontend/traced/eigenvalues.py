@@ -1,7 +1,7 @@
 """`eig` of one small matrix, as JAX code: Francis's double-shift QR method, made of plane rotations.
 
 A real matrix stays real until its 2 x 2 blocks are solved, so its eigenvalues are exactly real or conjugate.
-Each sweep passes over all rows, and rotates by nothing outside the block that is active. So lanes index alike.
+A sweep passes over all rows, and rotates by nothing outside the active block. So all lanes index alike.
 """
 
 from typing import Any
@@ -168,7 +168,7 @@ def _of_triangle(t: Any, values: Any) -> Any:
 
 
 def _tidied(vectors: Any, values: Any, starts_pair: Any, is_real: bool) -> Any:
-    """As LAPACK gives them: of length one, with a real largest entry, and real or conjugate if they can be."""
+    """As in LAPACK: of length one, with a real largest entry, and real or conjugate if they can be."""
     if is_real:
         vectors = jnp.where(values.imag == 0, vectors.real, vectors)
     sizes = abs(vectors)
