@@ -109,3 +109,23 @@ def test_user_text_stays_text(tmp_path):
     assert tags == {"div", "table", "tr", "td", "span", "code"}
     assert "".join(texts).count(markup) == 3
     assert "\x1b" not in repr(report)
+
+
+def test_arrays_of_run_time_size_and_a_recursion():
+    def descend(depth, x):
+        return x if depth == 0 else math.lgamma(descend(depth - 1, x) + 3)
+
+    @loopax.kernel
+    def f(n):
+        first, second = np.ones(n[0]), np.ones(2 * n[0])
+        found = []
+        for i in range(n[0]):
+            first[i * 7 % n[0]] += second[i]
+            second[i * 5 % n[0]] += first[i]
+            found.append(descend(n[1], first[i]))
+        return found[n[1]]
+
+    report = loopax.profile(f, jnp.array([10_000, 20]))
+    assert "lgamma" in report.lines[0].text
+    assert line_with(report, "np.ones").allocated_bytes == 4 * 30_000
+    assert 4 * 10_000 <= sum(x.allocated_bytes for x in report.lines if "found" in x.text) <= 4 * 40_000

@@ -131,6 +131,7 @@ SELECTIONS = lines("""
 """)
 
 PRELUDE = [
+    *_each("abs({}(m))", "np.fft.", "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2"),
     *_each("{}(v)", "np.", f"{_NANS} isposinf isneginf atleast_3d diagflat ediff1d trapezoid"),
     *_each("{}(m, 0)", "np.", _NANS),
     *_each("{}(v, 0.25)", "np.", "quantile nanquantile percentile nanpercentile"),

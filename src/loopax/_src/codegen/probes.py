@@ -33,14 +33,14 @@ class _Function:
     scope: ll.DIValue
     site: Site  # of the op that is being emitted
     is_reversing: bool = False
-    counts: dict[tuple[str, Site], ll.Value] = dataclasses.field(default_factory=dict)
+    counts: dict[tuple[str, Site, ir.Value | None], ll.Value] = dataclasses.field(default_factory=dict)
 
 
 class Probe:
     def __init__(self) -> None:
         self.sites: dict[Site | None, int] = {None: 0}  # LLVM gives line 0 to code that has none
-        self.taped: dict[Site, ctypes.c_int64] = {}  # in all
-        self.allocated: dict[Site, ctypes.c_int64] = {}  # the most at once
+        self.taped: dict[tuple[Site, Any], ctypes.c_int64] = {}  # in all
+        self.allocated: dict[tuple[Site, Any], ctypes.c_int64] = {}  # the most, for each buffer
         self._functions: dict[ll.IRBuilder, _Function] = {}
         self._site = Site(None)  # the latest
         self._name = uuid.uuid4().hex  # so that no code of an earlier profile is taken for this one's
@@ -94,18 +94,27 @@ class Probe:
 
     def _count_bytes(self, function: _Function, body: Any, op: ir.Op) -> None:
         site = function.site
-        if isinstance(op, ir.Alloc):
-            self._count(function, "umax", site, I64(op.buffer.buffer.nbytes * body.lanes))
+        if isinstance(op, ir.Alloc | ir.Grow) and op.buffer.buffer.is_unbounded:
+            # A list's memory counts for the line that makes it, wherever it grows.
+            made = site._replace(location=(op.buffer.op or op).location or site.location, lanes=1)
+            count = llvm.resize(function.b, body._get(op.used), I64)
+            self._count(
+                function, "umax", made, function.b.mul(count, I64(op.buffer.dtype.itemsize)), op.buffer
+            )
+        elif isinstance(op, ir.Alloc):
+            self._count(function, "umax", site, I64(op.buffer.buffer.nbytes * body.lanes), op.buffer)
         for x in op.values if isinstance(op, ir.Push) else ():
             size = ir.record_layout([x], body.schedule.spreads, body.lanes)[1]
             self._count(
                 function, "add", site._replace(location=(x.op or op).location or site.location), I64(size)
             )
 
-    def _count(self, function: _Function, how: str, site: Site, nbytes: ll.Value) -> None:
+    def _count(
+        self, function: _Function, how: str, site: Site, nbytes: ll.Value, buffer: ir.Value | None = None
+    ) -> None:
         b = function.b
-        if (slot := function.counts.get((how, site))) is None:
-            slot = function.counts[how, site] = llvm.stack(b, I64)
+        if (slot := function.counts.get((how, site, buffer))) is None:
+            slot = function.counts[how, site, buffer] = llvm.stack(b, I64)
             with b.goto_block(entry := b.function.entry_basic_block):
                 b.position_after(entry.instructions[0])
                 b.store(I64(0), slot)
@@ -121,8 +130,10 @@ class Probe:
                 if not _succeeds(block.terminator):
                     continue
                 b.position_before(block.terminator)
-                for (how, site), slot in function.counts.items():
-                    cell = (self.taped if how == "add" else self.allocated).setdefault(site, ctypes.c_int64())
+                for (how, site, buffer), slot in function.counts.items():
+                    cell = (self.taped if how == "add" else self.allocated).setdefault(
+                        (site, buffer), ctypes.c_int64()
+                    )
                     address = b.inttoptr(I64(ctypes.addressof(cell)), PTR)
                     b.atomic_rmw(how, address, b.load(slot, typ=I64), "monotonic")
 

@@ -91,6 +91,13 @@ def _on_cpu(tree: Any, device: Any) -> Any:
     return jax.tree.map(lambda x: jax.device_put(x, device) if is_elsewhere(x) else x, tree)
 
 
+def _totals(cells: dict[tuple[Site, Any], Any]) -> collections.Counter[Site]:
+    totals = collections.Counter[Site]()
+    for (site, _), cell in cells.items():
+        totals[site] += cell.value
+    return totals
+
+
 def _lines(probe: Probe, samples: Sequence[Sample], seconds_each: float, calls: int) -> Iterator[Line]:
     sites = list(probe.sites)
     seen = [(site, sample.thread) for sample in samples if (site := sites[sample.line])]
@@ -98,8 +105,8 @@ def _lines(probe: Probe, samples: Sequence[Sample], seconds_each: float, calls: 
     # The runtime shares only work that is long enough.
     has_shared = len({thread for site, thread in seen if site.threads}) > 1
     by_line = collections.defaultdict[tuple[str, int], list[Site]](list)
-    places = {}
-    for site in dict.fromkeys([*filter(None, sites), *probe.taped]):
+    places, taped, allocated = {}, _totals(probe.taped), _totals(probe.allocated)
+    for site in dict.fromkeys([*filter(None, sites), *taped, *allocated]):
         if where := tracebacks.users_part(site.location):
             by_line[where.file, where.line].append(site)
             places[where.file, where.line] = where
@@ -110,8 +117,8 @@ def _lines(probe: Probe, samples: Sequence[Sample], seconds_each: float, calls: 
             text=(places[key].text or linecache.getline(*key)).rstrip(),
             value_seconds=seconds_each * sum(hits[site] for site in own if not site.is_backward),
             backward_seconds=seconds_each * sum(hits[site] for site in own if site.is_backward),
-            allocated_bytes=sum(probe.allocated[site].value for site in own if site in probe.allocated),
-            taped_bytes=sum(probe.taped[site].value for site in own if site in probe.taped) // calls,
+            allocated_bytes=sum(allocated[site] for site in own),
+            taped_bytes=sum(taped[site] for site in own) // calls,
             lanes=usual.lanes,
             threads=usual.threads and has_shared,
         )

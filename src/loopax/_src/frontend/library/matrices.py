@@ -1,4 +1,4 @@
-"""`np.linalg` and `np.einsum`, which go through their twins in `jax.numpy`, and need fixed shapes."""
+"""`np.linalg`, `np.fft` and `np.einsum`, through their twins in `jax.numpy`. They need fixed shapes."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -76,8 +76,10 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 
 
 _SAME = ("det", "inv", "matrix_power", "slogdet", "svd", "svdvals", "qr")
+_FOURIER = ("fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2", "irfft2")
 
 FUNCTIONS: dict[Hashable, Rule] = {
+    **{getattr(np.fft, name): _twin(name, getattr(jnp.fft, name)) for name in _FOURIER},
     **{getattr(np.linalg, name): _twin(name, getattr(jnp.linalg, name)) for name in _SAME},
     np.linalg.solve: _twin("solve", jnp.linalg.solve, 2),
     np.linalg.cholesky: _twin("cholesky", _cholesky),

@@ -71,6 +71,7 @@ sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc lgamm
 _REAL: dict[str, Callable[..., Element]] = {
     **{op: _same(op) for op in _SAME_NAME.split()},
     **{op: _combining(op) for op in ("add", "mul", "max", "min")},
+    **dict.fromkeys(("fma", "fmuladd"), _same("fma")),
     "add_any": _combining("add"),
     "div": _division("div"),
     "rem": _division("rem"),
@@ -104,6 +105,16 @@ def _half_turns(x: Any, cosine: bool) -> Any:
     return jnp.where(whole % 2 == 0, near, -near)
 
 
+def _high_half(x: Any, y: Any) -> Any:
+    """Of a product of integers, from the products of their halves."""
+    half, unsigned = 4 * x.dtype.itemsize, dtypes.int_type(x.dtype.itemsize, signed=False)
+    low = unsigned.type(2**half - 1)
+    (a, b), (c, d) = ((z.astype(unsigned) >> half, z.astype(unsigned) & low) for z in (x, y))
+    middle = a * d + (b * d >> half)
+    high = (a * c + (middle >> half) + (b * c + (middle & low) >> half)).astype(x.dtype)
+    return high - jnp.where(x < 0, y, 0) - jnp.where(y < 0, x, 0)
+
+
 def _next_after(x: Any, y: Any) -> Any:
     bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     moved = jax.lax.bitcast_convert_type(jnp.where((x < y) == (x > 0), bits + 1, bits - 1), x.dtype)
@@ -129,6 +140,14 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     **{name: _expanded(name) for name in ("erf_inv", *_ITERATIVE)},
     "sinpi": functools.partial(_half_turns, cosine=False),
     "cospi": functools.partial(_half_turns, cosine=True),
+    "tanpi": lambda x: _half_turns(x, False) / _half_turns(x, True),
+    **{
+        f"{name}pi": lambda *xs, name=name: getattr(jax.lax, name)(*xs) / math.pi
+        for name in ("asin", "acos", "atan", "atan2")
+    },
+    "log2p1": lambda x: jnp.where(abs(x) < 0.5, jnp.log1p(x) / math.log(2), jnp.log2(1 + x)),
+    "exp2m1": lambda x: jnp.where(abs(x) < 1, jnp.expm1(x * math.log(2)), jnp.exp2(x) - 1),
+    "mulhi": _high_half,
     "nextafter": _next_after,
     **{f"bessel_i{order}e": functools.partial(bessel.scaled, order) for order in (0, 1)},
 }
@@ -185,6 +204,25 @@ def _select(cx: Context, e: Equation, which: V, *cases: Element) -> Element:
     return result
 
 
+def _fewer_bits(x: Any, exponent: int, mantissa: int) -> Any:
+    """Rounds to even. What is too large becomes infinite, and what is too small zero."""
+    info, word = jnp.finfo(x.dtype), dtypes.int_type(x.dtype.itemsize, signed=False)
+    y = x
+    if (dropped := info.nmant - mantissa) > 0:
+        bits = jax.lax.bitcast_convert_type(x, word)
+        bits += (bits >> dropped & 1) + word.type(2 ** (dropped - 1) - 1)
+        y = jax.lax.bitcast_convert_type(bits >> dropped << dropped, x.dtype)
+    if exponent < info.nexp:
+        limit = 2.0**2 ** (exponent - 1)
+        y = jnp.copysign(jnp.where(abs(y) >= limit, jnp.inf, jnp.where(abs(y) < 4 / limit, 0, y)), x)
+    return jnp.where(jnp.isnan(x), x, y)
+
+
+def _reduce_precision(cx: Context, e: Equation, x: V) -> Element:
+    function = functools.partial(_fewer_bits, exponent=e["exponent_bits"], mantissa=e["mantissa_bits"])
+    return interpreter.on_elements(cx, function, x)[0]
+
+
 def _bitcast(cx: Context, e: Equation, x: V) -> V:
     if x.dtype.itemsize != e.dtype.itemsize:
         raise unsupported(cx, "a bitcast between dtypes of different sizes")
@@ -207,6 +245,7 @@ _GENERAL: dict[str, Callable[..., Element]] = {
     "bitcast_convert_type": _bitcast,
     "integer_pow": _integer_pow,
     "one_minus_square": _one_minus_square,
+    "reduce_precision": _reduce_precision,
     "round": _round,
     "select_n": _select,
     "polynomial": _polynomial,

@@ -30,6 +30,7 @@ _OWN_DERIVATIVE = {
     *("cummax", "cummin", "scatter-max", "scatter-min", "clamp"),
     *("erf_inv", "igamma", "igammac", "regularized_incomplete_beta", "random_gamma", "sinpi", "cospi"),
     *("bessel_i0e", "bessel_i1e", "reduce_window_max", "reduce_window_min", "eigh", "svd", "qr"),
+    *("tanpi", "log2p1", "exp2m1", "reduce_precision"),
     *("eig", "geqrf", "householder_product"),
 }
 
