@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import collections
 import dis
 import operator
 import types
@@ -150,6 +151,8 @@ class Call:
             x = x.value.value
         elif isinstance(x, Complex) and is_static(x):
             x = complex(x.first, x.second)
+        elif isinstance(x, Method) and self._is_kept(x.owner):
+            x = getattr(x.owner, x.name)
         if is_ragged(x):
             raise needs_static_shape(f"`{self.name}`")
         if isinstance(x, Num | Array | Pair):
@@ -175,6 +178,10 @@ class Call:
         self.statics.append(x)
         return lambda _: x
 
+    def _is_kept(self, x: Any) -> bool:
+        """A callback runs later, and must find the user's own list or dict, where JAX code gets a copy."""
+        return self._is_callback and isinstance(x, list | dict | set | collections.deque) and is_static(x)
+
     def _applied(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Maker:
         self.key.append(function)
         make = self._add(args)
@@ -197,12 +204,7 @@ class Call:
             raise KernelError("This function assigns a name outside itself.", "Return the new value.")
         self.key.append(node)
         names = {name: frame.lookup(name) for name in _globals(_compile(closure))}
-        # A callback runs later, and must find the user's own list or dict, where JAX code gets a copy.
-        kept = {
-            name: x
-            for name, x in names.items()
-            if self._is_callback and isinstance(x, list | dict) and is_static(x)
-        }
+        kept = {name: x for name, x in names.items() if self._is_kept(x)}
         self.key += map(Identity, kept.values())
         names = {name: x for name, x in names.items() if name not in kept}
         make = self._add((names, closure.defaults, closure.keyword_defaults))
