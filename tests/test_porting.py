@@ -76,7 +76,7 @@ def test_it_agrees_with_python(name, x64):
 def test_it_is_refused_with_its_line_and_a_fix(name, x64):
     message = rf"""(?s)thirty\.py", line \d+, in {name}\n.*Fix: .*({REFUSED[name]})"""
     with pytest.raises(loopax.KernelError, match=message):
-        getattr(thirty, name)(*ARGUMENTS[name])
+        jax.eval_shape(lambda: getattr(thirty, name)(*ARGUMENTS[name]))
 
 
 @pytest.mark.parametrize(("name", "written"), [("bubblesort", "X"), ("smooth_into", "out")])
@@ -137,7 +137,7 @@ def test_a_count_is_returned_beside_the_array(tmp_path, name, x64):
 
 def test_nonzero_takes_a_size(tmp_path, x64):
     with pytest.raises(loopax.KernelError, match=r"Fix: .*jnp\.nonzero and its kin pad to `size=n`"):
-        loopax.kernel(thirty.primes_up_to, static_argnames="n")(30)
+        jax.eval_shape(lambda: loopax.kernel(thirty.primes_up_to, static_argnames="n")(30))
     edit = "np.nonzero(sieve)[0]", "jnp.nonzero(sieve, size=n)[0], sieve.sum()"
     found, count = loopax.kernel(mended(tmp_path, "primes_up_to", edit), static_argnames="n")(30)
     same(found[:count], in_python("primes_up_to"))

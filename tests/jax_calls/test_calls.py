@@ -247,7 +247,7 @@ def test_errors_name_the_function_the_line_and_the_fix(f, problem, fix):
     with pytest.raises(
         loopax.KernelError, match=f"(?s){problem}.*line {f.__code__.co_firstlineno},.*Fix: .*({fix})"
     ):
-        loopax.kernel(f)(X)
+        jax.jit(loopax.kernel(f))(X)
 
 
 @pytest.mark.parametrize("draw", [np.random.normal, np.random.default_rng(0).normal], ids=["global", "own"])

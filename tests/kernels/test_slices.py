@@ -215,7 +215,7 @@ def test_an_expression_of_slices_takes_no_memory():
     "f",
     [
         lambda x, n: (1, x[x > n]),
-        lambda x, n: jnp.sum(x[:n] * 2),
+        lambda x, n: jnp.fft.fft(x[:n] * 2)[0],
         lambda x, n: np.zeros(len(x[:n])),
     ],
 )

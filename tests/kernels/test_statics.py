@@ -58,6 +58,18 @@ def test_the_size_of_a_local_makes_nothing_static():
         assert len(launch.invars) == 3
 
 
+def test_an_integer_that_sets_no_shape_is_not_compiled_for_each_value():
+    def noise(key, n):
+        return jax.random.normal(key, (n,)).sum()
+
+    key = jax.random.key(0)
+    with pytest.raises(loopax.KernelError, match="static_argnames='n'"):
+        loopax.kernel(noise)(key, 5)
+    same(loopax.kernel(noise, static_argnames="n")(key, 5), noise(key, 5), 1e-5)
+    assert loopax.kernel(lambda key, n: jax.random.normal(key, (n // 2,)))(key, 4).shape == (2,)
+    assert loopax.kernel(lambda x, axis: np.cumsum(x, axis))(np.ones((2, 2)), 1)[0, 1] == 2
+
+
 def test_strings_functions_and_enums():
     @loopax.kernel(static_argnames="options")
     def k(i, x, options, f, side, dtype=float):

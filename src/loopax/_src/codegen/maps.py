@@ -93,6 +93,14 @@ class HostBody(Body):
     def _grow(self, op: ir.Grow) -> None:
         self._reserve(op, op.used)
 
+    def _export(self, op: ir.Export) -> list[ll.Value]:
+        b, memory, count = self.b, self.memory, llvm.resize(self.b, self._get(op.count), I64)
+        copy = llvm.call(b, "malloc", PTR, size := b.mul(count, I64(op.buffer.dtype.itemsize)))
+        with b.if_then(b.icmp_unsigned("==", copy, PTR(None)), likely=False):
+            messages.no_memory(memory.frame, self.host.worker, memory.coordinates, op, count)
+        llvm.call(b, "memcpy", PTR, copy, memory.locals[op.buffer].pointer, size)
+        return [b.ptrtoint(copy, I64)]
+
     def _reserve(self, op: ir.Alloc | ir.Grow, used: ir.Value) -> None:
         memory, count = self.memory, llvm.resize(self.b, self._get(used), I64)
         fail = functools.partial(

@@ -42,7 +42,11 @@ def failed_check(
 
 
 def no_memory(
-    frame: Frame, worker: ll.Value, position: Sequence[ll.Value], op: ir.Alloc | ir.Grow, count: ll.Value
+    frame: Frame,
+    worker: ll.Value,
+    position: Sequence[ll.Value],
+    op: ir.Alloc | ir.Grow | ir.Export,
+    count: ll.Value,
 ) -> None:
     failure = ir.Failure("MemoryError", ("there is no memory for ", f" elements of {op.buffer.dtype}"))
     check = ir.Check(ir.FALSE, failure, (ir.Value(dtypes.INT64),), location=op.location)

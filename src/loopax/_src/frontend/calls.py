@@ -243,7 +243,7 @@ def _run(f: Frame) -> Any:
     elif not isinstance(value, Unset):
         cx.b.location = f.last_return or cx.b.location
         try:
-            value = snapshots.present(cx, value)
+            value = snapshots.present(cx, value, is_result=True)
         except KernelError as error:
             raise locate(error, f.last_return) from None
     return dataclasses.replace(value, location=f.last_return) if isinstance(value, Unset) else value

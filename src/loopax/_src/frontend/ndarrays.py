@@ -37,7 +37,6 @@ from loopax._src.frontend.values import (
     describe,
     extents_of,
     is_known,
-    is_ragged,
 )
 
 
@@ -223,12 +222,3 @@ def from_sequence(cx: Context, x: Any) -> Any:
 
 def freeze(x: Any) -> Any:
     return views.with_access(x, Access.FROZEN) if isinstance(x, Array) else x
-
-
-def check_result(x: Any) -> None:
-    if is_ragged(x):
-        raise KernelError(
-            "The length of this result is known only at run time, but a result's shape must be static.",
-            "Give it one shape on every path. If its length depends on data, return an array of fixed length "
-            "and the count, and slice outside; jnp.nonzero and its kin pad to `size=n`.",
-        )

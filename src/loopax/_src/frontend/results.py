@@ -23,7 +23,6 @@ from loopax._src.frontend.values import (
 
 
 def output(cx: Context, x: Any, summed: bool) -> Array:
-    ndarrays.check_result(x)
     if isinstance(x, Member):
         raise KernelError(f"A kernel cannot return a member of `{x.cls.__name__}`.", "Return its `.value`.")
     if not is_number(x) and not isinstance(x, Array | Pair):

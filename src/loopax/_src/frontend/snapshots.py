@@ -4,16 +4,18 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from loopax._src import ir
 from loopax._src.base import limits, objects
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, containers, heap, lists, ndarrays, pools
+from loopax._src.frontend import classes, containers, heap, lists, ndarrays, open_results, pools
 from loopax._src.frontend.arrays import indices, lazy, views
 from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Kind, Link
 from loopax._src.frontend.promotion import array_dtype
-from loopax._src.frontend.values import Array, Maybe, Num, Pointer, Stack, Word, describe
+from loopax._src.frontend.values import Array, Length, Maybe, Num, Pointer, Stack, Word, describe
 
 _WITH_CONTENTS = Instance | Maybe | Stack | Pointer | Word
 
@@ -40,7 +42,7 @@ def fields(cx: Context, x: Any) -> dict[str, Any]:
     return {name: heap.usable(cx, x, name, value) for name, value in heap.fields(cx, x).items()}
 
 
-def present(cx: Context, value: Any, for_printing: bool = False) -> Any:
+def present(cx: Context, value: Any, for_printing: bool = False, is_result: bool = False) -> Any:
     """`value` in Python's own objects."""
     active: list[Any] = []
 
@@ -51,6 +53,8 @@ def present(cx: Context, value: Any, for_printing: bool = False) -> Any:
             raise KernelError(f"JAX cannot take {describe(x)}.", "Give a number that stands for it.")
         if isinstance(x, Maybe):
             return _copied(cx, x.given(cx.b), opened, True)
+        if is_result and isinstance(x, Stack) and not isinstance(count := lists.extent(cx, x), int):
+            return _open_list(cx, x, count)
         key = x if isinstance(x, Instance) else x.family.root
         if key in active:
             raise KernelError(
@@ -76,6 +80,32 @@ def _items(cx: Context, x: Stack) -> list[Any]:
             "Give np.array(...) of it.",
         )
     return [lists.read(cx, x, indices.value(cx, k)) for k in range(count)]
+
+
+def _open_list(cx: Context, x: Stack, count: Length) -> Any:
+    """See Note [Open results] in open_results.py."""
+    if not cx.hints.may_be_open:
+        raise open_results.refusal()
+    if x.family.root.fields[ITEM].type is None:
+        return []
+    item: Any
+    with cx.b.inside() as scope:  # thrown away
+        numbers, item = jax.tree.flatten(lists.read(cx, x, scope.param(cx.index)))
+    if not _holds_only_tuples(item.unflatten(numbers)):
+        raise _of_run_time_length(x)
+    columns = tuple(lazy.new(cx, z.dtype, (count,)) for z in numbers)
+
+    def copy(k: ir.Value) -> None:
+        for column, z in zip(columns, jax.tree.leaves(lists.read(cx, x, k)), strict=True):
+            lazy.write(cx, column, [k], z.value)
+
+    with cx.repeating(UNBOUNDED):
+        cx.b.repeat(count.value, copy)
+    return open_results.OpenList(columns, item)
+
+
+def _holds_only_tuples(x: Any) -> bool:
+    return all(map(_holds_only_tuples, x)) if isinstance(x, tuple) else isinstance(x, Num)
 
 
 def _of_run_time_length(x: Any) -> KernelError:

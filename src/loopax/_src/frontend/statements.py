@@ -29,6 +29,7 @@ from loopax._src.frontend import (
     liveness,
     ndarrays,
     numba_types,
+    open_results,
     operators,
     origins,
     protocols,
@@ -53,6 +54,7 @@ from loopax._src.frontend.values import (
     Walk,
     describe,
     extents_of,
+    is_ragged,
     is_static,
 )
 
@@ -343,9 +345,8 @@ def _after_loop(f: Frame, node: ast.For | ast.While, state: State) -> State:
 def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
     value = value if isinstance(value, Array) else keepable(f.cx, value)
-    if len(f.cx.frames) == 1:
-        for leaf in jax.tree.leaves(value):
-            ndarrays.check_result(leaf)
+    if len(f.cx.frames) == 1 and not f.cx.hints.may_be_open and any(map(is_ragged, jax.tree.leaves(value))):
+        raise open_results.refusal()
     f.last_return = f.cx.b.location
     return flow.leave(RETURN, f.outgoing(value))
 

@@ -13,7 +13,7 @@ from loopax._src import ir
 from loopax._src.base import dtypes, phases, tracebacks, trees
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
-from loopax._src.frontend import calls, pairs, refs, results
+from loopax._src.frontend import calls, open_results, pairs, refs, results
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Hints, Retrace
@@ -24,6 +24,7 @@ from loopax._src.frontend.values import (
     Pair,
     Unreachable,
     Unset,
+    is_ragged,
 )
 
 
@@ -45,6 +46,7 @@ class Traced:
         tuple[ir.Value, ir.Value], ...
     ]  # the output with each new value, and the input with the old
     closed_over: list[np.ndarray]
+    has_open: bool  # see Note [Open results]
 
     def finish(self, outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Writes to the Refs. Gives the leaves of the result, and the memory of each written argument."""
@@ -63,10 +65,12 @@ def trace(
     extents: tuple[int, ...],
     summed: Any,
     stops_at_write: bool = False,
+    is_direct: bool = False,
 ) -> Traced:
     """Traces `kernel(*index, *args, **keywords)` for an index into `extents`. `summed` is `grid`'s `sum`."""
 
     hints = Hints(is_wide=any(dtypes.index_type(extent) == INT64 for extent in extents))
+    hints.may_be_open = is_direct and not extents and not summed
     given, _ = trees.flatten((args, keywords))
     writables = list(dict.fromkeys(x for x in given if isinstance(x, Writable)))
 
@@ -79,6 +83,10 @@ def trace(
         with _watching(cx, stops_at_write):
             result = _run(cx, kernel, [*numbers, *positional], named)
         leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair))
+        if has_open := any(map(is_ragged, leaves)):
+            cx.b.location = location
+            result = tree.unflatten(open_results.of(cx, x) if is_ragged(x) else x for x in leaves)
+            leaves, tree = trees.flatten(result, is_leaf=lambda x: isinstance(x, Pair))
         leaves = [cx.lift(leaf) for leaf in leaves]
         if not hints.is_wide and any(dtypes.index_type(ref.buffer.size) == INT64 for ref in cx.inputs):
             hints.is_wide = True
@@ -123,6 +131,7 @@ def trace(
             written=list(written),
             updates=tuple(zip(news, (cx.starts[local.storage] for local in updated), strict=True)),
             closed_over=cx.closed_over,
+            has_open=has_open,
         )
 
     try:

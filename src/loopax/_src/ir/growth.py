@@ -164,6 +164,8 @@ class _Bound(Rewriter):
             depth, where = self[op.values[0]], " on a GPU; use loopax.on_cpu"
             self.b.check(self.b.op("lt", depth, limits.GPU_CALLS), too_deep(where), depth)
             return []
+        if isinstance(op, ops.Export):  # its local has failed its check
+            return [Const(INT64, 0)]
         if not isinstance(op, ops.Alloc | ops.Grow) or (capacity := op.buffer.buffer.capacity) is None:
             return super().rewrite(op)
         assert op.used is not None

@@ -67,6 +67,27 @@ class Size(Op):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Export(Op):
+    """The address of a copy of a local's first `count` elements, from `malloc`. See Note [Open results]."""
+
+    buffer: Value
+    count: Value
+    result: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.buffer, self.count)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Load(Op):
     """The index is in range: the frontend checks it first."""
 

@@ -71,6 +71,10 @@ class Rewriter:
                 return [b.local(op.buffer.buffer, op.zeroed, *self.values(op.operands))]
             case ops.Grow():
                 b.grow(self[op.buffer], self[op.used])
+            case ops.Export():
+                return b.emit(
+                    ops.Export(self[op.buffer], self[op.count], Value(op.result.type), location=op.location)
+                )
             case ops.Size():
                 return [b.size(self[op.buffer])]
             case ops.Copy():

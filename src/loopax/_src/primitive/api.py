@@ -110,9 +110,9 @@ class Kernel(frontend.Inlined, Generic[P]):
                 raise ValueError(f"static_argnames has {unknown}, which {self._name} does not take.")
             signature = _without_indices(signature, len(extents))
 
-        def trace(args: Sequence[Any], kwargs: dict[str, Any], stops_at_write: bool) -> frontend.Traced:
+        def trace(args: Sequence[Any], kwargs: dict[str, Any], *options: bool) -> frontend.Traced:
             where = self._name, self._location
-            return frontend.trace(self, *where, args, kwargs, extents, summed, stops_at_write)
+            return frontend.trace(self, *where, args, kwargs, extents, summed, *options)
 
         return Target(self._name, self._location, trace, on_error, tape_bytes, static_argnames, signature)
 

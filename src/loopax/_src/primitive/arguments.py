@@ -52,6 +52,14 @@ def leaves(
             yield from (((slot, k), x) for k, x in enumerate(trees.flatten(argument)[0]))
 
 
+def replaced(args: Sequence[Any], kwargs: dict[str, Any], leaf: Leaf, x: Any) -> tuple[Any, Any]:
+    """The arguments and the keywords, with `x` for one leaf."""
+    (slot, position), given = leaf, {**dict(enumerate(args)), **kwargs}
+    found, tree = trees.flatten(given[slot])
+    given[slot] = tree.unflatten(x if k == position else old for k, old in enumerate(found))
+    return [given[k] for k in range(len(args))], {name: given[name] for name in kwargs}
+
+
 def has_objects(args: Sequence[Any], kwargs: dict[str, Any], declared: Collection[Slot]) -> bool:
     """Whether some argument has a leaf that `jax.jit` does not take, though a kernel does."""
     given = [x for slot, x in (*enumerate(args), *kwargs.items()) if slot not in declared]

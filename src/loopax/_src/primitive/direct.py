@@ -32,7 +32,7 @@ def is_direct() -> bool:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["leaves", "written", "message"],
-    meta_fields=["tree", "has_checks"],
+    meta_fields=["tree", "has_checks", "has_open"],
 )
 @dataclasses.dataclass
 class Outcome:
@@ -43,9 +43,14 @@ class Outcome:
     written: Sequence[Any] = ()
     message: Any = None
     has_checks: bool = False
+    has_open: bool = False
 
     def value(self) -> Any:
-        return self.tree.unflatten(self.leaves)
+        value = self.tree.unflatten(self.leaves)
+        if not self.has_open:
+            return value
+        parts, tree = trees.flatten(value, frontend.is_open)
+        return tree.unflatten(x.value() if frontend.is_open(x) else x for x in parts)
 
     def raise_failure(self) -> None:
         __tracebackhide__ = True
@@ -79,7 +84,7 @@ def launch(traced: frontend.Traced, on_error: str, tape_bytes: int | None, catch
         return traced.tree.unflatten(leaves) if traced.tree.is_jaxs else Outcome(leaves, traced.tree)
     *outputs, message = found
     leaves, written = traced.finish(outputs)
-    return Outcome(leaves, traced.tree, written, message, prepared.body.has(ir.Check))
+    return Outcome(leaves, traced.tree, written, message, prepared.body.has(ir.Check), traced.has_open)
 
 
 direct_p = Primitive("loopax_direct")

@@ -6,9 +6,11 @@ more. That trace ends with `_Unmet`, and from then on Python takes each call apa
 ask. The needs are part of the key. So no call finds a trace that was made for fewer, nor a key whose first
 call has raised, for which JAX never takes the fast way again.
 
-Note [Static by need]. A string, a function or an enum is always static. An integer is static only if the
-kernel cannot be compiled otherwise, as when it sets the shape of a result. A refused call is therefore traced
-with all its concrete integers static, and then each in turn is made an operand again if that still compiles.
+Note [Static by need]. A string, a function or an enum is always static. An integer is static only if it sets
+the shape of a result, and a bool if the kernel cannot be compiled otherwise. To find those, a refused call is
+traced with all its concrete integers static, and then each in turn is made an operand again if that still
+compiles. If one is left that sets no shape, the refusal stands, and says to name it as static: otherwise each
+of its values would be compiled unseen.
 """
 
 import contextlib
@@ -31,7 +33,7 @@ from loopax._src.primitive.direct import Outcome
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.interrupts import raise_interrupt
 
-_Need = Literal["arguments", "refs", "writes", "prints"]
+_Need = Literal["arguments", "refs", "writes", "prints", "lengths"]
 _AS_IT_IS = contextlib.nullcontext()
 _MOST_TRIALS = 32  # integers past these stay static together
 
@@ -53,7 +55,7 @@ class Target:
 
     name: str
     location: Location | None
-    trace: Callable[..., frontend.Traced]  # of the arguments, the keywords and `stops_at_write`
+    trace: Callable[..., frontend.Traced]  # of the arguments, the keywords, `stops_at_write` and `is_direct`
     on_error: str
     tape_bytes: int | None
     static_argnames: tuple[str, ...]
@@ -121,6 +123,8 @@ class Dispatcher:
             raise_interrupt(error)
         elif isinstance(error, KernelError | TypeError | OverflowError) and self._learn(error, args, kwargs):
             return True
+        if isinstance(error, frontend.RunTimeLength):
+            error.__class__ = KernelError  # type: ignore[assignment]
         tracebacks.hide_outer_frames(error)
         return False
 
@@ -152,9 +156,8 @@ class Dispatcher:
             integers = [
                 k for k, x in leaves.items() if arguments.is_concrete(x, "biu") and k not in self._needed
             ]
-            if not (integers and isinstance(error, KernelError)):
+            if not isinstance(error, KernelError) or not self._mend(error, integers, args, kwargs):
                 return False
-            self._needed |= self._fewest(integers, args, kwargs)
         self.attempt = self._call_with_care
         return True
 
@@ -197,7 +200,7 @@ class Dispatcher:
         __tracebackhide__ = True
         shape, operands = arguments.split(args, kwargs, self._declared, needed)
         needs, written = self._needs, list[np.ndarray]()
-        key = _Key(shape, needs, ("refs" in needs or "writes" in needs) and direct.is_direct())
+        key = _Key(shape, needs, not needs.isdisjoint(("refs", "writes", "lengths")) and direct.is_direct())
         if "writes" in needs and (arrays := in_place.among(operands)):
             found = self._probe(_Key(shape, needs, True, arrays), *operands)
             if found.arrays and not key.is_direct:
@@ -216,21 +219,56 @@ class Dispatcher:
             except _Unmet as unmet:
                 self._needs = self._needs.union(unmet.args)
 
-    def _fewest(self, integers: Sequence[Leaf], args: Any, kwargs: Any) -> frozenset[Leaf]:
+    def _mend(self, error: KernelError, integers: Sequence[Leaf], args: Any, kwargs: Any) -> bool:
+        """Makes integers static, or else allows a result of run-time length, if either is the cure."""
         __tracebackhide__ = True
         needed = self._needed.union(integers)
-        self._jaxpr(needed, args, kwargs)  # what this raises, no integer can mend
+        found = self._outcome(needed, args, kwargs) if integers else error
+        if isinstance(found, frontend.RunTimeLength) and "lengths" not in self._needs and direct.is_direct():
+            self._needs |= {"lengths"}
+            return True
+        if isinstance(found, KernelError):  # which no integer can mend
+            if found is error:
+                return False
+            raise found from found.__cause__
+        causes: dict[Leaf, KernelError] = {}
         for leaf in integers[:_MOST_TRIALS]:
-            if needed - {leaf} != self._needed and self._compiles(needed - {leaf}, args, kwargs):
+            without = (
+                self._outcome(needed - {leaf}, args, kwargs) if needed - {leaf} != self._needed else error
+            )
+            if isinstance(without, KernelError):
+                causes[leaf] = without
+            else:
                 needed -= {leaf}
-        return needed
-
-    def _compiles(self, needed: Collection[Leaf], args: Any, kwargs: Any) -> bool:
-        try:
-            self._jaxpr(needed, args, kwargs)
-        except KernelError:
-            return False
+        for leaf, cause in causes.items():
+            if not isinstance(cause, frontend.RunTimeLength) and self._is_free(
+                leaf, needed, found, args, kwargs
+            ):
+                names = list(self._target.signature.parameters) if self._target.signature else []
+                name = names[slot] if isinstance(slot := leaf[0], int) and slot < len(names) else slot
+                fix = f"Or compile it for each value of `{name}`, with static_argnames={name!r}."
+                cause.add_note(fix)
+                raise cause from cause.__cause__
+        self._needed = needed
         return True
+
+    def _is_free(self, leaf: Leaf, needed: Collection[Leaf], shapes: Any, args: Any, kwargs: Any) -> bool:
+        """Whether it can take far other values, as an axis cannot, and the results keep their shapes."""
+        value = np.asarray(dict(arguments.leaves(args, kwargs, self._declared))[leaf]).item()
+
+        def outcome(x: int) -> Any:
+            return self._outcome(needed, *arguments.replaced(args, kwargs, leaf, x))
+
+        if isinstance(value, bool) or outcome(2 * abs(value) + 5) != shapes:
+            return False
+        return all(isinstance(x, KernelError) or x == shapes for x in map(outcome, (value // 2, 1)))
+
+    def _outcome(self, needed: Collection[Leaf], args: Any, kwargs: Any) -> Any:
+        """The shapes of the results, or the refusal."""
+        try:
+            return [x.aval.shape for x in self._jaxpr(needed, args, kwargs).outvars]
+        except KernelError as error:
+            return error
 
 
 def _run_plain(target: Target, args: Any, kwargs: Any, _: Collection[Slot]) -> Any:
@@ -259,13 +297,13 @@ def _run(
     target: Target, args: Any, kwargs: Any, needs: frozenset[_Need], is_direct: bool, has_refs: bool
 ) -> Any:
     try:
-        traced = target.trace(args, kwargs, "writes" not in needs)
+        traced = target.trace(args, kwargs, "writes" not in needs, is_direct and "lengths" in needs)
     except frontend.Write:
         raise _Unmet("writes") from None
     has_refs |= traced.has_refs
     prints = has_refs and traced.program.body.has(ir.Print)
     _require(needs, refs=has_refs, prints=prints)
-    catches = is_direct and (has_refs or bool(traced.written))
+    catches = is_direct and (has_refs or bool(traced.written) or traced.has_open)
     return direct.launch(traced, target.on_error, target.tape_bytes, catches)
 
 
@@ -273,7 +311,7 @@ def _probe(target: Target, key: _Key, *operands: Any) -> in_place.Written:
     """Which of the NumPy arrays the kernel writes to. As a jitted function, it has the same cache."""
     given = in_place.as_writable(operands, key.written, is_trial=True)
     with HANDLER.interrupts.held(False):
-        traced = target.trace(*arguments.join(key.shape, given), False)
+        traced = target.trace(*arguments.join(key.shape, given), False, "lengths" in key.needs)
     arrays = tuple(array for array in key.written if given[array.position] in traced.written)
     return in_place.Written(arrays, traced.closed_over)
 

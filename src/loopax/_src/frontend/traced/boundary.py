@@ -9,17 +9,18 @@ import jax
 
 from loopax._src.base import dtypes, jaxprs, side_effect
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, layouts, ndarrays, pairs
+from loopax._src.frontend import classes, layouts, ndarrays, pairs, ufuncs
 from loopax._src.frontend.arrays import lazy, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Deferred
-from loopax._src.frontend.traced import closures, interpreter, state
+from loopax._src.frontend.traced import closures, interpreter, state, symbolic
 from loopax._src.frontend.traced.closures import Call, Made, Replay
 from loopax._src.frontend.values import (
     Access,
     Array,
     Num,
     clock,
+    extents_of,
     shape_of,
 )
 
@@ -62,23 +63,33 @@ def _call(
     parts = [pairs.part_dtype(ndarrays.dtype_of(cx, x)) for x in exported]
     in_numbas_integers = cx.numba and not any(map(dtypes.is_float, parts))
     wide = as_numpy and (in_numbas_integers or any(part.itemsize == 8 for part in parts))
-    with jax.enable_x64(cx.x64 or wide):
-        types = [type_of(cx, x) for x in exported]
-        key = (wide, *types, *((*call.key, *map(history.index, call.needs)) for call in history))
-        if key not in cx.jaxprs:
-            cx.jaxprs[key] = _trace(
-                history, types, is_checked=not as_numpy and callee is not jax.debug.callback
-            )
-    trace = cx.jaxprs[key]
+    symbols = symbolic.Symbols(cx, name, exported)
+
+    def trace_for(shape: Callable[[Any], Any]) -> _Trace:
+        with jax.enable_x64(cx.x64 or wide):
+            types = [type_of(cx, x, shape) for x in exported]
+            key = (wide, *types, *((*call.key, *map(history.index, call.needs)) for call in history))
+            if key not in cx.jaxprs:
+                cx.jaxprs[key] = _trace(history, types, not as_numpy and callee is not jax.debug.callback)
+        return cx.jaxprs[key]
+
+    trace = _with_symbols(symbols, trace_for) if symbols.names else trace_for(shape_of)
+    if symbols.names and symbolic.suits_scalars(trace.jaxpr) and _are_positional(exported, args):
+        result = ufuncs.apply(cx, lambda *xs: _call(cx, name, callee, xs, keywords, as_numpy), *args)
+        return result if as_numpy else views.with_access(result, Access.FROZEN)
     statics = trace.statics | {k: Made(this, k) for k in trace.replayed}
     if trace.replayed or trace.changed:
         _keep(cx, this, [history[k] for k in trace.changed], [statics[k] for k in trace.replayed])
     if None in trace.replayed:
         return statics[None]
-    given = [ndarrays.for_jax(cx, x, type_.dtype) for x, type_ in zip(exported, types, strict=True)]
+    given = [
+        ndarrays.for_jax(cx, x, aval.dtype) for x, aval in zip(exported, trace.jaxpr.in_avals, strict=True)
+    ]
     start = next(clock)
     with cx.compiling(cx.callee._replace(name=cx.callee.name or name)):  # errors name what the user called
-        results = interpreter.run(cx, trace.jaxpr, given)
+        results = (
+            symbols.run(trace.jaxpr, given) if symbols.names else interpreter.run(cx, trace.jaxpr, given)
+        )
     owners = Counter(x.storage for x in results)
 
     def handed_over(x: Array, aval: Any) -> Any:
@@ -97,6 +108,30 @@ def _call(
     )
     leaves = [statics[k] if k in statics else next(values) for k in range(trace.tree.num_leaves)]
     return trace.tree.unflatten(leaves)
+
+
+def _with_symbols(symbols: symbolic.Symbols, trace_for: Callable[..., _Trace]) -> _Trace:
+    """To JAX a symbol is at least 1. So where a function refuses an empty array, the item must fail."""
+
+    def attempt(shape: Callable[[Any], Any]) -> _Trace | None:
+        try:
+            return trace_for(shape)
+        except KernelError:
+            return None
+
+    if (trace := attempt(symbols.shape)) is None and len(symbols.names) > 1:
+        symbols.join()
+        trace = attempt(symbols.shape)
+    if trace is None or trace.replayed or trace.changed:
+        raise symbols.refusal()
+    if not attempt(lambda x: tuple(n if isinstance(n, int) else 0 for n in extents_of(x))):
+        symbols.require_elements()
+    return trace
+
+
+def _are_positional(values: Sequence[Any], args: Sequence[Any]) -> bool:
+    """Whether each array among the values is an argument of its own."""
+    return all(x in [z for z in args if isinstance(z, Array)] for x in values if isinstance(x, Array))
 
 
 def _keep(cx: Context, call: Call, changed: Sequence[Call], made: Sequence[Made]) -> None:
@@ -123,10 +158,10 @@ def _kept_arguments(closed: Any, args: Sequence[Any]) -> dict[int, Array]:
     return {k: arrays[id(atom)] for k, atom in enumerate(jaxpr.outvars) if id(atom) in arrays}
 
 
-def type_of(cx: Context, x: Any) -> jax.ShapeDtypeStruct:
+def type_of(cx: Context, x: Any, shape: Callable[[Any], Any] = shape_of) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(ndarrays.dtype_of(cx, x), allow_extended_dtype=True)
     weak = all(not isinstance(z, Num | Array) or (isinstance(z, Num) and z.weak) for z in jax.tree.leaves(x))
-    return jax.ShapeDtypeStruct(shape_of(x), dtype, weak_type=weak and dtype != dtypes.BOOL)
+    return jax.ShapeDtypeStruct(shape(x), dtype, weak_type=weak and dtype != dtypes.BOOL)
 
 
 def _trace(history: Sequence[Call], types: Sequence[Any], is_checked: bool) -> _Trace:

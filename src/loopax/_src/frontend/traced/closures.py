@@ -36,9 +36,7 @@ from loopax._src.frontend.values import (
     Pair,
     clock,
     describe,
-    is_ragged,
     is_static,
-    needs_static_shape,
 )
 
 
@@ -153,8 +151,6 @@ class Call:
             x = complex(x.first, x.second)
         elif isinstance(x, Method) and self._is_kept(x.owner):
             x = getattr(x.owner, x.name)
-        if is_ragged(x):
-            raise needs_static_shape(f"`{self.name}`")
         if isinstance(x, Num | Array | Pair):
             position = len(self.values)
             self.values.append(x)

@@ -29,14 +29,14 @@ UNKNOWN = ""
 def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Storage] = ()) -> list[Array]:
     """The results of a jaxpr. It may overwrite the `owned` storages, and those that it makes."""
     jaxpr, consts = jaxprs.opened(closed)
-    equations, uses = _needed(jaxpr)
+    equations, uses = needed(jaxpr)
     terms = _terms(equations, uses)
     env: dict[Any, Array] = {}
     readers: Counter[Storage] = Counter()  # the uses that are still to come
     start = next(clock)
 
     def read(atom: Any) -> Array:
-        return _constant(cx, atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
+        return constant(cx, atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
     def define(var: Any, x: Array) -> None:
         if x.size <= limits.SMALL < x.storage.type.size and x.storage.type.kind == "local":
@@ -50,7 +50,7 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
 
     for var, value in zip(jaxpr.constvars, consts, strict=True):
         if uses[var]:
-            define(var, _constant(cx, value, var.aval))
+            define(var, constant(cx, value, var.aval))
     for var, x in zip(jaxpr.invars, args, strict=True):
         define(var, x)
     call, is_profiled = cx.b.location, settings.current().probe is not None
@@ -61,13 +61,13 @@ def run(cx: Context, closed: Any, args: Sequence[Array], owned: Collection[Stora
         spare = frozenset(filter(is_spare, storages))
         readers.subtract(storages)
         e = Equation(eqn, spare, is_term=not terms.isdisjoint(eqn.outvars))
-        for var, result in zip(eqn.outvars, _apply(cx, e, xs), strict=True):
+        for var, result in zip(eqn.outvars, apply(cx, e, xs), strict=True):
             define(var, result)
     cx.b.location = call
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
+def needed(jaxpr: Any) -> tuple[list[Any], Counter[Any]]:
     """The equations that print or that the results depend on, and how often each variable is used."""
     uses = Counter(atom for atom in jaxpr.outvars if not isinstance(atom, Literal))
     equations = []
@@ -90,7 +90,7 @@ def _terms(equations: Sequence[Any], uses: Counter[Any]) -> set[Any]:
     return terms
 
 
-def _apply(cx: Context, e: Equation, xs: list[Array]) -> list[Array]:
+def apply(cx: Context, e: Equation, xs: list[Array]) -> list[Array]:
     largest = max((aval.size for aval in e.avals), default=0)
     if not dtypes.holds(cx.index, 0, largest):
         raise unsupported(cx, f"an array of {largest:,} elements")
@@ -103,7 +103,7 @@ def as_list(results: Array | list[Array]) -> list[Array]:
     return results if isinstance(results, list) else [results]
 
 
-def _constant(cx: Context, value: Any, aval: Any) -> Array:
+def constant(cx: Context, value: Any, aval: Any) -> Array:
     dtype = dtype_of(aval)
     if aval.dtype == jax.dtypes.float0:
         return lazy.full(cx, aval.shape, dtype, ir.FALSE)

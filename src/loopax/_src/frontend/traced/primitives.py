@@ -19,6 +19,7 @@ from loopax._src.frontend.traced import (
     printing,
     random,
     shapes,
+    symbolic,
     totals,
     windows,
 )
@@ -56,3 +57,14 @@ RULES.update(
     for name, rule in module.RULES.items()
 )
 RULES[interpreter.UNKNOWN] = custom.keeping_derivative(definitions.rule, _has_own_derivative)
+
+_OF_ANY_LENGTH = """broadcast_in_dim reshape squeeze transpose slice rev concatenate stack iota copy sort
+    argmin argmax reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor cumsum cumprod
+    dot_general"""
+symbolic.ELEMENTWISE.update(elementwise.RULES)
+symbolic.RULES.update(
+    (name, rule)
+    for module in _MODULES
+    for name, rule in module.RULES.items()
+    if name in (*symbolic.ELEMENTWISE, *_OF_ANY_LENGTH.split()) and name not in _OWN_DERIVATIVE
+)
