@@ -251,6 +251,45 @@ def members_and_complex_numbers(x):
     return sum(abs(z) for colour, z in marks if colour is Colour.RED)
 
 
+PRIMES = [n for n in range(2, 600) if all(n % d for d in range(2, n))]
+NEIGHBOURS = [[1, 2], [0], [0, 3, 4], [2], []]
+
+
+@program
+def tables_from_outside(x):
+    total = sum(x[p % 9] / p for p in PRIMES)
+    for v in x:
+        total += v * PRIMES[int(10 * v)] + sum(x[k] for k in NEIGHBOURS[int(v) % 5])
+    return total + math.comb(int(x[1]) * 10, 20) / math.factorial(int(x[0]) + 12) + math.perm(int(x[0]), 4)
+
+
+@program
+def sums_of_arrays_that_start_at_zero(x):
+    forces, total = np.zeros((len(x), 2)), 0.0
+    for i in range(len(x)):
+        force = 0
+        for j in range(len(x)):
+            if 0 < abs(x[i] - x[j]) < 0.6:
+                force += x[:2] * x[j]
+        forces[i] = -force / 2
+        total = total + forces[i]
+    return (forces**2).sum() + total[1]
+
+
+@functools.cache
+def ways(n, k):
+    return 1 if k in (0, n) else ways(n - 1, k - 1) + ways(n - 1, k)
+
+
+@program
+def recursion_with_a_cache(x):
+    @functools.cache
+    def best(i):
+        return 0.0 if i >= 60 else max(best(i + 1), x[i % 9] + best(i + 2))
+
+    return best(int(x[0])) + ways(50, int(x[1]) + 20) / 1e14
+
+
 # Objects in memory
 
 

@@ -20,6 +20,7 @@ from loopax._src.frontend.values import (
     Member,
     Opaque,
     Pointer,
+    Total,
     describe,
     is_static,
 )
@@ -84,6 +85,8 @@ def find(cx: Context, owner: Any, name: str) -> Any:
 
 def _given(cx: Context, owner: Any, name: str) -> Any:
     """None has no attributes, but the path that asks for one may never be taken."""
+    if isinstance(owner, Total):
+        return owner.given(cx.b)
     if not (
         isinstance(owner, Maybe) or (owner is None and not hasattr(None, name) and cx.b.scope is not cx.root)
     ):

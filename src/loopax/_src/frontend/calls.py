@@ -15,6 +15,7 @@ from typing import Any
 from loopax._src.base import limits
 from loopax._src.base.errors import KernelError, advise, locate
 from loopax._src.frontend import (
+    bytecode,
     classes,
     construction,
     containers,
@@ -41,6 +42,7 @@ from loopax._src.frontend.homes import Home
 from loopax._src.frontend.library import refused, static, tables
 from loopax._src.frontend.readers import Reader
 from loopax._src.frontend.source import Inlined, assigned_names, is_generator, nonlocal_names, source_of
+from loopax._src.frontend.stdlib import numbers
 from loopax._src.frontend.values import Dynamic, Unreachable, Unset, clock
 
 
@@ -89,10 +91,27 @@ def _call_unlisted(cx: Context, callee: Any, args: Sequence[Any], keywords: dict
     if static.is_pure(callee) and (given := static.constants(cx, (args, keywords))) is not classes.ABSENT:
         return static.call(cx, callee, *given)
     if hasattr(callee, "cache_info") and hasattr(callee, "__wrapped__"):  # `functools.cache`
-        return library.read_only(call(cx, callee.__wrapped__, args, keywords))
+        return library.read_only(_call_cached(cx, callee, args, keywords))
     if isinstance(callee, types.FunctionType) and refused.is_worth_reading(callee):
         return _call_from_source(cx, callee, None, args, keywords)
     raise refused.error(cx, callee, args, keywords)
+
+
+def _call_cached(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """One that calls itself needs its cache, which lasts as long as the outermost call."""
+    function = callee.__wrapped__
+    is_recursive = inspect.isfunction(function) and any(
+        x is callee for x in bytecode.named_by(function).values
+    )
+    if keywords or not is_recursive:
+        return call(cx, function, args, keywords)
+    if callee in cx.memos:
+        return call(cx, cx.memos[callee], args, {})
+    cx.memos[callee] = call(cx, numbers.cache, [function], {})
+    try:
+        return call(cx, cx.memos[callee], args, {})
+    finally:
+        del cx.memos[callee]
 
 
 def _is_unbound_first(method: types.MethodType) -> bool:

@@ -25,7 +25,7 @@ from loopax._src.frontend.guesses import Holding, Retrace
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Family, Field
 from loopax._src.frontend.stdlib import mappings
-from loopax._src.frontend.values import Extent, Maybe, Stack, Unreachable, Unset, Walk, is_number
+from loopax._src.frontend.values import Extent, Maybe, Stack, Total, Unreachable, Unset, Walk, is_number
 
 FIELD = "<contents>"
 
@@ -134,7 +134,7 @@ def plain(cx: Context, x: Any) -> Any:
 
 
 def given(cx: Context, x: Any) -> Any:
-    return x.given(cx.b) if isinstance(x, Maybe) else x
+    return x.given(cx.b) if isinstance(x, Maybe | Total) else x
 
 
 def check(cx: Context, ok: ir.Value, failure: ir.Failure) -> None:
@@ -227,6 +227,8 @@ def _cannot_change(x: Any, is_own: bool) -> tuple[str, str]:
 def changeable(cx: Context, x: Any, resizes: bool) -> Any:
     """`x`, as an instance whose contents can be replaced here, or else in memory."""
     if isinstance(found := plain(cx, x), Stack):
+        if found.family.root.is_foreign:
+            raise KernelError(*_cannot_change(found, False))
         if resizes:
             _check_walks(cx, found)
         return found

@@ -127,6 +127,8 @@ class Context:
         self.unordered: dict[int, Any] = {}  # the dicts whose order depends on the path taken
         self.births: dict[Storage, Birth] = {}  # by the list's count
         self.listings = Listings()
+        self.tables: dict[Hashable, Any] = {}  # see lookups.py
+        self.memos: dict[Any, Any] = {}  # for the cached functions that are running, what stands for each
         self.pools: dict[Any, Any] = {}  # by family
         self.building: list[Any] = []  # the objects in them whose constructors are running
         self.pending: list[Any] = []  # the operands of unfinished expressions and statements, and their walks
@@ -211,6 +213,17 @@ class Context:
             yield
         finally:
             self.trips = outer
+
+    @contextmanager
+    def at_the_start(self) -> Iterator[None]:
+        """Emits ops outside all loops and branches, before those that are open."""
+        outer = self.guesses, self.trips
+        self.guesses, self.trips = Guesses(), 1
+        try:
+            with self.b.inside(self.root):
+                yield
+        finally:
+            self.guesses, self.trips = outer
 
     def reserve(self) -> Place:
         """Keeps this point of the program open, for as long as its block is."""

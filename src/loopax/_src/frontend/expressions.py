@@ -239,7 +239,8 @@ def _is(cx: Context, x: Any, y: Any) -> ir.Value:
     members = [isinstance(z, Member | enum.Enum) for z in (x, y)]
     is_int_enum = any(members) and all(isinstance(z, Num | int) for z in (x, y))  # which merges as a number
     are_bools = all(isinstance(z, bool) or (isinstance(z, Num) and z.dtype == BOOL) for z in (x, y))
-    if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and cx.numba)):
+    are_pythons = cx.numba or all(not isinstance(z, Num) or z.weak for z in (x, y))
+    if not is_static((x, y)) and (all(members) or is_int_enum or (are_bools and are_pythons)):
         return operators.truth(cx, operators.binary(cx, "eq", x, y))
     could_be_one = all(isinstance(z, Num | Array | Pair | int | float) for z in (x, y))
     if could_be_one and not is_static((x, y)):
@@ -300,7 +301,7 @@ def _arithmetic(f: Frame, root: ast.BinOp | ast.UnaryOp, is_term: bool = False) 
 
 def _operate(f: Frame, node: ast.BinOp | ast.UnaryOp, xs: Sequence[Any]) -> Any:
     cx, name = f.cx, (BINARY | _UNARY)[type(node.op)]
-    xs = [containers.given(cx, x) for x in xs]
+    xs = [x.given(cx.b) if isinstance(x, Maybe) else x for x in xs]
     if cx.numba and numba_types.takes(cx, name, *xs):
         return numba_types.operate(cx, name, *xs)
     if isinstance(node, ast.UnaryOp):

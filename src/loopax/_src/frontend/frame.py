@@ -168,10 +168,10 @@ class Frame:
                 "Write a `for` loop.",
             )
 
-    def needed(self) -> Iterator[Any]:
+    def needed(self, but: str = "") -> Iterator[Any]:
         """The values of the variables that may be read later."""
         names = liveness.needed_later(self.definition, self.active)
-        yield from (self.peek(name) for name in names if name in self.local_names)
+        yield from (self.peek(name) for name in names if name in self.local_names and name != but)
 
     def start(self) -> None:
         """Sets up the shared and the watched variables. The frame must be the innermost."""

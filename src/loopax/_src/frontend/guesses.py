@@ -43,6 +43,7 @@ class Hints:
     )  # the loops that fill a list which memory cannot hold
     short_slices: set[Hashable] = field(default_factory=set)  # see Note [Short slices] in versions.py
     refuses_short_slices: bool = False
+    totals: dict[Hashable, Any] = field(default_factory=dict)  # see Note [Totals] in zeros.py
     is_stale: bool = False  # the present trace has learnt something that it needed earlier
     mutable: set[type] = field(default_factory=set)  # see Note [Objects]
     shadowed: set[tuple[type, str]] = field(default_factory=set)  # a class's values that become fields

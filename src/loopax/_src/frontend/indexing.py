@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any
 
+import jax
+
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
@@ -13,6 +15,7 @@ from loopax._src.frontend import (
     heap,
     keys,
     lists,
+    lookups,
     merge,
     ndarrays,
     protocols,
@@ -35,6 +38,7 @@ from loopax._src.frontend.values import (
     Int,
     Num,
     Stack,
+    Total,
     Unreachable,
     describe,
     extents_of,
@@ -116,8 +120,15 @@ def _item(cx: Context, container: Any, key: Any) -> Any:
         return containers.call(cx, sequences.sliced, container, *list_slice(cx, items, key))
     if isinstance(items, list) and isinstance(key, Num):
         if len(items) > limits.SMALL or any(isinstance(x, Instance | Stack) for x in classes.within(items)):
-            cx.hints.require(Holding.STORED, heap.sites_of(cx, container))
-        return _pick(cx, items, key)
+            cx.hints.require(
+                Holding.STORED,
+                () if lookups.is_table(cx, items) and items is container else heap.sites_of(cx, container),
+            )
+        if not (lookups.is_ragged(items) and items is container and _is_from_outside(cx, items)):
+            if lookups.is_ragged(items):
+                containers.to_memory(cx, container, Holding.STORED)
+            return _pick(cx, items, key)
+        items = lookups.in_memory(cx, items)
     if isinstance(items, Stack):
         return lists.read(cx, items, list_position(cx, items, key))
     if not is_static(key):
@@ -126,6 +137,12 @@ def _item(cx: Context, container: Any, key: Any) -> Any:
         )
     found = containers.attempt(cx, operator.getitem, items, key)
     return containers.made(cx, found, "slice") if isinstance(key, slice) else found
+
+
+def _is_from_outside(cx: Context, items: list[Any]) -> bool:
+    return not heap.sites_of(cx, items) and is_static(
+        jax.tree.map(lambda x: None if isinstance(x, jax.Array) else x, items)
+    )
 
 
 def list_slice(cx: Context, items: Any, key: slice) -> list[Any]:
@@ -187,6 +204,7 @@ def write(cx: Context, container: Any, key: Any, value: Any) -> None:
     elif containers.is_container(container):
         _set_item(cx, container, key, value)
     else:
+        value = value.value if isinstance(value, Total) else value  # the number would be broadcast
         _set_elements(cx, container, for_arrays(cx, key), for_arrays(cx, value))
 
 
@@ -351,6 +369,8 @@ def _pick(cx: Context, items: Any, i: Num) -> Any:
     position = _checked(cx, i, len(items), f"a {type(items).__name__} of ")
     if not items:
         raise Unreachable
+    if lookups.is_table(cx, items):
+        return lookups.read(cx, items, position)
     result = items[0]
     for k in range(1, len(items)):
         cx.step()

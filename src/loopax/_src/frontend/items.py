@@ -26,6 +26,7 @@ from loopax._src.frontend.values import (
     Member,
     Pointer,
     Stack,
+    Total,
     Word,
     describe,
     is_number,
@@ -97,6 +98,7 @@ class Family:
     first_count: float = 0  # the most items that one of its lists starts with
     additions: dict[Hashable, float] = field(default_factory=dict)  # the most that each place adds to one
     is_pooled: bool = False
+    is_foreign: bool = False  # some of its lists are copies of lists from outside
     home: Path | None = None  # see Note [Pools] in pools.py
     parent: Family | None = None
 
@@ -152,7 +154,7 @@ def type_of(cx: Context, x: Any, around: tuple[type, ...] = ()) -> Type:
     if isinstance(x, Stack | Pointer):
         revise(cx, x.family.root, is_pooled=True)
         return Link(x.family.root)
-    if isinstance(x, Word):
+    if isinstance(x, Word | Total):
         raise Unlike
     if isinstance(x, Member) or classes.is_member(x):
         return Members(x.cls if isinstance(x, Member) else type(x))
@@ -222,7 +224,7 @@ def _unite(cx: Context, meetings: list[tuple[Family, Family]]) -> None:
         revise(cx, y, parent=x)
         x.sites, x.sizes, x.is_pooled = x.sites | y.sites, x.sizes | y.sizes, x.is_pooled or y.is_pooled
         x.fields, x.additions = y.fields | x.fields, y.additions | x.additions
-        x.first_count = max(x.first_count, y.first_count)
+        x.first_count, x.is_foreign = max(x.first_count, y.first_count), x.is_foreign or y.is_foreign
     for (x, name), type_ in types.items():
         x.fields[name].type = type_
 

@@ -35,6 +35,7 @@ from loopax._src.frontend.values import (
     Pair,
     Stack,
     Storage,
+    Total,
     Unset,
     Word,
     describe,
@@ -158,13 +159,15 @@ def _is_optional(x: Any) -> bool:
 
 
 def _needs_aligning(x: Any) -> bool:
-    return _is_optional(x) or type(x) in (str, Word)
+    return _is_optional(x) or type(x) in (str, Word, Total)
 
 
 def _aligned(cx: Context, x: Any, y: Any) -> tuple[Any, Any]:
     """Both, with a `Maybe` where one may be None and a `Word` where strings differ. What lacks is DEAD."""
     if all(type(z) in (str, Word) for z in (x, y)):
         return (x, y) if x == y else (cx.word(x), cx.word(y))
+    if Total in (type(x), type(y)) and all(isinstance(z, Total | Array) for z in (x, y)):
+        return Total.of(x), Total.of(y)
     if x is None and y is None:
         return x, y
     if _is_optional(x) or _is_optional(y):

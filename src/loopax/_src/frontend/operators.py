@@ -25,6 +25,7 @@ from loopax._src.frontend import (
     snapshots,
     traced,
     ufuncs,
+    zeros,
 )
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Generator
@@ -38,6 +39,7 @@ from loopax._src.frontend.values import (
     Num,
     Pair,
     Stack,
+    Total,
     Word,
     describe,
     has_pairs,
@@ -55,6 +57,10 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
     """`name` is the operator's name in Python's `operator` module."""
     are_plain = type(x) in _NUMBERS and type(y) in _NUMBERS
     if not are_plain:
+        if Total in (type(x), type(y)):
+            x, y = (containers.given(cx, z) if name == "matmul" else z for z in (x, y))
+        if Total in (type(x), type(y)):
+            return zeros.operate(cx, functools.partial(binary, cx, name), x, y)
         if Maybe in (type(x), type(y)):
             return _on_optionals(cx, name, x, y)
         if (
@@ -193,6 +199,8 @@ def _on_pairs(cx: Context, name: str, *xs: Any) -> Any:
 
 
 def unary(cx: Context, name: str, x: Any) -> Any:
+    if isinstance(x, Total):
+        return Total(x.flag, unary(cx, name, x.value))
     x = containers.given(cx, x)
     if (result := protocols.invoke(cx, x, name)) is not NotImplemented:
         return result

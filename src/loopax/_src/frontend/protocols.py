@@ -6,8 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from loopax._src.base import limits
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import classes, containers, heap, homes, pools
+from loopax._src.frontend import classes, containers, heap, homes, lookups, pools
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Generator
 from loopax._src.frontend.guesses import Holding
@@ -16,6 +17,7 @@ from loopax._src.frontend.stdlib import sequences
 from loopax._src.frontend.values import Array, Dynamic, Num, Pointer, Stack, Walk, describe, is_static
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_MOST_UNROLLED = 4 * limits.SMALL  # items of a table
 _SIMPLE = (int, float, str, tuple, list, dict, type(None), Num, Array)
 
 
@@ -122,7 +124,18 @@ def iterable(cx: Context, x: Any) -> Any:
     if isinstance(x, Generator) and x.frame is None:
         x.use(cx)
         return x.iteration
-    if not (isinstance(found := containers.plain(cx, x), Stack) or containers.is_fixed(x)):
+    found = containers.plain(cx, x)
+    if type(found) in (tuple, list) and _is_rolled(cx, found):
+        cx.hints.has_static_loops = True
+        cx.pending.append(Walk(x, ("walk", cx.b.location)))
+        if ("walk", cx.b.location) not in cx.hints.loops:
+            return Iteration(
+                len(found),
+                lambda k: cx.lift(
+                    containers.call(cx, operator.getitem, x, k if isinstance(k, int) else Num(k, weak=True))
+                ),
+            )
+    if not (isinstance(found, Stack) or containers.is_fixed(x)):
         return containers.in_order(cx, x)
     if (site := ("walk", cx.b.location)) in cx.hints.loops and containers.is_list(x):
         return containers.call(cx, sequences.forwards, x)
@@ -132,6 +145,16 @@ def iterable(cx: Context, x: Any) -> Any:
             len(found), lambda k: cx.lift(containers.call(cx, operator.getitem, x, k)), unrolled=True
         )
     return found
+
+
+def _is_rolled(cx: Context, given: Sequence[Any]) -> bool:
+    """Whether a loop had better take these items, as they are many or each takes much code."""
+    is_costly = ("rolled", cx.b.location) in cx.hints.loops and lookups.are_alike(cx, given)
+    return (
+        not cx.hints.unrolls_them
+        and bool(given)
+        and (is_costly or (len(given) > _MOST_UNROLLED and lookups.is_table(cx, given)))
+    )
 
 
 def items(cx: Context, x: Any) -> Any:

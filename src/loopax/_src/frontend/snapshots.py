@@ -15,9 +15,9 @@ from loopax._src.frontend.context import UNBOUNDED, Context
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Kind, Link
 from loopax._src.frontend.promotion import array_dtype
-from loopax._src.frontend.values import Array, Length, Maybe, Num, Pointer, Stack, Word, describe
+from loopax._src.frontend.values import Array, Length, Maybe, Num, Pointer, Stack, Total, Word, describe
 
-_WITH_CONTENTS = Instance | Maybe | Stack | Pointer | Word
+_WITH_CONTENTS = Instance | Maybe | Stack | Pointer | Total | Word
 
 
 def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: bool) -> Any:

@@ -36,11 +36,13 @@ from loopax._src.frontend import (
     ufuncs,
     updates,
     versions,
+    zeros,
 )
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, Env, State, Step
 from loopax._src.frontend.frame import MISSING, VALUE, Frame, Generator, Method
+from loopax._src.frontend.guesses import Retrace
 from loopax._src.frontend.iteration import Iteration
 from loopax._src.frontend.source import assigned_names
 from loopax._src.frontend.stdlib import mappings, sequences
@@ -49,6 +51,7 @@ from loopax._src.frontend.values import (
     Array,
     Num,
     Stack,
+    Total,
     Unreachable,
     Unset,
     Walk,
@@ -59,6 +62,7 @@ from loopax._src.frontend.values import (
 )
 
 _LONGEST_MESSAGE = 400  # in bytes, so that its location still fits in the runtime's report
+_LONGEST_UNROLLED = 1500  # steps, of a `for` over a tuple that could be a loop
 _IN_PLACE: dict[tuple[type, str], Callable[..., None]] = {
     (list, "add"): sequences.iadd,
     (list, "mul"): sequences.imul,
@@ -136,7 +140,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             value = numba_types.convert(cx, value, f.numba.variables.get(target.id))
             if any(isinstance(node, ast.For | ast.While | ast.If) for node in f.active):
                 value = numba_types.rebound(cx, f.peek(target.id), value)
-        f.bind(target.id, keepable(cx, value))
+        f.bind(target.id, keepable(cx, zeros.assigned(f, target.id, value)))
     elif isinstance(target, ast.Subscript):
         with f.at(target):
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
@@ -196,7 +200,12 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
     with f.at(target):
         old, store = _place(f, target)
     value = (expressions.term if name in ("add", "sub") else expressions.evaluate)(f, node.value)
+    if isinstance(old, Total) and isinstance(target, ast.Name):
+        zeros.check_update(f, target.id, old)
+        store(operators.binary(cx, name, old, fusing.resolve(cx, value, old.value)))
+        return
     old = containers.given(cx, old)
+    value = value.value if isinstance(value, Total) and isinstance(old, Array) else value
     value = fusing.resolve(cx, indexing.for_arrays(cx, value) if isinstance(old, Array) else value, old)
     combine = functools.partial(operators.binary, cx, name)
     if (result := protocols.invoke(cx, old, f"i{name}", value)) is not NotImplemented:
@@ -304,6 +313,7 @@ def _for(f: Frame, node: ast.For) -> State:
     cx, env = f.cx, f.env
     with f.at(node.iter):
         iterable = expressions.iterable(f, node.iter)
+        site = ("rolled", cx.b.location)
         items = None if isinstance(iterable, Generator) else iteration.iterate(cx, iterable)
     if items is None:
         return _after_loop(f, node, generators.run(f, node, iterable))
@@ -314,7 +324,12 @@ def _for(f: Frame, node: ast.For) -> State:
         return block(f, node.body, env)
 
     def turn(k: int, env: Env) -> State:
-        return flow.resume(cx, body(env, k), CONTINUE)
+        start, state = cx.steps, flow.resume(cx, body(env, k), CONTINUE)
+        is_many = isinstance(items.count, int) and items.count > (1 if f.source.is_library else 4)
+        if is_many and (cx.steps - start) * items.count > _LONGEST_UNROLLED and site not in cx.hints.loops:
+            cx.hints.loops.add(site)
+            raise Retrace
+        return state
 
     if isinstance(items.count, int) and (
         items.unrolled

@@ -254,13 +254,34 @@ class Maybe(Dynamic):
             return x
         return cls(Num(ir.FALSE, weak=True), DEAD) if x is None else cls(Num(ir.TRUE, weak=True), x)
 
-    def given(self, b: ir.Builder, error: str = "TypeError", text: str = "this value is None") -> Any:
+    def given(self, b: ir.Builder) -> Any:
         """The value, for a use that fails on None."""
-        b.check(self.flag.value, ir.Failure(error, (text,)))
+        b.check(self.flag.value, ir.Failure("TypeError", ("this value is None",)))
         return self.value
 
     def describe(self) -> str:
         return f"{describe(self.value)} or None"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Total(Dynamic):
+    """A sum of arrays that began as 0. See Note [Totals] in zeros.py."""
+
+    flag: Any
+    value: Array
+
+    @classmethod
+    def of(cls, x: Total | Array) -> Total:
+        return x if isinstance(x, Total) else cls(Num(ir.TRUE, weak=True), x)
+
+    def given(self, b: ir.Builder) -> Array:
+        text = "no array was added to this total, so it has no shape; start it with np.zeros"
+        b.check(self.flag.value, ir.Failure("ValueError", (text,)))
+        return self.value
+
+    def describe(self) -> str:
+        return describe(self.value)
 
 
 @jax.tree_util.register_dataclass

@@ -180,7 +180,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
         function: static_call(function)
         for function in (
             *(callable, chr, getattr, hasattr, issubclass, ord, repr, str),
-            *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
+            *(np.dtype, np.finfo, np.iinfo, np.issubdtype),
             *(jnp.finfo, jnp.iinfo, jnp.issubdtype),
         )
     },

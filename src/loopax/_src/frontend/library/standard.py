@@ -11,12 +11,13 @@ import copy
 import functools
 import heapq
 import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from loopax._src import ir
-from loopax._src.base import limits
+from loopax._src.base import dtypes, limits
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
@@ -37,8 +38,8 @@ from loopax._src.frontend.guesses import Holding
 from loopax._src.frontend.iteration import Iteration
 from loopax._src.frontend.library import builtins as numeric
 from loopax._src.frontend.library.creation import Rule
-from loopax._src.frontend.promotion import cast
-from loopax._src.frontend.stdlib import iterators, mappings, sequences
+from loopax._src.frontend.promotion import cast, kind_of
+from loopax._src.frontend.stdlib import iterators, mappings, numbers, sequences
 from loopax._src.frontend.values import Array, Maybe, Num, Pair, Stack, is_number, is_static
 
 _LONGEST_UNROLLED = 500  # steps, of a list that could be a loop
@@ -314,6 +315,17 @@ def _written(function: Callable[..., Any]) -> Rule:
     return lambda cx, /, *args, **keywords: call(cx, function, *args, **keywords)
 
 
+def _of_integers(function: Callable[..., int]) -> Rule:
+    def rule(cx: Context, *args: Any) -> Any:
+        if is_static(args := keys.known(args)):
+            return run_static(function, *args)
+        if any(x is not None and dtypes.is_float(kind_of(cx, x).dtype) for x in args):
+            raise KernelError(f"`{function.__name__}` takes integers.", "Convert them with int(...).")
+        return call(cx, getattr(numbers, function.__name__), *args)
+
+    return rule
+
+
 _AS_WRITTEN: dict[Any, Sequence[str]] = {
     itertools: [
         "accumulate",
@@ -362,6 +374,9 @@ FUNCTIONS: dict[Hashable, Rule] = {
         for module, names in _AS_WRITTEN.items()
         for name in names
     },
+    **{function: _of_integers(function) for function in (math.comb, math.factorial, math.perm)},
+    functools.cache: _written(numbers.cache),
+    functools.lru_cache: _written(numbers.lru_cache),
     operator.itemgetter: _written(iterators.itemgetter),
     operator.attrgetter: _written(iterators.attrgetter),
     collections.deque: _written(mappings.Deque),
