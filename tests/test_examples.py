@@ -17,6 +17,7 @@ CASES = {
     "sphere_tracing": (["optax"], "largest error"),
     "barrier_option": ([], "closed form   9.11"),
     "lennard_jones": ([], "match NumPy"),
+    "barnes_hut": ([], "match plain Python"),
     "ode_ensemble": (["diffrax", "scipy"], "gravity of 9.81"),
     "cuda_source": (["cuda.bindings"], "match jax.nn.softmax"),
     "numba_in_gpu_program": (["numba", "scipy"], "SciPy finds"),
@@ -31,7 +32,11 @@ def restore_x64():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if name == "ode_ensemble" else []) for name in CASES]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in ("barnes_hut", "ode_ensemble") else [])
+        for name in CASES
+    ],
 )
 def test_example(name, tmp_path, monkeypatch, capsys, restore_x64):
     packages, words = CASES[name]

@@ -239,7 +239,6 @@ def spectrum(x):
         (lambda x: x + random.random(), "`random`", "jax.random"),
         (lambda x: x + time.time(), "`time` would run once", "outside"),
         (lambda x: np.unique(x), "length of this result", "size=n"),
-        (lambda x: [].append(x), "a list only if", "local array"),
         (lambda x: jnp.sin(x).fill(0), "immutable", "copy"),
     ],
 )

@@ -30,4 +30,4 @@ def is_compiled(seed):
 
 def test_each_program_is_right_or_refused(x64):
     count, first = int(os.environ.get("LOOPAX_PROGRAMS", 24)), 10**6 * int(os.environ.get("LOOPAX_SEED", 0))
-    assert sum(map(is_compiled, range(first, first + count))) > count // 4
+    assert sum(map(is_compiled, range(first, first + count))) > count // 2

@@ -36,7 +36,7 @@ def construct(cx: Context, cls: Any, args: Sequence[Any], keywords: dict[str, An
             f"A kernel cannot follow how `{cls.__name__}` makes its objects.", "Make it outside the kernel."
         )
     site, init = containers.site_here(cx, cls), classes.lookup(cls, "__init__")
-    if cx.hints.holdings.get(site, Holding.CONSTANT) >= Holding.STORED:
+    if cx.hints.holding(site) >= Holding.STORED:
         # Each dict or set has its own type of key, as each list has of item.
         key = cx.guesses.next_site(cx.hints, site) if hasattr(cls, "stands_for") else cls
         with pools.building(cx, cls, key) as pointer:

@@ -21,7 +21,7 @@ from loopax._src.base.errors import KernelError, printable
 from loopax._src.frontend import classes, heap, lists, pools
 from loopax._src.frontend.arrays import overlap
 from loopax._src.frontend.context import Birth, Context, Made, run_static
-from loopax._src.frontend.guesses import Holding, Retrace
+from loopax._src.frontend.guesses import Holding, Retrace, Site
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Family, Field
 from loopax._src.frontend.stdlib import mappings
@@ -62,14 +62,13 @@ def call(cx: Context, callee: Any, *args: Any, **keywords: Any) -> Any:
     return cx.frames[-1].call(cx, callee, args, keywords)
 
 
-def site_here(cx: Context, tag: Hashable = None) -> Hashable:
-    """The `tag` tells apart those of one location. What loops taught does not hold once they are unrolled."""
-    return tag, cx.b.location, cx.hints.unrolls_them
+def site_here(cx: Context, tag: Hashable = None) -> Site:
+    return Site(tag, cx.b.location, cx.hints.unrolls_them)
 
 
 def holding_at(cx: Context, site: Hashable, is_empty: bool = False) -> Holding:
     least = Holding.CHANGING if is_empty or cx.hints.all_containers_change else Holding.CONSTANT
-    found = max(cx.hints.holdings.get(site, least), least)
+    found = max(cx.hints.holding(site), least)
     return min(found, Holding.CHANGING) if site in cx.hints.unstorable else found
 
 
@@ -200,7 +199,8 @@ def in_memory(cx: Context, x: Any, holding: Holding = Holding.GROWING) -> Any:
 
 def _moved(cx: Context, x: Any, site: Hashable, holding: Holding) -> Stack:
     """The trace is stale now. It goes on with a list in memory, so that it can find many such lists."""
-    cx.hints.holdings[site], cx.hints.is_stale = holding, True
+    cx.hints.hold(holding, site)
+    cx.hints.is_stale = True
     cx.hints.heirs[site] = cx.hints.families[site] = family = Family(list, {ITEM: Field()}, {site})
     stack = lists.of(cx, family, plain(cx, x), holding == Holding.GROWING)
     assert stack.count is not None

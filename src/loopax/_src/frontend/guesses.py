@@ -6,13 +6,25 @@ import enum
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from loopax._src.base.errors import Location
 from loopax._src.frontend.values import clock
 
 Path = tuple[Any, ...]
 """The loops around a point, outermost first. Each is its location, and which copy of that it is."""
+
+
+class Site(NamedTuple):
+    """Where containers or objects are made."""
+
+    tag: Hashable  # tells apart those of one location
+    location: Location | None
+    unrolls: bool  # what loops have taught does not hold once they are unrolled
+
+    def for_any_caller(self) -> Site:
+        return self._replace(location=self.location and replace(self.location, caller=None))
 
 
 class Holding(enum.IntEnum):
@@ -32,7 +44,9 @@ class Hints:
     unset: set[tuple[Any, str]] = field(
         default_factory=set
     )  # definitions and names: see Note [Unset variables]
-    holdings: dict[Hashable, Holding] = field(default_factory=dict)  # of containers and objects, by site
+    holdings: dict[Site, dict[Any, Holding]] = field(
+        default_factory=dict
+    )  # by the site, and then its callers
     all_containers_change: bool = False
     unstorable: dict[Hashable, Any] = field(default_factory=dict)  # why memory cannot hold a site's lists
     families: dict[Hashable, Any] = field(default_factory=dict)  # see Note [Families] in items.py
@@ -56,10 +70,21 @@ class Hints:
     has_static_loops: bool = False  # which read nothing that is known only at run time
     unrolls_them: bool = False
 
-    def require(self, holding: Holding, sites: Iterable[Hashable]) -> None:
+    def holding(self, site: Any) -> Holding:
+        """What two callers of a function have needed, the others get without a trace each."""
+        others = sorted(self.holdings.get(site.for_any_caller(), {}).items(), key=lambda item: item[1])
+        own = (holding for location, holding in others if location == site.location)
+        return max([Holding.CONSTANT, *own, *(holding for _, holding in others[-2:-1])])
+
+    def hold(self, holding: Holding, site: Any) -> None:
+        self.holdings.setdefault(site.for_any_caller(), {})[site.location] = holding
+
+    def require(self, holding: Holding, sites: Iterable[Any]) -> None:
         """Traces again, unless what these sites make is held in that way already."""
-        if news := [site for site in sites if self.holdings.get(site, Holding.CONSTANT) < holding]:
-            self.holdings.update(dict.fromkeys(news, holding))
+        news = [site for site in sites if self.holding(site) < holding]
+        for site in news:
+            self.hold(holding, site)
+        if news:
             raise Retrace
 
     def unroll(self, loops: Path) -> None:

@@ -87,7 +87,8 @@ class _Pairing:
             return self._optional(x, y)
         if isinstance(x, Stack | Pointer) and isinstance(y, Stack | Pointer):
             items.meet(self.cx, x.family, y.family)
-            return x, y
+            is_news = self.cx.hints.is_stale and x.family.root is y.family.root
+            return x, x if is_news else y  # which may not look alike until the next trace
         if heap.python_class(x) is not heap.python_class(y):
             return x, y
         if heap.class_of(x) is not heap.class_of(y) or {Stack, Pointer} & {type(x), type(y)}:
