@@ -1,4 +1,4 @@
-"""Recursion and lists against serial Numba, and how the time of a first call follows the size of the source."""
+"""Recursion and lists against serial Numba, and how a first call's time follows the size of the source."""
 
 import argparse
 import importlib.util

@@ -10,9 +10,9 @@ import loopax
 
 
 @pytest.mark.parametrize("name", ["river_basin", "waiting_time"])
-def test_the_value_in_float32(name):
+def test_the_value(name, x64):
     f = getattr(whole_programs, name)
-    np.testing.assert_allclose(loopax.kernel(f)(X), f(X), rtol=1e-4)
+    np.testing.assert_allclose(loopax.kernel(f)(X), f(X), rtol=1e-9)
 
 
 @pytest.mark.slow

@@ -325,8 +325,9 @@ def _for(f: Frame, node: ast.For) -> State:
 
     def turn(k: int, env: Env) -> State:
         start, state = cx.steps, flow.resume(cx, body(env, k), CONTINUE)
-        is_many = isinstance(items.count, int) and items.count > (1 if f.source.is_library else 4)
-        if is_many and (cx.steps - start) * items.count > _LONGEST_UNROLLED and site not in cx.hints.loops:
+        count = items.count if isinstance(items.count, int) else 0
+        is_many = count > (1 if f.source.is_library else 4)
+        if is_many and (cx.steps - start) * count > _LONGEST_UNROLLED and site not in cx.hints.loops:
             cx.hints.loops.add(site)
             raise Retrace
         return state
