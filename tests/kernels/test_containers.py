@@ -656,3 +656,9 @@ def test_a_serial_loop_is_not_blamed_on_a_variable_that_each_turn_sets_first():
         return y
 
     assert loopax.inspect(f, X)[0].loops[0].reason.startswith("`t` passes")
+
+
+def test_an_argument_may_decide_on_none_as_a_result_or_an_option():
+    k = loopax.kernel(lambda m, flag: (m.sum(0 if flag else None), m[0] if flag else None))
+    for flag in (True, False):
+        jax.tree.map(np.testing.assert_allclose, k(m := X.reshape(3, 3), flag), k.py_func(m, flag))

@@ -48,6 +48,10 @@ REFUSED = {
         "a = [x * i for i in range(20)]\ny = a[n]\ny += 1\na[n] = x * 2  #!\nreturn y",
         "copy",
     ),
+    "shared array with no axes": (
+        "a = b = np.array(0.0)\nfor v in x:\n  a += v  #!\nreturn b",
+        r"shape \(1,\)",
+    ),
     "list element": ("a = [x, x]\na[n] = 1  #!\nreturn x", "array"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
     "shape in loop": ("y = 0.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),

@@ -94,6 +94,7 @@ class Context:
         self.inputs: list[ir.Value] = []
         self.refs: list[tuple[Any, Array]] = []  # each with its local: see Note [Refs] in refs.py
         self.starts: dict[Storage, ir.Value] = {}  # the input that the local of a written argument starts as
+        self.axisless: set[Any] = set()  # the numbers that in NumPy are arrays with no axes
         self.rebinds_argument = False  # by `+=`, which must write in place if it is a NumPy array
         self.closed_over: list[np.ndarray] = []  # those among the operands, as they were given
         self.hints = hints or Hints()

@@ -75,6 +75,7 @@ class Frame:
     number: int = 0  # of the cells of those
     closures: list[Closure] = field(default_factory=list)  # those that read its names
     last_return: Location | None = None
+    axisless: dict[str, Num] = field(default_factory=dict)  # the array with no axes that a name was given
     # See Note [Recursion].
     is_called: bool = False  # it traces the body of a function of the IR
     entry: tuple[ir.Scope, int] | None = None  # the block and the count of steps when it began
@@ -152,9 +153,15 @@ class Frame:
         if holder is not self:
             holder.check_assignable([key])
         holder.env[key] = value
+        self.axisless.pop(name, None)
+        self.note(name, value)
         if flag_of(key) in holder.env:
             holder.env[key] = DEAD if value is MISSING else value
             holder.env[flag_of(key)] = Num(ir.FALSE if value is MISSING else ir.TRUE)
+
+    def note(self, name: str, value: Any) -> None:
+        if isinstance(value, Num) and value in self.cx.axisless:
+            self.axisless[name] = value
 
     def can_assign(self, keys: Iterable[Key]) -> bool:
         """A loop or a branch that the library makes, as for `sum`, does not carry the frame's variables."""
@@ -179,6 +186,7 @@ class Frame:
             self.number = self.cx.guesses.next_site(self.cx.hints, self.caller)
         for name in sorted(self.local_names):
             key = self._place(name)[1]
+            self.note(name, self.env.get(name))
             if name in self.shared:
                 self.env[key] = self.env.pop(name, MISSING)
             if (self.definition, name) in self.cx.hints.unset:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from loopax._src import ir
-from loopax._src.base import limits, objects
+from loopax._src.base import dtypes, limits, objects
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes, containers, heap, lists, ndarrays, open_results, pools
 from loopax._src.frontend.arrays import indices, lazy, views
@@ -35,6 +35,23 @@ def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: 
     return copy(value)
 
 
+def _given(cx: Context, x: Maybe) -> Any:
+    """None may be a good answer here. If integer arguments decide it, this refusal makes them static."""
+    sources = [x.flag.value]
+    for value in sources:
+        sources += set(value.op.args) - set(sources) if isinstance(value.op, ir.Apply) else ()
+    leaves = [z for z in sources if not (isinstance(z, ir.Const) or isinstance(z.op, ir.Apply))]
+    if leaves and all(isinstance(z.op, ir.Load) and _is_integer_argument(z.op.buffer.buffer) for z in leaves):
+        raise KernelError(
+            f"An argument decides whether this is {describe(x.value)} or None.", "Name it in static_argnames."
+        )
+    return x.given(cx.b)
+
+
+def _is_integer_argument(buffer: ir.Buffer) -> bool:
+    return buffer.kind == "in" and buffer.size == 1 and not dtypes.is_float(buffer.dtype)
+
+
 def fields(cx: Context, x: Any) -> dict[str, Any]:
     """Those of any object."""
     if isinstance(x, Pointer):
@@ -52,7 +69,7 @@ def present(cx: Context, value: Any, for_printing: bool = False, is_result: bool
         if isinstance(x, Word):
             raise KernelError(f"JAX cannot take {describe(x)}.", "Give a number that stands for it.")
         if isinstance(x, Maybe):
-            return _copied(cx, x.given(cx.b), opened, True)
+            return _copied(cx, _given(cx, x), opened, True)
         if is_result and isinstance(x, Stack) and not isinstance(count := lists.extent(cx, x), int):
             return _open_list(cx, x, count)
         key = x if isinstance(x, Instance) else x.family.root
@@ -120,7 +137,7 @@ def for_numpy(cx: Context, value: Any) -> Any:
 
     def opened(x: Any) -> Any:
         if isinstance(x, Maybe):
-            return for_numpy(cx, x.given(cx.b))
+            return for_numpy(cx, _given(cx, x))
         is_sequence = heap.python_class(x) is collections.deque
         return (
             for_numpy(cx, containers.call(cx, list, x))

@@ -231,7 +231,10 @@ def _augment(f: Frame, node: ast.AugAssign) -> None:
         store(result)
     else:
         old, value = updates.operands(f, node, name, old, value)
-        store(combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value))
+        result = combine(*numba_types.widen(cx, name, old, value)) if cx.numba else combine(old, value)
+        if isinstance(target, ast.Name):
+            updates.check_axisless(f, target.id, result)
+        store(result)
 
 
 def _place(f: Frame, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:

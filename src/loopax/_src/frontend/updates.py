@@ -7,7 +7,7 @@ import numpy as np
 
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
-from loopax._src.frontend import aliases, liveness
+from loopax._src.frontend import aliases, classes, liveness
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Frame
 from loopax._src.frontend.promotion import Kind, as_variable, cast, kind_of, promote
@@ -41,6 +41,19 @@ def check_rebinding(f: Frame, name: str, old: Array, new: Array) -> None:
     if is_numpys or name not in _read_later(f):  # only a JAX array is expected to rebind
         raise KernelError(f"{problem}, but here it is lost.", fix)
     cx.warn(f"{problem}, which keeps its old values here.", fix)
+
+
+def check_axisless(f: Frame, name: str, new: Any) -> None:
+    """`name += ...` changes an array with no axes for all its names. Here that is a number."""
+    if name not in f.axisless:
+        return
+    others = [x for frame in f.cx.frames for x in frame.needed(but=name if frame is f else "")]
+    if any(x is f.axisless[name] for x in classes.within([*others, *f.shared_variables().values()])):
+        raise KernelError(
+            f"`{name}` is an array with no axes, which is a number here, so its other names would not change.",
+            "Give it the shape (1,), as in np.array([0.0]).",
+        )
+    f.cx.axisless.add(new)
 
 
 def _read_later(f: Frame) -> frozenset[str]:

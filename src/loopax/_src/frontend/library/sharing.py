@@ -82,7 +82,17 @@ def _array(
     elif order != "K":
         a = _read_in(cx, _contiguous(cx, _read_in(cx, a, order)), order)
     a = a if copy else _instead_of(cx, object, a)
-    return ndarrays.settle(cx, views.broadcast(cx, a, (1,) * (ndmin - a.ndim) + a.shape))
+    if (
+        not copy
+        and not ndmin
+        and isinstance(object, Num)
+        and object in cx.axisless
+        and object.dtype == a.dtype
+    ):
+        return object
+    result = ndarrays.settle(cx, views.broadcast(cx, a, (1,) * (ndmin - a.ndim) + a.shape))
+    cx.axisless.update([result] if isinstance(result, Num) else ())
+    return result
 
 
 def _asarray(cx: Context, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
