@@ -50,7 +50,7 @@ def check_axisless(f: Frame, name: str, new: Any) -> None:
     others = [x for frame in f.cx.frames for x in frame.needed(but=name if frame is f else "")]
     if any(x is f.axisless[name] for x in classes.within([*others, *f.shared_variables().values()])):
         raise KernelError(
-            f"`{name}` is an array with no axes, which is a number here, so its other names would not change.",
+            f"`{name}` is an array with no axes, which is a number here: its other names would not change.",
             "Give it the shape (1,), as in np.array([0.0]).",
         )
     f.cx.axisless.add(new)

@@ -18,6 +18,7 @@ from loopax._src.frontend.values import (
     Array,
     Extent,
     Flat,
+    Num,
     Shape,
     describe,
     is_known,
