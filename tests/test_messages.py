@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
+import scipy.linalg
 from support import backends
 
 import loopax
@@ -57,8 +57,8 @@ def test_a_grid_runs_as_python():
 
 
 def test_a_twin_is_advised_only_if_it_works():
-    with pytest.raises(loopax.KernelError, match=r"(?s)`softmax` from scipy .*Use jax.scipy.special.softmax"):
-        loopax.kernel(lambda x: scipy.special.softmax(x * np.ones(2)))(1.0)
+    with pytest.raises(loopax.KernelError, match=r"(?s)`expm` from scipy .*Use jax.scipy.linalg.expm"):
+        loopax.kernel(lambda x: scipy.linalg.expm(x * np.eye(2)))(1.0)
     with pytest.raises(loopax.KernelError, match=r"(?s)`eigvals` from numpy .*Fix: Call it outside"):
         loopax.kernel(lambda a: np.linalg.eigvals(a))(np.eye(2))
 

@@ -1,13 +1,17 @@
 """Where the library once differed from NumPy, at sizes and values that the tables do not reach."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import pytest
 import scipy.special
 from support.oracles import fails, same
 
 import loopax
+from loopax._src.frontend.library import routed
 
 
 def agree(f, *args, rtol=0.0):
@@ -160,12 +164,30 @@ def test_a_keyword_that_only_numpy_has_is_named():
             loopax.kernel(f)(np.ones(3))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in routed._SPECIAL.split() if hasattr(jax.scipy.special, name)]
+)
+def test_each_special_function_has_scipys_values(name, x64):
+    f = getattr(scipy.special, name)
+    count = getattr(f, "nin", 1 + (name == "comb"))
+    args = np.array(list(itertools.product([0.3, 0.9, 1.0, 4.5], repeat=count))).T
+    np.testing.assert_allclose(loopax.kernel(lambda *args: f(*args))(*args), f(*args), rtol=1e-7, atol=1e-12)
+
+
 def test_scipys_special_functions_of_arrays(x64):
     s = scipy.special
 
     def f(m):
         totals = s.logsumexp(m), s.logsumexp(m, axis=1, keepdims=True), s.logsumexp(m, b=m)
-        return *totals, s.softmax(m), s.log_softmax(m, 0), s.beta(m, 2.0), s.psi(m)
+        return (
+            *totals,
+            s.softmax(m),
+            s.log_softmax(m, 0),
+            s.beta(m, 2.0),
+            np.ones(s.comb(4, 2, exact=True)),
+            s.psi(m),
+        )
 
     agree(f, np.linspace(0.2, 3, 6).reshape(2, 3), rtol=1e-9)
 

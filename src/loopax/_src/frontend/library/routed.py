@@ -146,7 +146,8 @@ FUNCTIONS: dict[Hashable, Rule] = {
 
 # Those whose twins in `jax.scipy.special` mean the same, and are made of primitives that kernels know.
 _SPECIAL = """betainc betaln digamma entr erf erfc erfinv expit gamma gammainc gammaincc gammaln i0 i0e i1 i1e
-    log_ndtr logit ndtr ndtri rel_entr xlog1py xlogy beta"""
+    log_ndtr logit ndtr ndtri rel_entr xlog1py xlogy beta betaincinv boxcox boxcox1p comb cosm1 dawsn erfcinv
+    erfcx exp1 expi factorial gammainccinv gammaincinv gammasgn kl_div loggamma ndtri_exp owens_t spence"""
 _SPECIAL_OF_ARRAYS = ("logsumexp", "softmax", "log_softmax")
 
 
@@ -154,10 +155,9 @@ def of_scipy(callee: Any) -> Rule | None:
     """The rule for a function of `scipy.special`. Whoever holds one has imported that module."""
     module = sys.modules.get("scipy.special")
     names = (*_SPECIAL.split(), *_SPECIAL_OF_ARRAYS) if module and callable(callee) else ()
-    name = next((name for name in names if getattr(module, name) is callee), None)
-    if name is None:
+    name = next((name for name in names if getattr(module, name, None) is callee), None)
+    if name is None or (twin := getattr(importlib.import_module("jax.scipy.special"), name, None)) is None:
         return None
-    twin = getattr(importlib.import_module("jax.scipy.special"), name)
 
     def of_array(cx: Context, a: Any, axis: Any = None, **keywords: Any) -> Any:
         a = ndarrays.as_array(cx, a)

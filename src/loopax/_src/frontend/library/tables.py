@@ -274,7 +274,9 @@ def call_method(cx: Context, method: Method, args: Sequence[Any], keywords: dict
 def rule_for(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Rule | None:
     if _is_key(callee) and callee in prelude.FUNCTIONS:
         return functools.partial(_by_numpy, callee)
-    return FUNCTIONS[callee] if _is_listed(callee) else routed.of_scipy(callee)
+    if _is_listed(callee):
+        return FUNCTIONS[callee]
+    return None if is_static((args, keywords)) else routed.of_scipy(callee)
 
 
 def attribute(cx: Context, owner: Array | Num | Pair, name: str) -> Any:
