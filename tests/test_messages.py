@@ -59,8 +59,8 @@ def test_a_grid_runs_as_python():
 def test_a_twin_is_advised_only_if_it_works():
     with pytest.raises(loopax.KernelError, match=r"(?s)`expm` from scipy .*Use jax.scipy.linalg.expm"):
         loopax.kernel(lambda x: scipy.linalg.expm(x * np.eye(2)))(1.0)
-    with pytest.raises(loopax.KernelError, match=r"(?s)`eigvals` from numpy .*Fix: Call it outside"):
-        loopax.kernel(lambda a: np.linalg.eigvals(a))(np.eye(2))
+    with pytest.raises(loopax.KernelError, match=r"(?s)`schur` from scipy .*Fix: Call it outside"):
+        loopax.kernel(lambda a: scipy.linalg.schur(a))(np.eye(2))
 
 
 class Mode(enum.Enum):
