@@ -13,7 +13,7 @@ from loopax._src import frontend, ir
 
 rng = np.random.default_rng(0)
 Settings = collections.namedtuple("Settings", "rate shift")
-TURNS = tuple(range(14))
+TURNS = tuple((k, (0,) * k) for k in range(14))  # of unlike items, so a `for` over them stays unrolled
 
 
 def smooth(u, settings):
@@ -28,7 +28,7 @@ def smooth(u, settings):
 
 def in_a_row(x):
     u, first, total = x * 1, None, 0.0
-    for k in TURNS:
+    for k, _ in TURNS:
         u, part = smooth(u, Settings(0.1 * k, k % 3))
         first, total = (u if k == 0 else first), total + part  # it must outlast the later calls
     return u * first + total
@@ -36,7 +36,7 @@ def in_a_row(x):
 
 def in_branches(x):
     u, w = x * 1, x * x
-    for k in TURNS:
+    for k, _ in TURNS:
         if u[k] > 0:
             u, w = smooth(w, Settings(u[0], 1))[0], u
         u[k] = w[k] * 0.5
@@ -50,7 +50,7 @@ def _twice(u, k):
 
 def nested(x):
     u = x * 1
-    for k in TURNS:
+    for k, _ in TURNS:
         u, maybe_the_same = _twice(u, k)
         maybe_the_same[k] = 0.25
     return u
@@ -58,7 +58,7 @@ def nested(x):
 
 def run_time_lengths(x):
     u = np.append(x, np.full(int(abs(x[0]) * 9), x[1]))
-    for k in TURNS:
+    for k, _ in TURNS:
         u = smooth(u, Settings(0.1 * k, 1))[0]
     return u[:5].sum()
 
@@ -71,7 +71,7 @@ def _bump(u, k):
 
 def changes_its_argument(x):
     u = x * 1
-    for k in TURNS:
+    for k, _ in TURNS:
         _bump(u, k)[k] += 1
     return u
 
@@ -115,7 +115,7 @@ def test_a_loop_that_calls_one_stays_parallel(x64):
 def test_a_failure_names_the_helpers_line():
     @loopax.kernel
     def k(x, far):
-        for j in TURNS:
+        for j, _ in TURNS:
             x = smooth(x * 1, Settings(0.1, far * (j == 13)))[0]
         return x
 
@@ -130,7 +130,7 @@ def test_an_integer_that_sets_a_shape_stays_static():
             out[i] = x[i] * x[i - 1] + np.sin(x[i - 2]) * n
         return out
 
-    k, x = loopax.kernel(lambda x: [head(x, n) for n in TURNS]), rng.normal(size=70)
+    k, x = loopax.kernel(lambda x: [head(x, n) for n, _ in TURNS]), rng.normal(size=70)
     same(k(x), k.py_func(x), 1e-4, 1e-5)
 
 
@@ -139,3 +139,14 @@ def test_calls_that_double_at_each_level(tmp_path, x64):
     levels = (f"def g{k + 1}(s):\n    return g{k}(g{k}(s) + 1) * 0.5\n" for k in range(16))
     module = load(tmp_path / "levels.py", "def g0(s):\n    return np.sin(s)\n" + "".join(levels))
     same(loopax.kernel(module.g16)(0.3), module.g16(0.3), 1e-10)
+
+
+def test_a_math_routine_is_inlined_only_so_often(x64):
+    def chain(x):
+        for k, _ in TURNS * 10:
+            x = np.exp(-x) + k
+        return x
+
+    k = loopax.kernel(chain)
+    assert loopax.inspect(k, 0.5)[0].llvm.count('call double @"loopax_exp_f64_shared"') == 12
+    same(k(0.5), chain(0.5), 1e-14)

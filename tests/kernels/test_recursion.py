@@ -11,6 +11,7 @@ from support.oracles import agrees, check_derivatives, fails, same
 
 import loopax
 from loopax._src import ir
+from loopax._src.frontend import calls
 
 rng = np.random.default_rng(0)
 
@@ -494,3 +495,10 @@ def test_objects_and_containers(f, x64):
 def test_derivatives_through_objects(f, x64):
     with backends.use("scalar"):
         check_derivatives(loopax.kernel(f), rng.normal(size=(4, 8)))
+
+
+def test_a_recursion_that_data_steers_is_not_inlined_first(monkeypatch):
+    bodies, run = [], calls._run_body
+    monkeypatch.setattr(calls, "_run_body", lambda f: bodies.append(f) or run(f))
+    assert loopax.kernel(fib)(10) == 55
+    assert len(bodies) < 8

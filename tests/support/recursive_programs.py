@@ -36,11 +36,20 @@ class _Writer:
 
     def number(self):
         x, y = (self.pick([*NUMBERS, self.element(), self.element(), "seen[-1]", "shared"]) for _ in range(2))
-        return self.pick([f"np.sin({x} + {y})", f"np.tanh({x} * {y})", f"0.5 * {x} - 0.3 * {y}", f"x[k % 5] * np.cos({x})"])
+        return self.pick(
+            [f"np.sin({x} + {y})", f"np.tanh({x} * {y})", f"0.5 * {x} - 0.3 * {y}", f"x[k % 5] * np.cos({x})"]
+        )
 
     def array(self):
         a = self.pick(ARRAYS)
-        made = [a, a, f"{a}[::-1]", f"{a}.copy()", f"np.sin({a} + s)", f"np.full({self.size}, {self.number()})"]
+        made = [
+            a,
+            a,
+            f"{a}[::-1]",
+            f"{a}.copy()",
+            f"np.sin({a} + s)",
+            f"np.full({self.size}, {self.number()})",
+        ]
         return self.pick(made + [f"np.append({a}[:4], t)", f"{a}[-3:]"] * ("k" in self.size))
 
     def test(self):
@@ -105,10 +114,14 @@ class _Writer:
         self.add("def main(x, n):")
         self.depth = 1
         self.add("k, s, t, shared, seen = n, x[0], x[1], x[2], [x[3]]")
-        self.add(f"a, b, c = (np.full({self.size}, x[4]), np.arange({self.size}) * s, np.ones({self.size}) * t)")
+        self.add(
+            f"a, b, c = (np.full({self.size}, x[4]), np.arange({self.size}) * s, np.ones({self.size}) * t)"
+        )
         if self.size != "3" and self.rng.random() < 0.5:
             for k in range(13):
-                self.add(f"{self.pick(ARRAYS)}, {self.pick(NUMBERS)} = relax({self.pick(ARRAYS)} * 1, {k / 10})")
+                self.add(
+                    f"{self.pick(ARRAYS)}, {self.pick(NUMBERS)} = relax({self.pick(ARRAYS)} * 1, {k / 10})"
+                )
                 self.block(self.rng.randrange(2), in_function=False)
         else:
             for name in self.functions:

@@ -294,7 +294,7 @@ def run_generator(f: Frame, borrowed: flow.Env) -> flow.State:
 
 
 def _run_or_call(f: Frame, arguments: flow.Env) -> flow.Env:
-    if functions.is_recursive(f):
+    if functions.is_recursive(f, arguments):
         return f.outgoing(functions.call(f, arguments, _run))
     if (call := helpers.Call(f, arguments)).is_shared:
         return f.outgoing(call.emit(_run))

@@ -55,6 +55,16 @@ def flag_of(key: Key) -> Key:
     return Cell(key.owner, f"{key.name} is set") if isinstance(key, Cell) else f"{key} is set"
 
 
+@dataclass
+class Entry:
+    """How an inlined call began."""
+
+    scope: ir.Scope
+    steps: int
+    arguments: list[Any]
+    calls: int = 0  # of the same function, that have been inlined within it
+
+
 @dataclass(eq=False)
 class Frame:
     cx: Context
@@ -78,8 +88,7 @@ class Frame:
     axisless: dict[str, Num] = field(default_factory=dict)  # the array with no axes that a name was given
     # See Note [Recursion].
     is_called: bool = False  # it traces the body of a function of the IR
-    entry: tuple[ir.Scope, int] | None = None  # the block and the count of steps when it began
-    copies: int = 0  # of the same function, that have been inlined within it
+    entry: Entry | None = None
     consume: Callable[[Any], Any] | None = None  # what a `yield` runs: see Note [Generators]
 
     @contextmanager

@@ -13,6 +13,7 @@ loop. An object that changes cannot be copied into a call or out of one, so if i
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import sys
 import traceback
 from collections import Counter
@@ -28,41 +29,79 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import aliases, classes, heap, listed, meetings, merge, pools
 from loopax._src.frontend.arrays import lazy, overlap
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.frame import MISSING, VALUE, Cell, Env, Frame, Generator, Key
+from loopax._src.frontend.frame import MISSING, VALUE, Cell, Entry, Env, Frame, Generator, Key
 from loopax._src.frontend.guesses import Holding, Retrace
 from loopax._src.frontend.merge import Template
 from loopax._src.frontend.promotion import Kind
-from loopax._src.frontend.values import DEAD, Array, Pointer, Stack, Storage, Unreachable, Unset, Walk, clock
+from loopax._src.frontend.values import (
+    DEAD,
+    Array,
+    Length,
+    Num,
+    Pointer,
+    Stack,
+    Storage,
+    Unreachable,
+    Unset,
+    Walk,
+    clock,
+    is_number,
+)
 
 _MOST_PASSES = 50
 _MOST_NESTED = 8  # functions of one definition inside one another, each for other types
 _MOST_GROWTHS = 5  # of the structure of one value
 _SPARE_FRAMES = 400
 _MOST_STEPS = 10_000  # of a recursion that static values alone steer
+_MOST_STEPS_BY_DATA = 2000  # of one with branches at run time, that only a static count can end
 
 Templates = dict[Key, Template]
 Run = Callable[[Frame], Any]
 
 
-def is_recursive(f: Frame) -> bool:
+def is_recursive(f: Frame, arguments: Env) -> bool:
     """Whether this call goes to a function of the IR. It traces again if that is news."""
     cx = f.cx
     if f.is_called or f.definition in cx.hints.recursive:
         return not f.is_called
-    f.entry = cx.b.scope, cx.steps
-    first, *others = (frame for frame in cx.frames if frame.identity is f.identity)
+    f.entry = Entry(cx.b.scope, cx.steps, list(arguments.values()))
+    *copies, _ = (frame.entry for frame in cx.frames if frame.identity is f.identity and frame.entry)
     # An iterator cannot be passed, so if this is `sum`, say, the function that it calls is taken instead.
-    if others and first.entry and not any(isinstance(x, Generator) for x in f.env.values()):
-        first.copies += 1
-        is_deep = cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8  # before the general limit speaks
-        is_deep |= _is_stack_short()
-        is_long = first.copies > limits.MAX_COPIES and (
-            cx.b.scope is not first.entry[0] or cx.steps - first.entry[1] > _MOST_STEPS
-        )
-        if len(others) >= limits.MAX_COPIES or is_long or (is_deep and len(others) > 1):
+    if copies and not any(isinstance(x, Generator) for x in arguments.values()):
+        copies[0].calls += 1
+        if _is_endless(cx, copies, f.entry):
             cx.hints.recursive.add(f.definition)
             raise Retrace
     return False
+
+
+def _is_endless(cx: Context, copies: Sequence[Entry], this: Entry) -> bool:
+    """Whether static values will not end this recursion, or too late."""
+    steps, is_deep = cx.steps - copies[0].steps, cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8
+    if len(copies) >= limits.MAX_COPIES or (len(copies) > 1 and (is_deep or _is_stack_short())):
+        return True  # before the general limits speak
+    if cx.b.scope is copies[0].scope:
+        return copies[0].calls > limits.MAX_COPIES and steps > _MOST_STEPS
+    (xs, ys), trees = zip(*(jax.tree.flatten(z.arguments, _is_dict) for z in (copies[-1], this)), strict=True)
+    differing = [z for pair in zip(xs, ys, strict=False) if not _is_alike(*pair) for z in pair]
+    is_alike = trees[0] == trees[1] and all(map(is_number, differing))
+    return copies[0].calls > limits.MAX_COPIES or (
+        is_alike and (not differing or steps > _MOST_STEPS_BY_DATA)
+    )
+
+
+def _is_dict(x: Any) -> bool:
+    return isinstance(x, dict)  # whose keys JAX would sort
+
+
+def _is_alike(x: Any, y: Any) -> bool:
+    """Whether a trace can tell them apart only by their dtypes."""
+    if isinstance(x, Array) and isinstance(y, Array):
+        pairs = itertools.zip_longest(x.shape, y.shape)
+        return all(n == m or (isinstance(n, Length) and isinstance(m, Length)) for n, m in pairs)
+    if isinstance(x, Num) and isinstance(y, Num):
+        return x.value is y.value or not any(isinstance(z.value, ir.Const) for z in (x, y))
+    return x is y or (isinstance(x, int | float) and type(x) is type(y) and x == y)
 
 
 def _is_stack_short() -> bool:

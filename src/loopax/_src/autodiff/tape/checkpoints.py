@@ -90,7 +90,8 @@ class _Segmented:
             else:
                 writer.store(array, i, b.load(saved, place))
 
-        b.map(size, move)
+        # A map of any length takes several bodies and a fork, which are slow to compile.
+        (b.repeat if array.buffer.is_unbounded else b.map)(size, move)
 
     def _save(self, slot: ir.Value, segment: ir.Value, values: Sequence[ir.Value]) -> None:
         b, writer = self.b, self.writer

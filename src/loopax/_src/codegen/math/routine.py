@@ -9,6 +9,10 @@ from llvmlite import ir as ll
 from loopax._src.base import llvm
 from loopax._src.codegen.math.number import Number, where
 
+_MOST_INLINED = (
+    128  # copies of a routine. LLVM's time grows faster than the code, which misses the cache too.
+)
+
 
 class _Attributes(ll.FunctionAttributes):
     # Without `willreturn`, which llvmlite does not know, LLVM keeps an unused call that holds a loop.
@@ -30,17 +34,21 @@ class Routine:
     def __call__(self, *args: Number) -> Any:
         b, type_ = args[0].b, args[0].value.type
         name = f"loopax_{self.body.__name__.strip('_')}_{llvm.suffix(type_)}"
-        function = b.module.globals.get(name) or self._define(b.module, name, type_)
+        function = b.module.globals.get(name) or self._define(b.module, name, type_, self.attributes)
+        function.uses += 1
+        if function.uses > _MOST_INLINED and self.attributes == HOT:
+            name += "_shared"
+            function = b.module.globals.get(name) or self._define(b.module, name, type_, SHARED)
         result = b.call(function, [arg.value for arg in args])
         if self.results == 1:
             return Number(b, result)
         return tuple(Number(b, b.extract_value(result, i)) for i in range(self.results))
 
-    def _define(self, module: ll.Module, name: str, type_: ll.Type) -> ll.Function:
+    def _define(self, module: ll.Module, name: str, type_: ll.Type, attributes: Sequence[str]) -> ll.Function:
         result_type = type_ if self.results == 1 else ll.LiteralStructType([type_] * self.results)
         function = ll.Function(module, ll.FunctionType(result_type, [type_] * self.arity), name)
-        function.linkage = "internal"
-        function.attributes = _Attributes(("nounwind", "readnone", "willreturn", *self.attributes))
+        function.linkage, function.uses = "internal", 0
+        function.attributes = _Attributes(("nounwind", "readnone", "willreturn", *attributes))
         b = ll.IRBuilder(function.append_basic_block())
         result = self.body(*(Number(b, arg) for arg in function.args))
         if self.results == 1:
