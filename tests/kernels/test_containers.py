@@ -511,6 +511,23 @@ def a_generator_that_changes_an_object(x):
     return total + weighed([random.uniform() for _ in range(30)])
 
 
+@program
+def zip_takes_one_more_from_the_longer(x):
+    random = Random()
+    total = weighed(a * b for a, b in zip((random.uniform() for _ in x), x[:4], strict=False))
+    return total * random.uniform()
+
+
+@program
+def a_dict_of_arrays_that_change(x):
+    sums = {}
+    for v in x:
+        if int(v) % 3 not in sums:
+            sums[int(v) % 3] = np.zeros(2)
+        sums[int(v) % 3] += v
+    return weighed(sums.values()).sum()
+
+
 @pytest.fixture(autouse=True)
 def x64():
     with jax.enable_x64():

@@ -52,9 +52,14 @@ REFUSED = {
         "a = b = np.array(0.0)\nfor v in x:\n  a += v  #!\nreturn b",
         r"shape \(1,\)",
     ),
+    "listed array written by a call": (
+        "y, a = x.copy(), []\nfor i in range(n):\n  a.append(y)  #!\nif np.add(y, 1, out=y)[0]:\n  n = "
+        "0\nreturn a[n]",
+        "copy",
+    ),
     "list element": ("a = [x, x]\na[n] = 1  #!\nreturn x", "array"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
-    "shape in loop": ("y = 0.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
+    "shape in loop": ("y = 1.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
     "shapes of returns": ("if n:\n  return x\nreturn x, x  #!", "shape"),
     "run-time shape": ("return np.zeros(n)  #!", "static"),
     "run-time slice": ("return x[:n]  #!", "static"),

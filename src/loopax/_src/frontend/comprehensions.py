@@ -42,7 +42,7 @@ def evaluate(f: Frame, node: Comprehension) -> Any:
 
     if is_plain and not (isinstance(node, ast.ListComp) and _assigns(node)):
         items = iteration.iterate(cx, iterable)
-        made: Any = iteration.Iteration(items.count, item, items.unrolled, once=True)
+        made: Any = iteration.Iteration(items.count, item, items.unrolled, once=True, runs_code=True)
     elif site in cx.hints.loops or isinstance(iterable, Generator) or isinstance(node, ast.GeneratorExp):
         if _assigns(node):
             raise KernelError("This assigns a variable from within a comprehension.", "Write a `for` loop.")

@@ -19,6 +19,7 @@ from loopax._src.frontend import (
     fusing,
     indexing,
     iteration,
+    listed,
     numba_types,
     operators,
     protocols,
@@ -366,7 +367,9 @@ def _call(f: Frame, node: ast.Call, is_printed: bool = False) -> Any:
         ]
     if makes_text:
         return traced.Text(lambda args, keywords: callee(*args, **keywords), (args, keywords))
-    return calls.call(f.cx, callee, args, keywords)
+    writes, result = len(f.cx.writes), calls.call(f.cx, callee, args, keywords)
+    listed.check_writes(f.cx, f.cx.writes[writes:], [result])
+    return result
 
 
 def closure(f: Frame, node: Definition) -> Closure:

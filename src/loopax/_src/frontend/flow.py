@@ -120,10 +120,10 @@ def branch(cx: Context, c: ir.Value, env: Env, then: Step, other: Step, has_fiel
     """Runs `then` or `other`, each on a copy of `env`, which may lack the fields of objects."""
     if isinstance(c, ir.Const):
         return (then if c.value else other)(env)
-    start, known = next(clock), _refined(c, env)
+    start, known, listings = next(clock), _refined(c, env), len(cx.listings.sources)
     with cx.b.inside() as first:
         one = _attempt(lambda: then(env | known[0]))
-    with cx.b.inside() as second:
+    with cx.b.inside() as second, listed.without(cx, listings):
         two = _attempt(lambda: other(env | known[1]))
     for exit_ in (exit_ for exit_ in one if exit_ in two):
         for key in known[0]:

@@ -25,6 +25,7 @@ class Iteration(Opaque):
     unrolled: bool = False  # its items may differ in type, so `item` takes only Python integers
     once: bool = False  # Python would exhaust it, so a variable keeps it as a `Generator`
     bounds: tuple[Any, ...] = ()  # of a `range`
+    runs_code: bool = False  # getting an item may have an effect
 
 
 @dataclass(eq=False)
@@ -142,6 +143,7 @@ def enumerate_(cx: Context, iterable: Any, start: Any = 0) -> Iteration:
         lambda k: (scalars.binary(cx, "add", _number(cx, k, inner.count), start), inner.item(k)),
         inner.unrolled,
         True,
+        runs_code=inner.runs_code,
     )
 
 
@@ -166,7 +168,13 @@ def zip_(cx: Context, *iterables: Any, strict: bool = False) -> Iteration:
             "A tuple cannot be zipped with a run-time number of items.", "Make the tuple an array."
         )
     count = count.value if isinstance(count, Num) else count
-    return Iteration(count, lambda k: tuple(part.item(k) for part in parts), unrolled, True)
+    return Iteration(
+        count,
+        lambda k: tuple(part.item(k) for part in parts),
+        unrolled,
+        True,
+        runs_code=any(part.runs_code for part in parts),
+    )
 
 
 def reversed_(cx: Context, iterable: Any) -> Iteration:

@@ -11,7 +11,8 @@ Python would share it. No one can tell, as long as one of two sets of rules hold
 The first holds until a trace finds a write to a copy. What breaks the rules is refused.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from loopax._src.base.errors import KernelError, Location
@@ -54,6 +55,17 @@ def put(cx: Context, field: Field, a: Array) -> None:
         cx.listings.sources.append(Listing(a.storage, field, cx.b.location))
 
 
+@contextmanager
+def without(cx: Context, start: int) -> Iterator[None]:
+    """Hides what the other arm of a branch has put in, from the `start`-th array on."""
+    sources = cx.listings.sources
+    hidden, sources[start:] = sources[start:], []
+    try:
+        yield
+    finally:
+        sources += hidden
+
+
 def _check_new(cx: Context, a: Array) -> None:
     listings = cx.listings
     taken = [*listings.columns, *(x for x, _ in listings.copies), *(x.storage for x in listings.sources)]
@@ -85,7 +97,8 @@ def _leads_to(family: Family, field: Field) -> bool:
 
 def check_writes(cx: Context, written: Iterable[Storage], others: Iterable[Any] = (), since: int = 0) -> None:
     """Holds these writes against the arrays that were put in, from the `since`-th on."""
-    listings, written = cx.listings, set(written)
+    listings = cx.listings
+    written = set(written) if listings.copies or listings.sources else ()
     for storage, field in listings.copies:
         if not field.gives_views and any(overlap.may_be_same(storage, x) for x in written):
             items.revise(cx, field, gives_views=True)

@@ -41,7 +41,7 @@ from loopax._src.frontend import (
 from loopax._src.frontend.arrays import indices
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, Env, State, Step
-from loopax._src.frontend.frame import MISSING, VALUE, Frame, Generator, Method
+from loopax._src.frontend.frame import MISSING, Frame, Generator, Method
 from loopax._src.frontend.guesses import Retrace
 from loopax._src.frontend.iteration import Iteration
 from loopax._src.frontend.source import assigned_names
@@ -117,8 +117,8 @@ def execute(f: Frame, node: ast.stmt, env: Env) -> State:
             state = _RULES[type(node)](f, node)
         finally:
             del cx.pending[pending:]
-        if (state is None or isinstance(node, ast.Return)) and cx.writes[writes:]:
-            listed.check_writes(cx, cx.writes[writes:], [state[RETURN][VALUE]] if state else ())
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            listed.check_writes(cx, cx.writes[writes:])
     if state is not None:
         return state
     if any(map(_is_lazy, map(env.get, liveness.names_in(node)))):

@@ -14,6 +14,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from loopax._src import ir
@@ -240,9 +241,15 @@ def _zip(cx: Context, *iterables: Any, strict: Any = False) -> Any:
     sources = [protocols.iterable(cx, x) for x in given]
     drivers = [k for k, x in enumerate(sources) if isinstance(x, Generator)]
     if not drivers:
-        return iteration.zip_(cx, *sources, strict=strict)
+        parts = [iteration.iterate(cx, x) for x in sources]
+        may_overrun = any(x.runs_code and x.count != y.count for x, y in itertools.combinations(parts, 2))
+        return (
+            _zip_in_turn(cx, parts)
+            if may_overrun and not strict
+            else iteration.zip_(cx, *parts, strict=strict)
+        )
     k, *others = [k for k in drivers if not containers.is_list(given[k])] or drivers[:1]
-    if others or strict:
+    if others or strict or any(isinstance(x, Iteration) and x.runs_code for x in sources):
         raise KernelError(
             "In a kernel, `zip` takes one generator at most, and then no `strict`.",
             "Give it list(...) of the others.",
@@ -255,11 +262,25 @@ def _zip(cx: Context, *iterables: Any, strict: Any = False) -> Any:
     return call(cx, iterators.zip_, tuple(rest[:k]), sources[k], tuple(rest[k:]))
 
 
+def _zip_in_turn(cx: Context, parts: Sequence[Iteration]) -> Any:
+    """Python takes an item from each of the first, before it finds that a later one has run out."""
+    rows, counts = iteration.zip_(cx, *parts), tuple(iteration.length(cx, x) for x in parts)
+    return call(cx, iterators.zip_in_turn, rows, tuple(replace(x, once=False) for x in parts), counts)
+
+
+def _item_of(cx: Context, items: Iteration, k: Any) -> Any:
+    return items.item(k.value if isinstance(k, Num) else k)
+
+
 def _map(cx: Context, function: Any, /, *iterables: Any) -> Any:
     if isinstance(rows := _zip(cx, *iterables), Generator):
         return call(cx, iterators.starmap, function, rows)
     return Iteration(
-        rows.count, lambda k: cx.lift(call(cx, function, *rows.item(k))), rows.unrolled, once=True
+        rows.count,
+        lambda k: cx.lift(call(cx, function, *rows.item(k))),
+        rows.unrolled,
+        once=True,
+        runs_code=True,
     )
 
 
@@ -267,7 +288,7 @@ def _iter(cx: Context, iterable: Any, /) -> Any:
     if isinstance(source := protocols.iterable(cx, iterable), Generator):
         return source
     items = iteration.iterate(cx, source)
-    return Iteration(items.count, items.item, items.unrolled, once=True)
+    return Iteration(items.count, items.item, items.unrolled, once=True, runs_code=items.runs_code)
 
 
 def _reversed(cx: Context, x: Any, /) -> Any:
@@ -386,5 +407,6 @@ FUNCTIONS: dict[Hashable, Rule] = {
     sequences.in_memory: _in_memory,
     sequences.put_new: lambda cx, items, k, x: lists.fill(cx, items, cast(cx, k, cx.index), x),
     iterators.keeps_its_shape: _keeps_its_shape,
+    iterators.item_of: _item_of,
     mappings.hash_of: keys.hash_of,
 }

@@ -91,6 +91,20 @@ def zip_(before: Any, generator: Any, after: Any) -> Any:
                 return
 
 
+def item_of(items: Any, k: Any) -> Any:
+    """Stands for a rule: the item at a position of an iterator that has a count."""
+    raise NotImplementedError
+
+
+def zip_in_turn(rows: Any, parts: Any, counts: Any) -> Any:
+    yield from rows
+    least = min(counts)
+    for part, count in zip(parts, counts, strict=True):
+        if count == least:
+            return
+        item_of(part, least)
+
+
 def filter_(function: Any, iterable: Any, /) -> Any:
     for x in iterable:
         if x if function is None else function(x):
