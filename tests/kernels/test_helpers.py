@@ -1,6 +1,7 @@
 """Helpers that are called many times are compiled once, and mean what they mean in Python."""
 
 import collections
+import dataclasses
 
 import jax
 import numpy as np
@@ -150,3 +151,30 @@ def test_a_math_routine_is_inlined_only_so_often(x64):
     k = loopax.kernel(chain)
     assert loopax.inspect(k, 0.5)[0].llvm.count('call double @"loopax_exp_f64_shared"') == 12
     same(k(0.5), chain(0.5), 1e-14)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Step:
+    rate: float
+    shift: int = dataclasses.field(metadata={"static": True})
+
+
+def test_records_that_differ_in_a_static_field_share_nothing(x64):
+    def f(x):
+        for k, _ in TURNS * 2:
+            x = smooth(x * 1, Step(0.1 * k, 1 + (k == 13)))[0]
+        return x
+
+    x = rng.normal(size=70)
+    same(loopax.kernel(f)(x), f(x), 1e-10, 1e-12)
+    assert functions(f, x)
+
+
+def test_an_argument_that_a_helper_ignores_stays_outside():
+    extras = (np.array(["a name"]), np.array([2**40]))
+
+    def first(x, extras):
+        return x[0]
+
+    assert loopax.kernel(lambda x: first(x, extras))(np.ones(2)) == 1

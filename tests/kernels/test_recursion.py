@@ -502,3 +502,9 @@ def test_a_recursion_that_data_steers_is_not_inlined_first(monkeypatch):
     monkeypatch.setattr(calls, "_run_body", lambda f: bodies.append(f) or run(f))
     assert loopax.kernel(fib)(10) == 55
     assert len(bodies) < 8
+
+
+def test_a_call_that_ends_at_once_needs_no_stack():
+    k = loopax.kernel(lambda x, n: (chain(x, n), chain(x, 0)))
+    same(k(1.0, 5), (6.0, 1.0))
+    assert compiled.compiled(k, 1.0, 5).ops("loop") == 1

@@ -151,7 +151,7 @@ class _Function:
         self.walks: dict[Any, Walk] = {}  # over lists, that are under way at some inner call
         self.takes: Templates = {key: merge.constant(x) for key, x in self.given.items()}
         self.gives: Templates | None = None
-        self.growths = Counter[Key]()
+        self.growths, self.calls_itself = Counter[Key](), False
         # For Note [Aliases]: the older storages that may be passed, and one that stands for all the newer.
         self.passed: dict[Storage | None, None] = {}  # with None if that is not known
         self.newer: dict[Any, Storage] = {}
@@ -179,7 +179,7 @@ class _Function:
                 "Give its arguments and its result the same dtypes in every call.",
             )
         args = self._fill(self.takes, self.given)
-        b.emit(ir.Function(self.name, self.scope.finish(yields), True, location=location))
+        b.emit(ir.Function(self.name, self.scope.finish(yields), self.calls_itself, location=location))
         return self._finish(self.frame, args, self.given)
 
     @contextmanager
@@ -245,6 +245,7 @@ class _Function:
 
     def call_again(self, f: Frame, arguments: Env) -> Any:
         """A call from inside the function."""
+        self.calls_itself = True
         shared = f.shared_variables()
         given: Env = {
             key: (shared if isinstance(key, Cell) else arguments).get(key, DEAD) for key in self.takes

@@ -64,7 +64,7 @@ class Hints:
     sites: dict[Hashable, int] = field(default_factory=dict)  # a number for each
     recursive: set[Any] = field(default_factory=set)  # definitions: see Note [Recursion]
     # For each that is shared, the places of the arguments that vary. None means that it cannot be.
-    helpers: dict[Hashable, set[int] | None] = field(default_factory=dict)
+    helpers: dict[Any, set[int] | None] = field(default_factory=dict)
     may_be_open: bool = False  # see Note [Open results]
     is_wide: bool = False  # some array needs 64-bit indices
     has_static_loops: bool = False  # which read nothing that is known only at run time

@@ -12,12 +12,14 @@ made, and returns no view of an argument. So its calls need not know how their a
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
@@ -47,6 +49,7 @@ from loopax._src.frontend.values import (
 
 _LEAF = jax.tree.structure(0)
 _MANY_CALLS = 12
+_MOST_PARTS = 200  # of its arguments, which may lead back to themselves
 # In steps of the trace. A call costs a few cycles and puts small arrays in memory, which only a long loop
 # hides. Other helpers are shared just before they would take seconds to compile.
 _LEAST_WITH_LOOPS, _LEAST_WITHOUT, _LEAST_IN_ALL = 25, 200, 8000
@@ -74,11 +77,16 @@ class _Shared:
     gives: Template
 
 
+def _known(cx: Context, x: Any) -> Any:
+    """An array from outside that nothing has read yet stays out of the operands."""
+    return cx.lift(x) if isinstance(x, np.generic) else cx.lifted(x)
+
+
 def _leaves(cx: Context, x: Any, structure: list[Any]) -> Iterator[Any]:
-    if isinstance(x := cx.lift(x), list | dict | set) or isinstance(x, Flat):
+    if isinstance(x := _known(cx, x), list | dict | set | Flat) or len(structure) > _MOST_PARTS:
         raise _Unfit
     if found := None if isinstance(x, Dynamic) else classes.parts_of(x):
-        structure.append((type(x), len(found[1])))
+        structure.append(found[0])
         for part in found[1]:
             yield from _leaves(cx, part, structure)
     elif isinstance(x, Array | Num) or is_static(x):
@@ -88,11 +96,9 @@ def _leaves(cx: Context, x: Any, structure: list[Any]) -> Iterator[Any]:
         raise _Unfit
 
 
-def _with_leaves(cx: Context, x: Any, leaves: Iterator[Any]) -> Any:
-    found = None if isinstance(x := cx.lift(x), Dynamic) else classes.parts_of(x)
-    return (
-        classes.rebuilt(x, found, [_with_leaves(cx, z, leaves) for z in found[1]]) if found else next(leaves)
-    )
+def _with_leaves(x: Any, leaves: Iterator[Any]) -> Any:
+    found = None if isinstance(x, Dynamic) else classes.parts_of(x)
+    return classes.rebuilt(x, found, [_with_leaves(z, leaves) for z in found[1]]) if found else next(leaves)
 
 
 def _kind(cx: Context, x: Any) -> Kind:
@@ -130,21 +136,22 @@ class Call:
     def __init__(self, f: Frame, arguments: Env) -> None:
         self.f, self.cx, self.arguments = f, f.cx, arguments
         self.home, self.scope = _home(f.cx), f.cx.b.scope
-        self.key: Hashable = None  # if it might be shared
         self.leaves: list[Any] = []
         self._start()
-        cx, structure = f.cx, list[Hashable]()
-        if (
-            isinstance(f.outer, types.FunctionType)
-            and len(cx.frames) > 1
-            and not (cx.functions or f.is_called)
-        ):
-            try:
-                self.leaves = list(_leaves(cx, tuple(arguments.values()), structure))
-            except _Unfit:
-                return
-            if all(self._may_pass(x) for x in self.leaves if isinstance(x, Array)):
-                self.key = f.definition, cx.numba, *structure
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """What is alike in the calls that can share a function, if this one can. It also finds the leaves."""
+        f, cx, structure = self.f, self.cx, list[Any]()
+        if not isinstance(f.outer, types.FunctionType) or len(cx.frames) == 1 or cx.functions or f.is_called:
+            return None
+        try:
+            self.leaves = list(_leaves(cx, tuple(self.arguments.values()), structure))
+            hash(key := (f.definition, cx.numba, *structure))
+        except (_Unfit, TypeError):
+            return None
+        arrays = [x for x in self.leaves if isinstance(x, Array)]
+        return key if len(set(arrays)) == len(arrays) and all(map(self._may_pass, arrays)) else None
 
     def _start(self) -> None:
         cx = self.cx
@@ -162,7 +169,8 @@ class Call:
 
     @property
     def is_shared(self) -> bool:
-        return self.cx.hints.helpers.get(self.key) is not None
+        known = self.cx.hints.helpers
+        return any(key[0] is self.f.definition for key in known) and known.get(self.key) is not None
 
     def _plain_result(self, value: Any) -> list[Any]:
         leaves = list(_leaves(self.cx, value, []))
@@ -177,7 +185,7 @@ class Call:
     def count(self, value: Any) -> None:
         """It has been inlined, and has given `value`."""
         cx, steps = self.cx, self.cx.steps - self.steps
-        if self.key is None or self.key in cx.hints.helpers or steps < _LEAST_WITH_LOOPS:
+        if steps < _LEAST_WITH_LOOPS or self.key is None or self.key in cx.hints.helpers:
             return
         details = list(map(_detail, self.leaves))
         tally = cx.helpers.tallies.setdefault((self.home, self.key), Tally(details))
@@ -253,7 +261,7 @@ class Call:
             leaves = [template.build(cx, scope.param) for template in takes]
             for a in (x for x in leaves if isinstance(x, Array) and x.access != Access.INPUT):
                 a.storage.sources = ()
-            values = _with_leaves(cx, tuple(self.arguments.values()), iter(leaves))
+            values = _with_leaves(tuple(self.arguments.values()), iter(leaves))
             arguments = dict(zip(self.arguments, values, strict=True))
             body = dataclasses.replace(f, env=arguments, caller=None, active=[], closures=[], is_called=True)
             birth = self.birth
