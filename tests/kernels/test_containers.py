@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.oracles import fails, load
+from support.programs import running_on
 
 import loopax
 from loopax._src.frontend import containers
@@ -679,3 +680,10 @@ def test_an_argument_may_decide_on_none_as_a_result_or_an_option():
     k = loopax.kernel(lambda m, flag: (m.sum(0 if flag else None), m[0] if flag else None))
     for flag in (True, False):
         jax.tree.map(np.testing.assert_allclose, k(m := X.reshape(3, 3), flag), k.py_func(m, flag))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("f", PROGRAMS, ids=lambda f: f.__name__)
+def test_each_program_on_the_cuda_plan(f):
+    with running_on("ptx"):
+        test_a_batch_of_values_and_gradients_is_pythons(f)

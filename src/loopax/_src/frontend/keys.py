@@ -23,9 +23,16 @@ def known(key: Any) -> Any:
     return key.value.value if isinstance(key, Num) and key.weak and isinstance(key.value, ir.Const) else key
 
 
-def hash_of(cx: Context, key: Any) -> Num:
-    """31 bits. Equal numbers have the same, whatever their types."""
-    return Num(cx.b.convert(cx.b.op("shr", _mixed(cx, key, ir.Const(UINT64, 0)), 33), cx.int), weak=True)
+def hash_of(cx: Context, key: Any) -> tuple[Num, Num]:
+    """Where a search starts, and its odd step. Equal numbers have the same, whatever their types.
+
+    A number starts at its own low bits, so that neighbouring integers are neighbours in memory too.
+    """
+    b, key = cx.b, cx.lift(key)
+    mixed = _mixed(cx, key, ir.Const(UINT64, 0))
+    start = _bits(cx, key) if is_number(key) else b.op("shr", mixed, 20)
+    both = b.op("and", start, 2**30 - 1), b.op("or", b.op("shr", mixed, 34), 1)
+    return Num(b.convert(both[0], cx.int), weak=True), Num(b.convert(both[1], cx.int), weak=True)
 
 
 def _mixed(cx: Context, key: Any, total: ir.Value) -> ir.Value:

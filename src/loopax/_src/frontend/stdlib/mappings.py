@@ -4,18 +4,20 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from loopax._src.frontend.stdlib.sequences import in_memory
 
-_EMPTY, _REMOVED = -1, -2
+_EMPTY, _REMOVED = np.int32(-1), np.int32(-2)
 
 
 def hash_of(key: Any) -> Any:
-    """Stands for a rule: 31 bits, which are the same for equal keys."""
+    """Stands for a rule: where a search starts, and its odd step."""
     raise NotImplementedError
 
 
 class _Table:
-    """Keys in the order of their arrival, and an index to them with linear probing."""
+    """Keys in the order of their arrival, and an index to them with double hashing."""
 
     def __init__(self) -> None:
         self._keys, self._is_live, self._index = in_memory(), in_memory(), in_memory()
@@ -26,14 +28,14 @@ class _Table:
 
     def _slot(self, key: Any) -> Any:
         """The place in the index that has this key, or else the empty one where it belongs."""
-        places = len(self._index)
-        slot = hash_of(key) * places >> 31
+        (slot, step), mask = hash_of(key), len(self._index) - 1
+        slot &= mask
         while (k := self._index[slot]) != _EMPTY and (k == _REMOVED or self._keys[k] != key):
-            slot = (slot + 1) & (places - 1)
+            slot = (slot + step) & mask
         return slot
 
     def _add(self, slot: Any, key: Any) -> None:
-        self._index[slot] = len(self._keys)
+        self._index[slot] = np.int32(len(self._keys))
         self._keys.append(key)
         self._is_live.append(True)
         self._size += 1
@@ -74,10 +76,10 @@ class _Table:
         for _ in range(places):
             self._index.append(_EMPTY)
         for k in range(len(self._keys)):
-            slot = hash_of(self._keys[k]) * places >> 31
-            while self._index[slot] != _EMPTY:
-                slot = (slot + 1) & (places - 1)
-            self._index[slot] = k
+            slot, step = hash_of(self._keys[k])
+            while self._index[slot := slot & (places - 1)] != _EMPTY:
+                slot += step
+            self._index[slot] = np.int32(k)
 
     def _entries(self) -> Any:
         size, count = self._size, len(self._keys)
