@@ -1,6 +1,7 @@
 """What cannot be compiled is refused, with its place and a fix."""
 
 import contextlib
+import re
 import textwrap
 
 import jax
@@ -57,6 +58,7 @@ REFUSED = {
         "0\nreturn a[n]",
         "copy",
     ),
+    "iterator in a list": ("both = [iter(x)] * 2\nreturn sum(both[0]) + sum(both[1])  #!", "run already"),
     "list element": ("a = [x, x]\na[n] = 1  #!\nreturn x", "array"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
     "shape in loop": ("y = 1.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
@@ -107,8 +109,30 @@ def test_refused_with_file_line_caret_and_fix(tmp_path, name):
     lines = (tmp_path / "user.py").read_text().splitlines()
     number, line = next((number, line) for number, line in enumerate(lines, 1) if "#!" in line)
     caught.match(words)
+    assert not re.search(r"\b(Stack|Deferred|Iteration|Instance|Maybe|Pointer|Num)\b", str(caught.value))
     caught.match(r"#!\n +\^+\n(?s:.*)Fix: \S")
     assert f'user.py", line {number}, in f\n    {line.strip()}' in str(caught.value)
+
+
+FIXES = {
+    "list of unlike things": ("append(i)", "append(x * i)"),
+    "list as result": ("return a ", "return np.array(a).sum() "),
+    "text as a run-time key": ("'a'", "-1"),
+    "dict in either order": ("*d.values()", "d[key] for key in sorted(d)"),
+    "generator run twice": ("(v for v in x)", "list(v for v in x)"),
+    "iterator in a list": ("iter(x)", "list(iter(x))"),
+    "listed array written": ("append(y)", "append(y.copy())"),
+    "listed array written by a call": ("append(y)", "append(y.copy())"),
+    "listed array shared": ("[x.copy()] * 20", "[x.copy() for _ in range(20)]"),
+    "listed array replaced": ("y = a[n]", "y = a[n].copy()"),
+    "shared array with no axes": ("np.array(0.0)", "np.array([0.0])"),
+}
+
+
+@pytest.mark.parametrize("name", FIXES)
+def test_the_fix_gives_pythons_answer(tmp_path, name):
+    k, x = define(tmp_path, REFUSED[name][0].replace(*FIXES[name])), np.float32([1, 2, 4])
+    np.testing.assert_allclose(jax.jit(k)(x, 2), k.py_func(x, 2))
 
 
 def test_the_caret_is_under_the_fault(tmp_path):

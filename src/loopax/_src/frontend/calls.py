@@ -217,9 +217,12 @@ def _inline(
     try:
         bound = _signature(f.definition.args, *defaults).bind(*args, **keywords)
     except TypeError as error:
-        raise KernelError(f"{f.name}() {error}.", "Match the arguments to its signature.") from None
+        raise KernelError(
+            f"{f.name.strip('_') if f.source.is_library else f.name}() {error}.",
+            "Match the arguments to its signature.",
+        ) from None
     bound.apply_defaults()
-    f.env = {name: statements.keepable(cx, value) for name, value in bound.arguments.items()}
+    f.env = {name: statements.keepable(value) for name, value in bound.arguments.items()}
     if is_generator(f.definition):
         generator = Generator(f, None, cx.guesses)
         generator.scope = cx.b.scope
@@ -306,7 +309,7 @@ def _run_or_call(f: Frame, arguments: flow.Env) -> flow.Env:
 def _run_body(f: Frame) -> flow.Env:
     """The result, and the variables that outlive the call."""
     if isinstance(f.definition, ast.Lambda):
-        return f.outgoing(statements.keepable(f.cx, expressions.evaluate(f, f.definition.body)))
+        return f.outgoing(expressions.evaluate(f, f.definition.body))
     state = _run_statements(f)
     if not state:
         raise Unreachable

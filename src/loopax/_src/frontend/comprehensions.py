@@ -32,7 +32,7 @@ def evaluate(f: Frame, node: Comprehension) -> Any:
     def element() -> Any:
         parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
         with cx.typed_as(numba):
-            values = [statements.keepable(cx, expressions.evaluate(inner, part)) for part in parts]
+            values = [statements.keepable(expressions.evaluate(inner, part)) for part in parts]
         return tuple(values) if values[1:] else values[0]
 
     def item(k: iteration.Position) -> Any:

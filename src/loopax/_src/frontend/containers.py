@@ -254,8 +254,8 @@ def update(cx: Context, x: Instance, new: Any) -> None:
 
 def _check_walks(cx: Context, x: Any) -> None:
     """A loop over a list that changes its length must ask for the length in each turn."""
-    waiting = (walk for generator in cx.generators if not generator.is_used for walk in generator.walks)
-    for walk in (*(z for z in cx.pending if isinstance(z, Walk)), *waiting):
+    waiting = (z for generator in cx.generators if not generator.is_used for z in generator.operands)
+    for walk in (z for z in (*cx.pending, *waiting) if isinstance(z, Walk)):
         if _may_be_same(cx, walk.container, x):
             if walk.site in cx.hints.loops:
                 raise KernelError(

@@ -29,7 +29,7 @@ from loopax._src.frontend import (
 )
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import NEXT, VALUE
-from loopax._src.frontend.frame import Closure, Frame
+from loopax._src.frontend.frame import Closure, Frame, Generator
 from loopax._src.frontend.guesses import Holding
 from loopax._src.frontend.library import standard
 from loopax._src.frontend.source import Definition
@@ -81,9 +81,9 @@ def evaluate(f: Frame, node: ast.expr, used: bool = True) -> Any:
             raise statements.unsupported(node, _INSTEAD)
         mark = len(cx.pending)
         value = _RULES[type(node)](f, node)
+        if isinstance(value, iteration.Iteration) and value.once:
+            cx.generators.append(value := Generator(None, value, cx.guesses, cx.pending[mark:]))
         value = _finished(f, node, _usable(cx, value) if used else value)
-        if isinstance(value, iteration.Iteration):  # it still needs its operands
-            return value
         cx.pending[mark:] = [value]
         return value
 

@@ -26,7 +26,7 @@ from loopax._src.frontend.context import Context
 from loopax._src.frontend.guesses import Guesses, Holding, Retrace
 from loopax._src.frontend.numba_types import Declarations
 from loopax._src.frontend.source import Definition, Source
-from loopax._src.frontend.values import DEAD, Missing, Num, Opaque, Unreachable, Unset, Walk
+from loopax._src.frontend.values import DEAD, Missing, Num, Opaque, Unreachable, Unset
 
 MISSING = Missing("may be unset here: not every path assigns it.", "Give it a value first.")
 VALUE = "<value>"
@@ -241,22 +241,24 @@ class Closure(Opaque):
 
 @dataclass(eq=False)
 class Generator(Opaque):
-    """A call of a generator function that has not started, or an iterator that a name holds."""
+    """A call of a generator function that has not started, or an iterator that has a count."""
 
     frame: Frame | None
     iteration: Any
     loop: Guesses  # in which it was made
-    walks: Sequence[Walk] = ()
+    operands: Sequence[Any] = ()  # what an iterator reads, and its walks
     is_used: bool = False
 
-    def use(self, cx: Context) -> None:
+    def use(self, cx: Context) -> Any:
+        """Gives the iteration, if it is one."""
         if self.is_used or self.loop is not cx.guesses:
             raise KernelError(
                 "This iterator may have run already, and Python would go on from where it stopped.",
                 "Make it where it is used, or keep its items with list(...).",
             )
         self.is_used = True
-        cx.pending += self.walks
+        cx.pending += self.operands
+        return self.iteration
 
     def describe(self) -> str:
         return "a generator" if self.frame else "an iterator"

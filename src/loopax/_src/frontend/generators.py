@@ -61,4 +61,4 @@ def _shared(env: Env) -> Env:
 
 def yield_(f: Frame, node: ast.Yield) -> State:
     assert f.consume is not None
-    return f.consume(statements.keepable(f.cx, expressions.evaluate(f, node.value)) if node.value else None)
+    return f.consume(statements.keepable(expressions.evaluate(f, node.value)) if node.value else None)

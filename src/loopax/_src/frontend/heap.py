@@ -172,6 +172,8 @@ def reached(cx: Context, values: Iterable[Any]) -> Iterator[Any]:
             if isinstance(x, Instance) and x not in seen:
                 seen.add(x)
                 pending.append(owned.get(x.number, []))
+            elif isinstance(x, Generator) and not holder:
+                pending.append([z for z in x.operands if z is not x])
             elif holder and holder not in seen and holder not in cx.frames:
                 seen.add(holder)
                 pending.append(list(holder.env.values()))

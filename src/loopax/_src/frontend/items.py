@@ -257,7 +257,10 @@ def learn(cx: Context, owner: Family, name: str, given: Iterable[Any]) -> Field:
 def _refusal(cx: Context, owner: Family, name: str, x: Any) -> Exception:
     if cx.hints.is_stale:
         return Retrace()
-    known, holder = owner.fields[name], "This container" if name == ITEM else f"The field `{name}`"
+    known, holder = (
+        owner.fields[name],
+        "This container" if name == ITEM or hasattr(owner.cls, "stands_for") else f"The field `{name}`",
+    )
     problem = f"{holder} lies in memory, where it cannot hold {describe(x)}"
     if known.type is not None:
         problem += f" as well as {known.first[0]}, which it was given at {known.first[1]}"

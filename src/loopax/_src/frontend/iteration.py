@@ -23,7 +23,7 @@ class Iteration(Opaque):
     count: Position
     item: Callable[[Position], Any]
     unrolled: bool = False  # its items may differ in type, so `item` takes only Python integers
-    once: bool = False  # Python would exhaust it, so a variable keeps it as a `Generator`
+    once: bool = False  # Python would exhaust it, so the kernel's code sees it as a `Generator`
     bounds: tuple[Any, ...] = ()  # of a `range`
     runs_code: bool = False  # getting an item may have an effect
 

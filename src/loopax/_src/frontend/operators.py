@@ -28,7 +28,7 @@ from loopax._src.frontend import (
     zeros,
 )
 from loopax._src.frontend.context import Context, run_static
-from loopax._src.frontend.frame import Generator
+from loopax._src.frontend.frame import Closure, Generator
 from loopax._src.frontend.stdlib import mappings, sequences
 from loopax._src.frontend.values import (
     Array,
@@ -217,7 +217,7 @@ def truth(cx: Context, x: Any) -> ir.Value:
     for name in ("bool", "len"):
         if (result := protocols.invoke(cx, x, name)) is not NotImplemented:
             return truth(cx, result)
-    if protocols.is_object(x):
+    if protocols.is_object(x) or isinstance(x, Closure | Generator):
         return ir.TRUE
     x = containers.plain(cx, x)
     x = lists.length(cx, x) if isinstance(x, Stack) else x

@@ -122,8 +122,7 @@ def iterable(cx: Context, x: Any) -> Any:
     if found is not NotImplemented:
         return iterable(cx, found)
     if isinstance(x, Generator) and x.frame is None:
-        x.use(cx)
-        return x.iteration
+        return x.use(cx)
     found = containers.plain(cx, x)
     if type(found) in (tuple, list) and _is_rolled(cx, found):
         cx.hints.has_static_loops = True

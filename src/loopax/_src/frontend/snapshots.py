@@ -12,12 +12,13 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import classes, containers, heap, lists, ndarrays, open_results, pools
 from loopax._src.frontend.arrays import indices, lazy, views
 from loopax._src.frontend.context import UNBOUNDED, Context
+from loopax._src.frontend.frame import Generator
 from loopax._src.frontend.heap import Instance
 from loopax._src.frontend.items import ITEM, Kind, Link
 from loopax._src.frontend.promotion import array_dtype
 from loopax._src.frontend.values import Array, Length, Maybe, Num, Pointer, Stack, Total, Word, describe
 
-_WITH_CONTENTS = Instance | Maybe | Stack | Pointer | Total | Word
+_WITH_CONTENTS = Generator | Instance | Maybe | Stack | Pointer | Total | Word
 
 
 def _copied(cx: Context, value: Any, leaf: Callable[[Any], Any], opens_objects: bool) -> Any:
@@ -65,6 +66,8 @@ def present(cx: Context, value: Any, for_printing: bool = False, is_result: bool
 
     def opened(x: Any) -> Any:
         if isinstance(x, Stack | Maybe | Word) and for_printing:
+            return x
+        if isinstance(x, Generator):
             return x
         if isinstance(x, Word):
             raise KernelError(f"JAX cannot take {describe(x)}.", "Give a number that stands for it.")
@@ -138,6 +141,8 @@ def for_numpy(cx: Context, value: Any) -> Any:
     def opened(x: Any) -> Any:
         if isinstance(x, Maybe):
             return for_numpy(cx, _given(cx, x))
+        if isinstance(x, Generator):
+            return for_numpy(cx, containers.call(cx, list, x)) if x.frame else x.use(cx)
         is_sequence = heap.python_class(x) is collections.deque
         return (
             for_numpy(cx, containers.call(cx, list, x))

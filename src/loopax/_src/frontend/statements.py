@@ -43,7 +43,6 @@ from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.flow import BREAK, CONTINUE, NEXT, RETURN, Env, State, Step
 from loopax._src.frontend.frame import MISSING, Frame, Generator, Method
 from loopax._src.frontend.guesses import Retrace
-from loopax._src.frontend.iteration import Iteration
 from loopax._src.frontend.source import assigned_names
 from loopax._src.frontend.stdlib import mappings, sequences
 from loopax._src.frontend.values import (
@@ -54,7 +53,6 @@ from loopax._src.frontend.values import (
     Total,
     Unreachable,
     Unset,
-    Walk,
     describe,
     extents_of,
     is_ragged,
@@ -140,7 +138,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             value = numba_types.convert(cx, value, f.numba.variables.get(target.id))
             if any(isinstance(node, ast.For | ast.While | ast.If) for node in f.active):
                 value = numba_types.rebound(cx, f.peek(target.id), value)
-        f.bind(target.id, keepable(cx, zeros.assigned(f, target.id, value)))
+        f.bind(target.id, keepable(zeros.assigned(f, target.id, value)))
     elif isinstance(target, ast.Subscript):
         with f.at(target):
             container, key = expressions.evaluate(f, target.value), expressions.evaluate(f, target.slice)
@@ -160,7 +158,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
     else:
         assert isinstance(target, ast.Attribute)
         with f.at(target):
-            attributes.assign(cx, expressions.evaluate(f, target.value), target.attr, keepable(cx, value))
+            attributes.assign(cx, expressions.evaluate(f, target.value), target.attr, keepable(value))
 
 
 def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
@@ -174,15 +172,7 @@ def _unpacked(f: Frame, value: Any, parts: Sequence[ast.expr]) -> list[Any]:
     return [indexing.read(cx, value, k) for k in range(len(parts))]
 
 
-def keepable(cx: Context, value: Any) -> Any:
-    if type(value) is tuple and any(isinstance(x, Iteration) for x in value):
-        return tuple(keepable(cx, x) for x in value)
-    if isinstance(value, Iteration) and value.once:
-        cx.generators.append(
-            kept := Generator(None, value, cx.guesses, [x for x in cx.pending if isinstance(x, Walk)])
-        )
-        kept.scope = cx.b.scope
-        return kept
+def keepable(value: Any) -> Any:
     # Its checks stay where they are, so that they come before those of later statements.
     return dataclasses.replace(value, guards=()) if isinstance(value, Array) and value.guards else value
 
@@ -363,7 +353,6 @@ def _after_loop(f: Frame, node: ast.For | ast.While, state: State) -> State:
 
 def _return(f: Frame, node: ast.Return) -> State:
     value = expressions.evaluate(f, node.value) if node.value else None
-    value = value if isinstance(value, Array) else keepable(f.cx, value)
     if len(f.cx.frames) == 1 and not f.cx.hints.may_be_open and any(map(is_ragged, jax.tree.leaves(value))):
         raise open_results.refusal()
     f.last_return = f.cx.b.location

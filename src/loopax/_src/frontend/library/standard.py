@@ -24,7 +24,6 @@ from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
     containers,
     heap,
-    homes,
     iteration,
     keys,
     lists,
@@ -48,11 +47,9 @@ _LONGEST_UNROLLED = 500  # steps, of a list that could be a loop
 
 def _items(cx: Context, x: Any) -> Any:
     """What to run over, for a function that is done with it when it returns."""
-    return (
-        containers.in_order(cx, containers.plain(cx, x))
-        if containers.is_container(x)
-        else protocols.iterable(cx, x)
-    )
+    if containers.is_container(x):
+        return containers.in_order(cx, containers.plain(cx, x))
+    return protocols.iterable(cx, x)
 
 
 # Containers
@@ -68,13 +65,9 @@ def new_list(cx: Context, iterable: Any = (), /, tag: Hashable = None) -> Any:
         start, made = cx.steps, []
         for x in iteration.unroll(cx, items):
             made.append(x)
-            if (
-                len(made) == 1
-                and count > 3
-                and (cx.steps - start) * count > _LONGEST_UNROLLED
-                and not items.unrolled
-            ):
-                cx.hints.require(Holding.STORED, [site] * (not cx.hints.unrolls_them))
+            is_costly = count > 3 and (cx.steps - start) * count > _LONGEST_UNROLLED
+            if is_costly and len(made) == 1 and not (items.unrolled or cx.hints.unrolls_them):
+                cx.hints.require(Holding.STORED, [site])
         return containers.made(cx, made, tag)
     size = count if isinstance(count, int) else lengths.of(cx, iteration.length(cx, items).value)
     call(cx, sequences.fill, stack := containers.unfilled(cx, size, tag), Iteration(count, items.item))
@@ -122,11 +115,9 @@ def new_set(cx: Context, iterable: Any = (), /, tag: Hashable = None) -> Any:
     if (items := few(cx, source := _items(cx, iterable))) is None:
         return call(cx, mappings.Set, source)
     known = tuple(map(keys.known, items))
-    return (
-        containers.made(cx, run_static(set, known), tag)
-        if is_static(known)
-        else call(cx, mappings.Set, known)
-    )
+    if is_static(known):
+        return containers.made(cx, run_static(set, known), tag)
+    return call(cx, mappings.Set, known)
 
 
 def _tuple(cx: Context, iterable: Any = (), /) -> tuple[Any, ...]:
@@ -212,7 +203,7 @@ def _reduce(cx: Context, function: Any, iterable: Any, initial: Any = ..., /) ->
 
 def _next(cx: Context, iterator: Any, /, *default: Any) -> Any:
     """An iterator can be used only once, so this is its first item."""
-    if not (isinstance(iterator, Generator) or (isinstance(iterator, Iteration) and iterator.once)):
+    if not isinstance(iterator, Generator):
         raise KernelError(
             "In a kernel, `next` takes a generator or a built-in iterator.", "Write a `for` loop."
         )
@@ -224,8 +215,7 @@ def _next(cx: Context, iterator: Any, /, *default: Any) -> Any:
 
 def _listed(cx: Context, x: Any) -> Any:
     """A container of `stdlib` has a generator for its items, but can be run over ahead of time."""
-    is_own = protocols.is_object(x) and homes.is_in(homes.module_name(heap.class_of(x)), homes.STDLIB)
-    return new_list(cx, x) if is_own else x
+    return new_list(cx, x) if hasattr(heap.class_of(x), "stands_for") else x
 
 
 def _enumerate(cx: Context, iterable: Any, start: Any = 0) -> Any:
@@ -243,11 +233,9 @@ def _zip(cx: Context, *iterables: Any, strict: Any = False) -> Any:
     if not drivers:
         parts = [iteration.iterate(cx, x) for x in sources]
         may_overrun = any(x.runs_code and x.count != y.count for x, y in itertools.combinations(parts, 2))
-        return (
-            _zip_in_turn(cx, parts)
-            if may_overrun and not strict
-            else iteration.zip_(cx, *parts, strict=strict)
-        )
+        if may_overrun and not strict:
+            return _zip_in_turn(cx, parts)
+        return iteration.zip_(cx, *parts, strict=strict)
     k, *others = [k for k in drivers if not containers.is_list(given[k])] or drivers[:1]
     if others or strict or any(isinstance(x, Iteration) and x.runs_code for x in sources):
         raise KernelError(
@@ -301,15 +289,12 @@ def _reversed(cx: Context, x: Any, /) -> Any:
 
 
 def _product(cx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
+    is_indexed = (isinstance(x, Array | range | Iteration) for x in iterables)
     parts = (
-        x if isinstance(x, Array | range | Iteration) and not getattr(x, "once", False) else _indexable(cx, x)
-        for x in iterables
+        x if ok else containers.plain(cx, new_list(cx, x))
+        for x, ok in zip(iterables, is_indexed, strict=True)
     )
     return iteration.product(cx, *parts, repeat=repeat)
-
-
-def _indexable(cx: Context, x: Any) -> Any:
-    return containers.plain(cx, new_list(cx, x))
 
 
 def _rearranging(name: str, iterables: int | None) -> Rule:
@@ -347,28 +332,16 @@ def _of_integers(function: Callable[..., int]) -> Rule:
     return rule
 
 
-_AS_WRITTEN: dict[Any, Sequence[str]] = {
-    itertools: [
-        "accumulate",
-        "compress",
-        "count",
-        "cycle",
-        "dropwhile",
-        "filterfalse",
-        "islice",
-        "repeat",
-        "starmap",
-        "takewhile",
-    ],
-    heapq: ["heapify", "heappop", "heappush", "heappushpop", "heapreplace", "nlargest", "nsmallest"],
-    bisect: ["bisect_left", "bisect_right", "insort_left", "insort_right"],
+_AS_WRITTEN = {
+    itertools: "accumulate compress count cycle dropwhile filterfalse islice repeat starmap takewhile",
+    heapq: "heapify heappop heappush heappushpop heapreplace nlargest nsmallest",
+    bisect: "bisect_left bisect_right insort_left insort_right",
 }
 
 FUNCTIONS: dict[Hashable, Rule] = {
     list: lambda cx, iterable=(), /: new_list(cx, iterable),
     set: lambda cx, iterable=(), /: new_set(cx, iterable),
     dict: _dict,
-    collections.OrderedDict: _dict,
     tuple: _tuple,
     sorted: _sorted,
     copy.copy: _copy,
@@ -393,7 +366,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **{
         getattr(module, name): _written(getattr(iterators if module is itertools else sequences, name))
         for module, names in _AS_WRITTEN.items()
-        for name in names
+        for name in names.split()
     },
     **{function: _of_integers(function) for function in (math.comb, math.factorial, math.perm)},
     functools.cache: _written(numbers.cache),

@@ -175,7 +175,7 @@ class Set(_Table):
         return not any(x in self for x in other)
 
     def __eq__(self, other: Any) -> Any:
-        return isinstance(other, set | frozenset) and len(self) == len(other) and self.issubset(other)
+        return isinstance(other, collections.abc.Set) and len(self) == len(other) and self.issubset(other)
 
     def __ior__(self, other: Any) -> Any:
         self.update(other)
@@ -188,6 +188,12 @@ class Set(_Table):
     def __iand__(self, other: Any) -> Any:
         self.intersection_update(other)
         return self
+
+    def __lt__(self, other: Any) -> Any:
+        return len(self) < len(other) and self.issubset(other)
+
+    def __gt__(self, other: Any) -> Any:
+        return len(self) > len(other) and self.issuperset(other)
 
     def __rsub__(self, other: Any) -> Any:
         return Set(x for x in other if x not in self)
@@ -329,7 +335,12 @@ class Counter(Dict):
         pairs = sorted(self.items(), key=lambda pair: pair[1], reverse=True)
         return pairs if n is None else pairs[: max(n, 0)]
 
-    __eq__ = __or__ = __ror__ = __ior__ = None  # these count, where a dict's do not
+    def __eq__(self, other: Any) -> Any:
+        if not isinstance(other, collections.Counter):
+            return super().__eq__(other)
+        return all(self[key] == other[key] for table in (self, other) for key in table)
+
+    __or__ = __ror__ = __ior__ = None  # these count, where a dict's do not
 
 
 class TypedDict(Dict):
@@ -349,37 +360,49 @@ class TypedDict(Dict):
         super().__setitem__(self._converted(key, 0), self._converted(value, 1))
 
 
-class Keys:
-    """A view of a dict that changes."""
+class _View:
+    """Of a dict that changes."""
 
     def __init__(self, table: Any) -> None:
         self._table = table
 
     def __len__(self) -> Any:
         return len(self._table)
+
+    def _pairs(self) -> Any:
+        table = self._table
+        return table._pairs() if hasattr(table, "_pairs") else ((key, table[key]) for key in table)
+
+
+class Values(_View):
+    stands_for: type = type({}.values())
+
+    def __iter__(self) -> Any:
+        return (value for _, value in self._pairs())
+
+
+class Items(_View):
+    stands_for: type = type({}.items())
+
+    def __iter__(self) -> Any:
+        return self._pairs()
+
+    def __eq__(self, other: Any) -> Any:
+        return (
+            isinstance(other, collections.abc.Set)
+            and len(self) == len(other)
+            and all(x in other for x in self)
+        )
+
+
+class Keys(Items):
+    stands_for: type = type({}.keys())
 
     def __iter__(self) -> Any:
         return iter(self._table)
 
     def __contains__(self, key: Any) -> Any:
         return key in self._table
-
-
-class Items:
-    def __init__(self, table: Any) -> None:
-        self._table = table
-
-    def __len__(self) -> Any:
-        return len(self._table)
-
-    def __iter__(self) -> Any:
-        table = self._table
-        return table._pairs() if hasattr(table, "_pairs") else ((key, table[key]) for key in table)
-
-
-class Values(Items):
-    def __iter__(self) -> Any:
-        return (value for _, value in super().__iter__())
 
 
 def update(table: Any, pairs: Any = (), /, **named: Any) -> None:
