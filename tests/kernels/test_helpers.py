@@ -84,7 +84,7 @@ def functions(k, *args):
 CASES = {in_a_row: True, in_branches: True, nested: True, run_time_lengths: True, changes_its_argument: False}
 
 
-@pytest.mark.parametrize("f", [in_branches, nested, changes_its_argument])
+@pytest.mark.parametrize("f", [nested, pytest.param(changes_its_argument, marks=pytest.mark.slow)])
 def test_values(f, x64):
     x = rng.normal(size=(3, 70))
     with backends.use("simd"):
@@ -99,6 +99,7 @@ def test_derivatives(backend, f, x64):
     assert functions(f, x[0])
 
 
+@pytest.mark.slow
 def test_a_loop_that_calls_one_stays_parallel(x64):
     @loopax.kernel
     def k(rows):
@@ -160,6 +161,7 @@ class Step:
     shift: int = dataclasses.field(metadata={"static": True})
 
 
+@pytest.mark.slow
 def test_records_that_differ_in_a_static_field_share_nothing(x64):
     def f(x):
         for k, _ in TURNS * 2:

@@ -82,7 +82,15 @@ def through_jax(x):
     )
 
 
-@backends.mostly("scalar")
+def test_softmax_and_its_kin_take_run_time_lengths():
+    def f(x):
+        some = x[x > 0]
+        return jax.nn.log_softmax(some)[0] + jax.nn.logsumexp(some) + jax.nn.relu(some - 2).sum()
+
+    same(loopax.kernel(f)(x := np.float32([1, -2, 3])), f(x), 1e-6)
+
+
+@pytest.mark.slow
 def test_jax_functions_take_run_time_lengths(backend, x64):
     check_derivatives(loopax.kernel(through_jax), np.random.default_rng(1).normal(size=(2, 9)))
 

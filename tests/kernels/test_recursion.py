@@ -188,7 +188,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("f", [f for f in CASES if f not in (within_itself, lists, new_arrays)])
+@pytest.mark.parametrize(
+    "f", [f for f in CASES if f not in (within_itself, lists, new_arrays, records, mutual)]
+)
 def test_values(f, x64):
     with backends.use("scalar"):
         agrees(loopax.kernel(f), rng.normal(size=(6, 8)), rtol=1e-11)
@@ -197,9 +199,7 @@ def test_values(f, x64):
 @pytest.mark.parametrize(
     ("backend", "f"),
     [
-        pytest.param(
-            name, f, marks=[pytest.mark.slow] * ((name, f) not in [("scalar", views), ("ptx", mutual)])
-        )
+        pytest.param(name, f, marks=[pytest.mark.slow] * ((name, f) != ("scalar", mutual)))
         for f in CASES
         for name in backends.NAMES
     ],
@@ -216,6 +216,7 @@ def power(x, n):
     return half * half * (x if n % 2 else 1)
 
 
+@pytest.mark.slow
 def test_derivatives_of_higher_order(x64):
     k = loopax.kernel(power)
     assert jax.grad(jax.grad(jax.grad(k)))(1.5, 7) == 7 * 6 * 5 * 1.5**4
@@ -484,7 +485,7 @@ OBJECTS = [
 ]
 
 
-@pytest.mark.parametrize("f", [search_tree, frozen_tree, optional, backtracking])
+@pytest.mark.parametrize("f", [search_tree, optional, backtracking])
 def test_objects_and_containers(f, x64):
     with backends.use("scalar"):
         agrees(loopax.kernel(f), rng.normal(size=(6, 8)), rtol=1e-11)

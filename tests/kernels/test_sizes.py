@@ -85,7 +85,8 @@ def test_derivatives_through_memory_that_grows(backend, k, x64):
     check_derivatives(k, rng.normal(size=(3, 3)), np.array([2, 40, 7]), np.array([0, 12, 23]))
 
 
-@pytest.mark.parametrize("k", [pytest.param(stepper, marks=pytest.mark.slow), frontiers])
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [stepper, frontiers])
 def test_checkpoints_of_such_memory_change_no_bit(k, x64):
     args = rng.normal(size=3), np.int64(20), np.int64(150)
     whole, cut = (jax.grad(loopax.kernel(k.py_func, tape_bytes=size))(*args) for size in (2**30, 2**8))

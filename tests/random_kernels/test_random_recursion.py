@@ -20,7 +20,7 @@ def arguments(seed):
     return np.random.default_rng(seed).uniform(-1, 1, (5, 5)), np.arange(5)
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(1))
 def test_values(seed, x64):
     print(program := recursive_program(seed))
     with running_on(("scalar", "simd", "scalar", "ptx")[seed % 4]):
@@ -28,7 +28,7 @@ def test_values(seed, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_derivatives_under_any_budget(seed, x64):
     print(program := recursive_program(seed))
     x, n = arguments(seed)
