@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 
 import jax
 import numpy as np
@@ -180,3 +181,13 @@ def test_an_argument_that_a_helper_ignores_stays_outside():
         return x[0]
 
     assert loopax.kernel(lambda x: first(x, extras))(np.ones(2)) == 1
+
+
+def test_calls_nest_as_deep_as_the_limit_says(tmp_path):
+    levels = (f"def g{k + 1}(s):\n    return 1 + g{k}(s * 1) * 1\n" for k in range(60))
+    module, limit = (
+        load(tmp_path / "chain.py", "def g0(s):\n    return s\n" + "".join(levels)),
+        sys.getrecursionlimit(),
+    )
+    assert loopax.kernel(module.g60)(0.5) == 60.5
+    assert sys.getrecursionlimit() == limit

@@ -156,7 +156,7 @@ def doubling_calls(depth):
         doubling_calls(40),
         nested("if n > 0:", 80),
         "return [n + i for i in range(10**9)]",
-        "return x" + ".T" * 900,
+        "return x" + ".T" * 2000,
     ],
     ids=["inlined size", "nesting", "unrolling", "expression"],
 )

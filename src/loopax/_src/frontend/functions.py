@@ -14,8 +14,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -51,7 +49,6 @@ from loopax._src.frontend.values import (
 _MOST_PASSES = 50
 _MOST_NESTED = 8  # functions of one definition inside one another, each for other types
 _MOST_GROWTHS = 5  # of the structure of one value
-_SPARE_FRAMES = 400
 _MOST_STEPS = 10_000  # of a recursion that static values alone steer
 _MOST_STEPS_BY_DATA = 2000  # of one with branches at run time, that only a static count can end
 
@@ -78,7 +75,7 @@ def is_recursive(f: Frame, arguments: Env) -> bool:
 def _is_endless(cx: Context, copies: Sequence[Entry], this: Entry) -> bool:
     """Whether static values will not end this recursion, or too late."""
     steps, is_deep = cx.steps - copies[0].steps, cx.b.scope.depth + len(cx.frames) > limits.MAX_DEPTH - 8
-    if len(copies) >= limits.MAX_COPIES or (len(copies) > 1 and (is_deep or _is_stack_short())):
+    if len(copies) >= limits.MAX_COPIES or (len(copies) > 1 and is_deep):
         return True  # before the general limits speak
     if cx.b.scope is copies[0].scope:
         return copies[0].calls > limits.MAX_COPIES and steps > _MOST_STEPS
@@ -102,11 +99,6 @@ def _is_alike(x: Any, y: Any) -> bool:
     if isinstance(x, Num) and isinstance(y, Num):
         return x.value is y.value or not any(isinstance(z.value, ir.Const) for z in (x, y))
     return x is y or (isinstance(x, int | float) and type(x) is type(y) and x == y)
-
-
-def _is_stack_short() -> bool:
-    """Whether Python's own stack might not hold many more inlined calls."""
-    return sum(1 for _ in traceback.walk_stack(None)) > sys.getrecursionlimit() - _SPARE_FRAMES
 
 
 def call(f: Frame, arguments: Env, run: Run) -> Any:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 
 from loopax._src import ir
-from loopax._src.base import dtypes, phases, tracebacks, trees
+from loopax._src.base import dtypes, limits, phases, tracebacks, trees
 from loopax._src.base.dtypes import INT64
 from loopax._src.base.errors import KernelError, Location, locate
 from loopax._src.frontend import calls, open_results, pairs, refs, results
@@ -26,6 +28,10 @@ from loopax._src.frontend.values import (
     Unset,
     is_ragged,
 )
+
+_FRAMES_PER_LEVEL = 30  # of Python's stack, for each call, loop or branch that a kernel nests
+_lock = threading.RLock()
+_old_limits: list[int] = []  # one for each trace under way, on any thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +141,7 @@ def trace(
         )
 
     try:
-        with phases.phase("tracing"):
+        with phases.phase("tracing"), _deep_stack():
             return _settle(hints, attempt)
     except KernelError as error:
         tracebacks.raise_in_source(locate(error, location))
@@ -145,6 +151,21 @@ def trace(
             "Split it into several statements.",
             location,
         ) from None
+
+
+@contextlib.contextmanager
+def _deep_stack() -> Iterator[None]:
+    """Python's usual limit would not hold the deepest nest that a kernel may have."""
+    with _lock:
+        _old_limits.append(_old_limits[0] if _old_limits else sys.getrecursionlimit())
+        sys.setrecursionlimit(_old_limits[0] + _FRAMES_PER_LEVEL * limits.MAX_DEPTH)
+    try:
+        yield
+    finally:
+        with _lock:
+            if not _old_limits[1:]:
+                sys.setrecursionlimit(_old_limits[0])
+            _old_limits.pop()
 
 
 @contextlib.contextmanager
