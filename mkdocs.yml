@@ -21,7 +21,7 @@ nav:
       - Parallel loops: parallel.md
       - Derivatives: derivatives.md
       - JAX functions: jax-functions.md
-      - Diffrax and other libraries: libraries.md
+      - JAX's libraries: libraries.md
       - Random numbers: random.md
       - Accuracy: accuracy.md
   - Foreign code:

@@ -19,7 +19,6 @@ GROWING = {
     "hidden_markov": (2, 16, 64, 256),
     "blackjax_hmc": (2, 16, 128, 1024),
     "policy_rollout": (4, 32, 64, 128),
-    "molecules": (4, 32, 128),
     "split_step": (8, 256, 2048),
     "spectral_radius": (2, 8, 16, 32),
 }
@@ -119,7 +118,7 @@ def _compile_seconds(name, folder):
     problem = PROBLEMS[name]
     f, inputs = problem.build(problem.size)
     x, start = jax.device_put(inputs(problem.count)), time.perf_counter()
-    jax.jit(jax.vmap(jax.value_and_grad(loopax.kernel(lambda x: f(x).sum()))))(x).block_until_ready()
+    jax.block_until_ready(jax.jit(jax.vmap(jax.value_and_grad(loopax.kernel(lambda x: f(x).sum()))))(x))
     return time.perf_counter() - start
 
 

@@ -208,8 +208,15 @@ for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
         for f in jax.vmap(halve), jax.shard_map(jax.vmap(halve), in_specs=jax.P("x"), out_specs=jax.P("x")):
             jax.jit(jax.grad(lambda x: f(x).sum()))(jax.device_put(X, jax.P("x"))).block_until_ready()
 """
-    lines = run_python("-c", script).splitlines()
-    assert len(lines) == 4 * len(set(lines)) == 4 * 7
+    single = """
+for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu"))):
+        each = jax.shard_map(lambda x: halve(x[1])[None], in_specs=jax.P("x"), out_specs=jax.P("x"))
+        for f in each, lambda x: halve(x.min() + 2.5) + halve(x.max()):
+            jax.jit(jax.grad(lambda x: f(x).sum()))(jax.device_put(X, jax.P("x"))).block_until_ready()
+"""
+    lines = run_python("-c", script + single).splitlines()
+    assert (len(lines), len(set(lines))) == (4 * 7 + 4 * 6, 7)
 
 
 def settle(x, steps, report):
@@ -298,3 +305,20 @@ def test_a_callback_may_read_a_clock_and_fill_the_users_containers():
 
     f(X).block_until_ready()
     assert (len(stamps), values, last) == (4, list(X), {"k": 3})
+
+
+def test_one_item_is_split_where_it_cannot_print_live(printed):
+    with backends.use("ptx"):
+        assert printed(jax.value_and_grad(halve), X[3]) == printed(halve.py_func, X[3])
+
+
+def test_a_recursion_prints_live_and_a_numpy_argument_is_written(printed):
+    def descend(cells, n):
+        if n > 0:
+            cells[n] += n
+            descend(cells, n - 1)
+            print(n, cells[n])
+
+    found, expected = np.zeros(4), np.zeros(4)
+    assert printed(loopax.kernel(descend), found, np.int32(3)) == printed(descend, expected, 3)
+    assert found.tolist() == expected.tolist()
