@@ -493,6 +493,7 @@ def the_functions_of_itertools(x):
         + weighed(some)
         + orders
         + functools.reduce(operator.mul, map(abs, flat(x)))
+        + math.prod(flat(x))
     )
 
 

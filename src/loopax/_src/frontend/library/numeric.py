@@ -128,9 +128,8 @@ def _dist(cx: Context, p: Any, q: Any) -> Any:
     def turn(env: flow.Env, k: ir.Value) -> flow.State:
         return {flow.NEXT: {"length": add(env["length"], pairs.item(k))}}
 
-    return flow.loop(cx, {"length": 0.0}, ["length"], iteration.count_of(cx, pairs), None, turn)[flow.NEXT][
-        "length"
-    ]
+    end = flow.loop(cx, {"length": 0.0}, ["length"], iteration.count_of(cx, pairs), None, turn)
+    return end[flow.NEXT]["length"]
 
 
 def _magnitudes(cx: Context, x: Any, y: Any) -> tuple[Kind, ir.Value, ir.Value]:
@@ -431,16 +430,9 @@ def _mapped(rule: Rule) -> Rule:
     return over_arrays
 
 
-def _product(cx: Context, iterable: Any, *, start: Any = 1) -> Any:
-    return functools.reduce(
-        functools.partial(scalars.binary, cx, "mul"), iteration.unroll(cx, iterable), start
-    )
-
-
 FUNCTIONS: dict[Hashable, Rule] = {
     **{getattr(math, name): _constant_first(getattr(math, name), rule) for name, rule in _MATH.items()},
     **{getattr(np, name): _constant_first(getattr(np, name), _mapped(rule)) for name, rule in UFUNCS.items()},
     np.modf: lambda cx, x: tuple(_mapped(lambda cx, z, k=k: _modf(cx, z)[k])(cx, x) for k in (0, 1)),
-    math.prod: _product,
     math.dist: _dist,
 }

@@ -201,6 +201,12 @@ def _reduce(cx: Context, function: Any, iterable: Any, initial: Any = ..., /) ->
     return call(cx, iterators.reduce, function, source, initial)
 
 
+def _prod(cx: Context, iterable: Any, /, *, start: Any = 1) -> Any:
+    source = _items(cx, iterable)
+    items = few(cx, source)
+    return call(cx, iterators.reduce, operator.mul, source if items is None else tuple(items), start)
+
+
 def _next(cx: Context, iterator: Any, /, *default: Any) -> Any:
     """An iterator can be used only once, so this is its first item."""
     if not isinstance(iterator, Generator):
@@ -349,6 +355,7 @@ FUNCTIONS: dict[Hashable, Rule] = {
     **{function: functools.partial(_search, function.__name__) for function in (any, all)},
     **{function: functools.partial(_extreme, function.__name__) for function in (min, max)},
     functools.reduce: _reduce,
+    math.prod: _prod,
     next: _next,
     enumerate: _enumerate,
     zip: _zip,
