@@ -11,7 +11,9 @@ JAX_VERSION = $$($(BIN)/python -c 'from importlib.metadata import version; print
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, which would compile the source again wherever Python keeps no bytecode.
 test: $(VENV)/installed-test
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 bench: $(VENV)/installed-bench

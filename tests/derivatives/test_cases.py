@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import same
 
 import loopax
@@ -119,6 +120,7 @@ def test_no_step_limit(backend):
         assert slope(1.0, n) == n
 
 
+@backends.mostly("simd")
 def test_geometric_series_in_every_mode_order(backend):
     @loopax.kernel
     def series(x):

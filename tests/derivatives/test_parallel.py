@@ -250,6 +250,7 @@ def test_a_product_spreads_no_nan_from_rows_that_go_unused(columns):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
+@backends.mostly("simd")
 def test_16_bit_gradients_add_in_32_bits(backend, dtype):
     @loopax.kernel
     def uses(scale, table, w, x, at):

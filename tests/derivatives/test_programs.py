@@ -70,7 +70,9 @@ def items(size, count=19):
     return rng.uniform(-1, 1, (count, size)), np.arange(count) % 7
 
 
-@pytest.mark.parametrize(("f", "size"), [(exits, 5), (swaps, 3), (swaps, 20), (scattered, 70)])
+@pytest.mark.parametrize(
+    ("f", "size"), [(exits, 5), pytest.param(swaps, 3, marks=pytest.mark.slow), (swaps, 20), (scattered, 70)]
+)
 def test_both_modes(backend, f, size):
     """This budget is so small that the loops are checkpointed."""
     check_derivatives(loopax.kernel(f, tape_bytes=64), *items(size))

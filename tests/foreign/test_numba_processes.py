@@ -38,7 +38,8 @@ THREADS = """
 
 
 @pytest.mark.parametrize(
-    ("layer", "module"), [("workqueue", "workqueue"), ("omp", "omppool"), ("tbb", "tbbpool")]
+    ("layer", "module"),
+    [("workqueue", "workqueue"), pytest.param("omp", "omppool", marks=pytest.mark.slow), ("tbb", "tbbpool")],
 )
 def test_concurrent_parallel_calls(layer, module):
     try:

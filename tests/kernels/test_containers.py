@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import fails, load
 from support.programs import running_on
 
@@ -536,7 +537,19 @@ def x64():
         yield
 
 
-@pytest.mark.parametrize("f", PROGRAMS, ids=lambda f: f.__name__)
+# The gradients of these take seconds to compile.
+LARGE = [slices_of_lists, a_search_of_a_graph, sorting, heaps_and_bisection, a_pool_for_each_turn, groups]
+LARGE += [a_dict_in_order_of_arrival, comprehensions_of_dicts_and_sets, recursion_with_a_cache]
+
+
+@pytest.mark.parametrize("f", LARGE, ids=lambda f: f.__name__)
+def test_the_value_is_pythons(f):
+    np.testing.assert_allclose(loopax.kernel(f)(X), f(X), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "f", [pytest.param(f, marks=[pytest.mark.slow] * (f in LARGE), id=f.__name__) for f in PROGRAMS]
+)
 def test_a_batch_of_values_and_gradients_is_pythons(f):
     batch = np.stack([X, X * 1.02 + 0.01])
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(loopax.kernel(f))))(batch)
@@ -546,6 +559,7 @@ def test_a_batch_of_values_and_gradients_is_pythons(f):
     np.testing.assert_allclose(slopes @ direction, differences, rtol=1e-5)
 
 
+@backends.mostly("ptx")
 def test_on_each_back_end(backend):
     batch = np.stack([X, X[::-1]])
     for f in (a_list_of_arrays, a_search_tree, a_window, none_in_a_list):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import check_derivatives, same
 
 import loopax
@@ -268,6 +269,7 @@ def every_case(x, n):
     return [k(x, n) for k in KERNELS]
 
 
+@backends.mostly("simd")
 def test_values_and_derivatives(backend, x64):
     check_derivatives(every_case, ROWS, COUNTS)
 

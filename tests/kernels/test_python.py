@@ -8,6 +8,7 @@ import math
 import jax
 import numpy as np
 import pytest
+from support import backends
 from support.oracles import check_derivatives, fails, same
 
 import loopax
@@ -186,6 +187,7 @@ def every_case(x, n):
     return [k(x, n) for k in KERNELS]
 
 
+@backends.mostly("ptx")
 def test_values_and_derivatives(backend, x64):
     check_derivatives(every_case, ROWS, COUNTS)
 

@@ -120,6 +120,8 @@ def has_no_oracle(row, args):
         return abs(int(a)) > 2**53  # floats that cancel, and add in no set order
     if row == "np.sinc(a)":
         return not np.isfinite(np.pi * a)
+    if re.search(r"\b(int|round|math.floor|math.ceil|math.trunc)\(a\)", row) and a.dtype.kind == "f":
+        return abs(float(a)) >= 2**63  # an OverflowError
     if row in ("math.floor(a)", "math.ceil(a)"):  # Python passes NumPy's integers through a float
         return a.dtype.kind in "iu" and abs(int(a)) > 2**53
     if row == "np.frexp(a)":  # JAX converts to float32, which rounds
@@ -136,8 +138,6 @@ def in_python(row, args):
             leaves = jax.tree.leaves(as_function(row)(*args))
         except (ArithmeticError, TypeError, ValueError):
             return None
-    if any(type(x) is int and not -(2**63) <= x < 2**64 for x in leaves):  # an OverflowError
-        return None
     by_zero = any("divide by zero" in str(warning.message) for warning in caught)
     return (
         None if has_no_oracle(row, args) or (by_zero and np.asarray(leaves[0]).dtype.kind in "iu") else leaves
@@ -293,10 +293,10 @@ def test_against_python(tmp_path, table, dtypes, mode):
 
 # They run only at trace time, give no number or one of either sign, or are refused. Other tests have them.
 NO_ROW = {
-    *(callable, chr, getattr, hasattr, issubclass, ord, repr, sorted, str, dict),
-    *(math.comb, math.factorial, math.perm, np.dtype, np.finfo, np.iinfo, np.issubdtype),
+    *(callable, chr, getattr, hasattr, issubclass, ord, repr, str),
+    *(np.dtype, np.finfo, np.iinfo, np.issubdtype),
     *(np.can_cast, np.promote_types),
-    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, itertools.product, print, breakpoint),
+    *(jnp.finfo, jnp.iinfo, jnp.issubdtype, print, breakpoint),
     *(getattr(np.linalg, name) for name in ("svd", "svdvals", "qr", "eigh", "eigvalsh", "pinv", "lstsq")),
     *(np.i0, tables.is_static),
 }
