@@ -99,5 +99,6 @@ def _definition(node: Comprehension) -> ast.FunctionDef:
         iterable = ast.Name(_FIRST, ast.Load()) if clause is node.generators[0] else clause.iter
         body = ast.For(clause.target, iterable, [body], [])
     parameters = ast.arguments([], [ast.arg(_FIRST)], None, [], [], None, [])
-    definition = ast.FunctionDef(name="<generator>", args=parameters, body=[body], decorator_list=[])  # type: ignore[call-overload]
+    fields: dict[str, Any] = {"name": "<generator>", "args": parameters, "body": [body], "decorator_list": []}
+    definition = ast.FunctionDef(**fields)
     return ast.fix_missing_locations(ast.copy_location(definition, node))
