@@ -702,3 +702,20 @@ def test_an_argument_may_decide_on_none_as_a_result_or_an_option():
 def test_each_program_on_the_cuda_plan(f):
     with running_on("ptx"):
         test_a_batch_of_values_and_gradients_is_pythons(f)
+
+
+def test_a_function_that_checks_its_arguments():
+    @loopax.kernel
+    def flips(items, n):
+        if not isinstance(n, int) or type(items[0]) is not float or isinstance(items[0], int | str) or n < 0:
+            message = f"{n} is no count"
+            raise ValueError(message)
+        for k in range(n):
+            items = items[k::-1] + items[k + 1 :]
+        return weighed(items) + np.shape(items)[0]
+
+    items = X[:5].tolist()
+    np.testing.assert_allclose(jax.jit(flips)(items, 4), flips.py_func(items, 4))
+    with fails("-2 is no count"):
+        jax.block_until_ready(flips(items, -2))
+    assert loopax.kernel(ways)(30, 15) == math.comb(30, 15)

@@ -59,6 +59,11 @@ REFUSED = {
         "copy",
     ),
     "iterator in a list": ("both = [iter(x)] * 2\nreturn sum(both[0]) + sum(both[1])  #!", "run already"),
+    "list that may be a global": (
+        "a = [1.0] * n\nfor i in range(n):\n  a[0] = 2.0  #!\n  a = LIST\nreturn a[0]",
+        "elsewhere",
+    ),
+    "message in print": ("text = f'{n}'\nprint(text)  #!\nreturn x", "`raise`"),
     "list element": ("a = [x, x]\na[n] = 1  #!\nreturn x", "array"),
     "shapes of branches": ("y = x if n else np.zeros(2)\nreturn y  #!", "shape"),
     "shape in loop": ("y = 1.0\nfor i in range(n):\n  y = x\nreturn y  #!", "shape"),
@@ -86,7 +91,9 @@ REFUSED = {
     "huge local": ("return np.zeros((2**25, 2**25))[n, n]  #!", "larger than any"),
 }
 
-POINT = "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\nORIGIN = Point(0)\n"
+POINT = (
+    "import dataclasses\nPoint = dataclasses.make_dataclass('Point', 'x')\nORIGIN = Point(0)\nLIST = [0.5]\n"
+)
 
 
 def define(tmp_path, body):

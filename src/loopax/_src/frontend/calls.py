@@ -103,7 +103,7 @@ def _call_cached(cx: Context, callee: Any, args: Sequence[Any], keywords: dict[s
     is_recursive = inspect.isfunction(function) and any(
         x is callee for x in bytecode.named_by(function).values
     )
-    if keywords or not is_recursive:
+    if keywords or not (is_recursive and cx.frames):
         return call(cx, function, args, keywords)
     if callee in cx.memos:
         return call(cx, cx.memos[callee], args, {})

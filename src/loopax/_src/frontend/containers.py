@@ -227,7 +227,10 @@ def _cannot_change(x: Any, is_own: bool) -> tuple[str, str]:
 def changeable(cx: Context, x: Any, resizes: bool) -> Any:
     """`x`, as an instance whose contents can be replaced here, or else in memory."""
     if isinstance(found := plain(cx, x), Stack):
-        if found.family.root.is_foreign:
+        copies = (copy for _, copy in cx.copies.values())
+        if found.family.root.is_foreign and (
+            found.count is None or any(_may_be_same(cx, found, z) for z in copies)
+        ):
             raise KernelError(*_cannot_change(found, False))
         if resizes:
             _check_walks(cx, found)

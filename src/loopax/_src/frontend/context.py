@@ -129,6 +129,7 @@ class Context:
         self.births: dict[Storage, Birth] = {}  # by the list's count
         self.listings = Listings()
         self.tables: dict[Hashable, Any] = {}  # see lookups.py
+        self.copies: dict[int, tuple[Any, Any]] = {}  # lists from outside, each with its copy
         self.memos: dict[Any, Any] = {}  # for the cached functions that are running, what stands for each
         self.pools: dict[Any, Any] = {}  # by family
         self.building: list[Any] = []  # the objects in them whose constructors are running

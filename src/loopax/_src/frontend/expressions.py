@@ -41,6 +41,7 @@ from loopax._src.frontend.values import (
     Dynamic,
     Maybe,
     Member,
+    Message,
     Num,
     Opaque,
     Pair,
@@ -391,6 +392,8 @@ def text_parts(f: Frame, node: ast.expr) -> list[Any]:
         return [part for value in node.values for part in text_parts(f, value)]
     if not isinstance(node, ast.FormattedValue):
         value = evaluate(f, node)
+        if isinstance(value, Message):
+            return list(value.parts)
         return [value if isinstance(value, Num) else str(value) if is_static(value) else describe(value)]
     value = evaluate(f, node.value)
     if not is_static(value):
@@ -430,14 +433,9 @@ def _text(f: Frame, node: ast.expr) -> Any:
     return evaluate(f, node)
 
 
-def _string(f: Frame, node: ast.JoinedStr) -> str:
+def _string(f: Frame, node: ast.JoinedStr) -> str | Message:
     parts = text_parts(f, node)
-    if not is_static(parts):
-        raise KernelError(
-            "A string can hold a run-time value only where it is given to `print`, `assert` or `raise`.",
-            "Write the string there, or keep the values in variables until then.",
-        )
-    return "".join(parts)
+    return "".join(parts) if is_static(parts) else Message(parts)
 
 
 def _slice(f: Frame, node: ast.Slice) -> slice:

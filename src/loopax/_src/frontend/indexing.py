@@ -4,8 +4,6 @@ import functools
 import operator
 from typing import Any
 
-import jax
-
 from loopax._src import ir
 from loopax._src.base import dtypes, limits
 from loopax._src.base.errors import KernelError
@@ -124,7 +122,7 @@ def _item(cx: Context, container: Any, key: Any) -> Any:
                 Holding.STORED,
                 () if lookups.is_table(cx, items) and items is container else heap.sites_of(cx, container),
             )
-        if not (lookups.is_ragged(items) and items is container and _is_from_outside(cx, items)):
+        if not (lookups.is_ragged(items) and items is container and lookups.is_from_outside(cx, items)):
             if lookups.is_ragged(items):
                 containers.to_memory(cx, container, Holding.STORED)
             return _pick(cx, items, key)
@@ -137,12 +135,6 @@ def _item(cx: Context, container: Any, key: Any) -> Any:
         )
     found = containers.attempt(cx, operator.getitem, items, key)
     return containers.made(cx, found, "slice") if isinstance(key, slice) else found
-
-
-def _is_from_outside(cx: Context, items: list[Any]) -> bool:
-    return not heap.sites_of(cx, items) and is_static(
-        jax.tree.map(lambda x: None if isinstance(x, jax.Array) else x, items)
-    )
 
 
 def list_slice(cx: Context, items: Any, key: slice) -> list[Any]:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from loopax._src.base.errors import KernelError
 from loopax._src.frontend import (
     attributes,
@@ -19,8 +21,8 @@ from loopax._src.frontend import (
 from loopax._src.frontend.classes import ABSENT
 from loopax._src.frontend.context import Context, run_static
 from loopax._src.frontend.frame import Closure, Method
-from loopax._src.frontend.library import tables
-from loopax._src.frontend.values import Dynamic, Maybe, Member, Pointer, Stack, describe
+from loopax._src.frontend.library import builtins, tables
+from loopax._src.frontend.values import Dynamic, Maybe, Member, Num, Pointer, Stack, describe
 
 _SPECIAL = {
     **{function: function.__name__ for function in (len, abs, int, float, complex, round, divmod, reversed)},
@@ -48,6 +50,8 @@ def _getattr(cx: Context, owner: Any, name: Any, default: Any = ABSENT, /) -> An
 
 def _type(cx: Context, x: Any, /) -> Any:
     x = containers.given(cx, x)
+    if isinstance(x, Num) and len(found := builtins.classes_of(cx, x)) == 1:
+        return found.pop()
     if isinstance(x, Dynamic) and not isinstance(x, _WITH_A_CLASS):
         raise KernelError("A run-time value has no Python class.", "Test x.ndim or x.dtype.")
     return x.cls if isinstance(x, Member) else heap.python_class(x)
@@ -99,7 +103,9 @@ def refuse_unseen_code(callee: Any, args: Sequence[Any], keywords: dict[str, Any
     name = getattr(callee, "__name__", "this function")
     hidden = () if _is_among(callee, _ONLY_MOVES) else _CONVERSIONS
     for x in classes.within(list(args), protocols.is_object) if hidden else ():
-        for special in (special for special in hidden if protocols.method(x, special)):
+        for special in (
+            special for special in hidden if protocols.method(x, special) and not isinstance(x, jax.Array)
+        ):
             raise KernelError(
                 f"In a kernel, `{name}` cannot use the method `__{special}__` of {describe(x)}.",
                 "Give it the fields themselves.",

@@ -8,7 +8,7 @@ import numpy as np
 
 from loopax._src import ir
 from loopax._src.base import limits
-from loopax._src.frontend import items, lists
+from loopax._src.frontend import heap, items, lists
 from loopax._src.frontend.arrays import lazy
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.promotion import kind_of
@@ -48,6 +48,12 @@ def is_ragged(given: Sequence[Any]) -> bool:
     return all(type(x) is list for x in given) and len(set(map(len, given))) > 1
 
 
+def is_from_outside(cx: Context, given: list[Any]) -> bool:
+    return not heap.sites_of(cx, given) and is_static(
+        jax.tree.map(lambda x: None if isinstance(x, jax.Array) else x, given)
+    )
+
+
 def in_memory(cx: Context, given: list[Any]) -> Stack:
     """A copy of a list from outside the kernel, made once at its start. Nothing may change it."""
 
@@ -58,8 +64,8 @@ def in_memory(cx: Context, given: list[Any]) -> Stack:
         family.is_foreign = True
         return lists.of(cx, family, [copy(part, depth + 1) for part in x], False)
 
-    if id(given) not in cx.tables:
+    if id(given) not in cx.copies:
         number = cx.guesses.next_site(cx.hints, ("table", cx.b.location))
         with cx.at_the_start():
-            cx.tables[id(given)] = given, copy(given, 0)
-    return cx.tables[id(given)][1]
+            cx.copies[id(given)] = given, copy(given, 0)
+    return cx.copies[id(given)][1]

@@ -6,7 +6,7 @@ See Note [Objects] in heap.py, and Note [Containers] in containers.py.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from loopax._src.frontend import classes, containers, heap, items, pools
+from loopax._src.frontend import classes, containers, heap, items, lookups, pools
 from loopax._src.frontend.containers import FIELD, Contents
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.frame import Cell, Env
@@ -56,6 +56,7 @@ class _Pairing:
     def __init__(self, cx: Context, one: Env, two: Env) -> None:
         self.cx, self.one, self.two = cx, one, two
         self._around: list[type] = []
+        self.copies = 0  # of lists from outside, which have met lists in memory
         self.stand_ins: dict[int, Instance] = {}  # of a loop
 
     def objects(self, x: Any, y: Any) -> tuple[Any, Any]:
@@ -95,10 +96,17 @@ class _Pairing:
             for z in (x, y):
                 if isinstance(z, Instance | list | dict | set):
                     containers.to_memory(self.cx, z, Holding.STORED)
-            return x, y
+            one, two = (self._in_memory(z) for z in (x, y))
+            return (x, y) if one is x and two is y else self.pair(one, two)
         if isinstance(x, Instance) or isinstance(y, Instance):
             return self.objects(x, y)
         return self._parts(x, y)
+
+    def _in_memory(self, x: Any) -> Any:
+        if type(x) is not list or not lookups.is_from_outside(self.cx, x) or not x:
+            return x
+        self.copies += 1
+        return lookups.in_memory(self.cx, x)
 
     def _parts(self, x: Any, y: Any) -> tuple[Any, Any]:
         one, two = classes.parts_of(x), classes.parts_of(y)
@@ -186,7 +194,7 @@ class Turnover(_Pairing):
 
         Tells whether that has changed `entry`, or what is known of it, so that the body must be traced again.
         """
-        entry, count = self.one, len(self.stand_ins)
+        entry, count, before = self.one, len(self.stand_ins), dict(self.one)
         self.two, self._end, self._sources = dict(end), end, {}
         keys = [key for key in keys if key in end]
         for key in keys:
@@ -197,7 +205,8 @@ class Turnover(_Pairing):
             is_new = entry.get(key, DEAD) is DEAD or isinstance(entry[key], Unset)
             if is_new and (made := [x for x in _instances(value) if x.birth > self.start]):
                 end[key] = heap.from_a_loop(self.cx, made)
-        return any([len(self.stand_ins) > count, *map(self._learn, self._sources)])
+        is_copied = self.copies and any(entry[key] is not before[key] for key in keys)
+        return any([is_copied, len(self.stand_ins) > count, *map(self._learn, self._sources)])
 
     def objects(self, x: Any, y: Any) -> tuple[Any, Any]:
         if not (isinstance(x, Instance) and self.stand_ins.get(x.number) is x):

@@ -36,6 +36,7 @@ from loopax._src.frontend.values import (
     Dynamic,
     Maybe,
     Member,
+    Message,
     Num,
     Pair,
     Stack,
@@ -61,6 +62,8 @@ def binary(cx: Context, name: str, x: Any, y: Any) -> Any:
             x, y = (containers.given(cx, z) if name == "matmul" else z for z in (x, y))
         if Total in (type(x), type(y)):
             return zeros.operate(cx, functools.partial(binary, cx, name), x, y)
+        if Message in (type(x), type(y)):
+            raise (x if isinstance(x, Message) else y).refusal()
         if Maybe in (type(x), type(y)):
             return _on_optionals(cx, name, x, y)
         if (

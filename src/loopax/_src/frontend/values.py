@@ -296,6 +296,22 @@ class Word(Dynamic):
 
 
 @dataclass(eq=False)
+class Message(Opaque):
+    """An f-string with run-time values, which `raise` and `assert` can take."""
+
+    parts: Sequence[Any]
+
+    def describe(self) -> str:
+        return "a string with run-time values"
+
+    def refusal(self) -> KernelError:
+        return KernelError(
+            "A string with run-time values can be kept only for `raise` or `assert`.",
+            "Write it in the call of `print`, or keep the values in variables until then.",
+        )
+
+
+@dataclass(eq=False)
 class Member(Opaque):
     """The member of an enum that has a run-time position in it. An `IntEnum`'s is just a number."""
 

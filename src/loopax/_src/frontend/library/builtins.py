@@ -144,8 +144,22 @@ def array_search(cx: Context, name: str, a: Array) -> Any:
     return _bool(cx, reductions.reduce(cx, name, a)) if is_fused else None
 
 
+def classes_of(cx: Context, x: Num) -> set[type]:
+    """Those that a number may have in plain Python. JAX narrows NumPy's, and its bools are never weak."""
+    kind, pythons = dtypes.KINDS[x.dtype], {"b": bool, "f": float}.get(dtypes.KINDS[x.dtype], int)
+    if x.weak or x.python:
+        return {pythons}
+    may_be_narrowed = not cx.x64 and x.dtype.itemsize >= 4
+    wider = [np.dtype(f"{kind}{size}").type for size in (4, 8)] if may_be_narrowed else []
+    return {x.dtype.type, *wider, *[bool] * (kind == "b")}
+
+
 def _isinstance(cx: Context, x: Any, classes: Any) -> bool:
     x = "" if isinstance(x, Word) else x
+    if isinstance(x, Num):
+        first, *others = (run_static(issubclass, cls, classes) for cls in classes_of(cx, x))
+        if all(answer == first for answer in others):
+            return first
     if isinstance(x, Dynamic):
         wanted = jax.tree.leaves(classes)
         known = tuple | list | Mapping | set | frozenset | str | slice | collections.deque

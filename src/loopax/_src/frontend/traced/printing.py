@@ -37,6 +37,7 @@ from loopax._src.frontend.values import (
     Length,
     Maybe,
     Member,
+    Message,
     Num,
     Pair,
     Pointer,
@@ -124,6 +125,8 @@ def _send(cx: Context, x: Any) -> _Reader:
         case Member() | iteration.Iteration() | iteration.Range() if records.opened(x) is not x:
             parts = _send(cx, records.opened(x))
             return lambda stream: records.closed(parts(stream))
+        case Message():
+            raise x.refusal()
         case Word():
             position, words = _send(cx, x.position), cx.words
             return lambda stream: words[position(stream)]
