@@ -13,6 +13,7 @@ import loopax
 
 X = np.float32([1, 2, 3, 4])
 N = 100_000
+IS_OLDEST_JAX = jax.__version_info__ < (0, 11)
 
 
 def new(x):
@@ -206,10 +207,12 @@ def test_nan_spares_a_ref(backend, size, dtype):
     for call in (k, jax.jit(k)):
         call(x := new(old), np.array([1, N]))
         assert_old_or_written(x[...], old)
-    columns = new(np.stack([old, -old], 1))
-    jax.vmap(k, (1, 0))(columns, np.array([[0, 2], [1, N]]))
-    same(columns[:4, 0], np.array([7, 2, 7, 4]))
-    assert_old_or_written(columns[:, 1], -old)
+    axis = int(not IS_OLDEST_JAX)  # which cannot write to a Ref that is mapped along a later axis
+    both = new(np.stack([old, -old], axis))
+    jax.vmap(k, (axis, 0))(both, np.array([[0, 2], [1, N]]))
+    right, failed = np.moveaxis(both[...], axis, 0)
+    same(right[:4], np.array([7, 2, 7, 4]))
+    assert_old_or_written(failed, -old)
 
 
 def test_a_cpu_section_takes_refs():
@@ -240,6 +243,7 @@ def test_an_operand_from_a_failed_call_does_not_spoil_the_ref():
     same(x[...], X)
 
 
+@pytest.mark.skipif(IS_OLDEST_JAX, reason="it has views of Refs only under jit")
 def test_views_of_a_ref():
     @loopax.kernel
     def bump(r):

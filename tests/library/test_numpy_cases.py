@@ -213,5 +213,7 @@ def test_scipys_special_functions(x64):
         return np.array([r[-1] for r in (*anywhere, *gammas, *shares, s.xlogy(x, y), s.xlog1py(x, y))])
 
     x = np.array([0.3, 0.9, 0.0, 1.0, 2.5, -0.5, -2.0, np.inf, np.nan])
+    if jax.__version_info__ < (0, 11):  # its own functions differ from SciPy's at poles and infinities
+        x = np.array([0.3, 0.9, 1.0, 2.5, -0.5])
     counts = np.arange(1, len(x) + 1)
     same(jax.vmap(loopax.kernel(f), (None, 0))(x, counts), np.stack([f(x, n) for n in counts]), 1e-10)
