@@ -10,9 +10,9 @@ from support import interpreter
 
 from loopax._src import ir
 from loopax._src.base.dtypes import INT8, INT16, INT32, UINT8
-from loopax._src.lower.parallel.integers import Integers
-from loopax._src.lower.parallel.nest import Nest
-from loopax._src.lower.parallel.polynomials import Budget, Poly, may_hold
+from loopax._src.lower.analysis.integers import Integers
+from loopax._src.lower.analysis.nest import Nest
+from loopax._src.lower.analysis.polynomials import Budget, Poly, may_hold
 
 COUNT = 10 * int(os.environ.get("LOOPAX_PROGRAMS", 30))
 SEED = int(os.environ.get("LOOPAX_SEED", 0))

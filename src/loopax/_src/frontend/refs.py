@@ -2,7 +2,7 @@
 
 Note [Refs]. The primitive is pure. A Ref is read into an operand, which the program copies to a local, and
 that local is one more result, which is written back. So JAX's own rules for Refs give the transformations.
-Lowering can remove the two copies: see Note [Updates in place] in lower/memory.py.
+Lowering can remove the two copies: see Note [Updates in place] in lower/transform/placement.py.
 
 Note [NumPy arguments]. They are read-only, like JAX's, until a trace meets a write to some argument. A trial
 in which all of them are `Writable` then tells which ones are written. Each of those is passed as a Ref is,

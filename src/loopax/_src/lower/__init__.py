@@ -1,6 +1,8 @@
 """IR to IR: what makes a traced program simple, and what fits it to a launch."""
 
-from loopax._src.lower.failures import flag_layout
+from loopax._src.lower.passes.prints import without_prints
+from loopax._src.lower.passes.registers import promote
+from loopax._src.lower.passes.stores import skip_zeroing_locals
 from loopax._src.lower.pipeline import (
     Target,
     before_stages,
@@ -10,9 +12,7 @@ from loopax._src.lower.pipeline import (
     schedule_in_order,
     schedule_stage,
 )
-from loopax._src.lower.prints import without_prints
-from loopax._src.lower.registers import promote
-from loopax._src.lower.stores import skip_zeroing_locals
+from loopax._src.lower.scheduler.failures import flag_layout
 
 __all__ = [
     "Target",

@@ -10,30 +10,31 @@ from loopax._src import ir
 from loopax._src.base import abi, settings
 from loopax._src.base.dtypes import INT64
 from loopax._src.ir import Stage
-from loopax._src.lower import failures, gpu, serial, tape
-from loopax._src.lower import lanes as lane_choice
-from loopax._src.lower.bands import reduce_in_bands
-from loopax._src.lower.calls import remove_calls, simplify_calls
-from loopax._src.lower.exact import make_exact
-from loopax._src.lower.flatten import flatten
-from loopax._src.lower.fusion import fuse_maps
-from loopax._src.lower.interior import with_interior
-from loopax._src.lower.maps import spread_maps
-from loopax._src.lower.memory import Placement
-from loopax._src.lower.nests import reshape_nests
-from loopax._src.lower.options import Options
-from loopax._src.lower.owners import map_owned
-from loopax._src.lower.parallel import find_maps, version_loops
-from loopax._src.lower.prints import order_prints
-from loopax._src.lower.ranges import remove_checks
-from loopax._src.lower.references import resolve_references
-from loopax._src.lower.registers import promote, unroll
-from loopax._src.lower.reuse import reuse_across_iterations
-from loopax._src.lower.rounding import fix_widths, fuse
-from loopax._src.lower.spread import spreads
-from loopax._src.lower.stores import forward_stores, skip_zeroing
-from loopax._src.lower.sums import forward_sums
-from loopax._src.lower.unrolled import Unrolled
+from loopax._src.lower.analysis.uniformity import spreads
+from loopax._src.lower.passes.calls import remove_calls, simplify_calls
+from loopax._src.lower.passes.exact import make_exact
+from loopax._src.lower.passes.flatten import flatten
+from loopax._src.lower.passes.fusion import fuse_maps
+from loopax._src.lower.passes.nests import reshape_nests
+from loopax._src.lower.passes.parallel import find_maps, version_loops
+from loopax._src.lower.passes.prints import order_prints
+from loopax._src.lower.passes.ranges import remove_checks
+from loopax._src.lower.passes.references import resolve_references
+from loopax._src.lower.passes.registers import promote, unroll
+from loopax._src.lower.passes.reuse import reuse_across_iterations
+from loopax._src.lower.passes.rounding import fix_widths, fuse
+from loopax._src.lower.passes.stores import forward_stores, skip_zeroing
+from loopax._src.lower.passes.sums import forward_sums
+from loopax._src.lower.scheduler import failures, gpu, tape
+from loopax._src.lower.scheduler import lanes as lane_choice
+from loopax._src.lower.scheduler.interior import with_interior
+from loopax._src.lower.scheduler.maps import spread_maps
+from loopax._src.lower.scheduler.options import Options
+from loopax._src.lower.transform import serial
+from loopax._src.lower.transform.bands import reduce_in_bands
+from loopax._src.lower.transform.owners import map_owned
+from loopax._src.lower.transform.placement import Placement
+from loopax._src.lower.transform.unrolled import Unrolled
 
 _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32

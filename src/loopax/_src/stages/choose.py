@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.ir import expand, reductions
-from loopax._src.lower import costs, sharing
+from loopax._src.lower.analysis import costs
+from loopax._src.lower.transform import sharing
 from loopax._src.stages import dots
 
 THREADS = ir.Spreading(threads=True)

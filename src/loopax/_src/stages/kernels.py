@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from loopax._src import ir, lower
 from loopax._src.base import abi, dtypes
-from loopax._src.lower import costs, sharing
+from loopax._src.lower.analysis import costs
+from loopax._src.lower.transform import sharing
 from loopax._src.stages.split import Split
 from loopax._src.stages.steps import Guard, Path, Stage, maps_of, walk
 

@@ -1,0 +1,1 @@
+"""Passes that make any program simpler, whatever its launch and its device."""

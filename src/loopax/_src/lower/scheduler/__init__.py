@@ -1,0 +1,1 @@
+"""Decides where lanes and threads go."""

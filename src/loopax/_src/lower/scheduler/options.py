@@ -1,0 +1,124 @@
+"""The ways in which a map could run on a CPU, and what each should cost."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from loopax._src import ir
+from loopax._src.ir import Spread, reductions
+from loopax._src.lower.analysis import costs
+from loopax._src.lower.analysis.uniformity import spreads
+from loopax._src.lower.scheduler import lanes
+from loopax._src.lower.transform import products, sharing, staging
+from loopax._src.lower.transform.serial import Tiles
+
+_MOST_MULTIPLIES = 2**13  # of a product that may take its lanes from a map around it
+_ACROSS_LANES = 12  # cycles to combine the lanes of one value
+_ADD_LATENCY = 3
+_BYTES_PER_CYCLE = 64
+_LIGHT = 40  # cycles of a term, up to which a sum's lanes are its partial sums
+
+
+class Option(NamedTuple):
+    op: ir.Map  # the map, whose products may have been expanded
+    lanes: int
+    group_cycles: float
+    cycles: float
+    stages: list[staging.Stage]
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(costs.trips(self.op) / self.lanes)
+
+
+class Options(costs.Model):
+    """As a model, it gives the cost of one item on one thread, with lanes wherever they help."""
+
+    def __init__(self, program: ir.Program, vector_bits: int, strided: Collection[ir.Value]) -> None:
+        """The `strided` parameters do not lie in one piece."""
+        super().__init__()
+        self.vector_bits, self.strided = vector_bits, strided
+        self.counts = ir.affine.counts_of(program.body) | dict(
+            zip(program.indices, program.extents, strict=True)
+        )
+        self._found: dict[ir.Map, list[Option]] = {}
+
+    def op(self, op: ir.Op) -> float:
+        if isinstance(op, ir.Map):
+            return min(option.cycles for option in self.of(op))
+        if isinstance(op, ir.Product):
+            op = products.oriented(op)
+            return products.cycles(op, products.tiling_for(op, self.vector_bits, False))
+        return op.target.buffer.size / 8 if isinstance(op, ir.Copy) else super().op(op)
+
+    def of(self, op: ir.Map) -> list[Option]:
+        """First as a loop, and then on lanes."""
+        if op not in self._found:
+            turn = self.block(op.body) + 1 + len(op.kinds)
+            summing = 2 * op.width if op.width and op.width > 1 else 0
+            loop = Option(op, 1, turn, costs.trips(op) * turn + summing, [])
+            self._found[op] = [loop, *filter(None, [self.on_lanes(op)])]
+        return self._found[op]
+
+    def on_lanes(self, op: ir.Map, wanted: int | None = None) -> Option | None:
+        trips, is_ordered = costs.trips(op), reductions.has_order(op)
+        if any(costs.multiplies(product) > _MOST_MULTIPLIES for product in op.body.find(ir.Product)):
+            return None
+        if op.body.has(ir.Product):
+            op = self._with_tiles(op)
+        count = wanted or lanes.usual(op.body, op.most or math.inf, self.vector_bits)
+        stages = staging.plan(op, count, self.counts, self.strided)
+        model = _Lanes(op, count, {access for stage in stages for access in stage.accesses}, self.strided)
+        cycles = model.block(op.body) + 1 + len(op.kinds)
+        if is_ordered and op.width and op.width > 1 and (cycles <= _LIGHT or not sharing.can_store_terms(op)):
+            model.lanes = op.width
+        elif not wanted and not stages and lanes.gains_from_doubling(op.body, model, trips):
+            model.lanes *= 2
+        if model.lanes != count:
+            cycles = (model.block(op.body) + 1 + len(op.kinds)) * max(model.lanes / count, 1) ** 0.5
+        nbytes = costs.local_bytes(op.body) + sum(x.row.size * x.buffer.dtype.itemsize for x in stages)
+        if nbytes * model.lanes > lanes.MOST_GROUP_BYTES or (
+            op.width == 1 and not sharing.can_store_terms(op)
+        ):
+            return None
+        cycles += sum(stage.cycles(model.lanes) for stage in stages)
+        cycles *= costs.cache_penalty(nbytes * model.lanes)
+        ending = len(op.kinds) * (trips * _ADD_LATENCY if is_ordered and op.width == 1 else _ACROSS_LANES)
+        return Option(op, model.lanes, cycles, math.ceil(trips / model.lanes) * cycles + ending + 4, stages)
+
+    def _with_tiles(self, op: ir.Map) -> ir.Map:
+        tiles = Tiles()
+        tiles.map(op)
+        (expanded,) = tiles.b.scope.ops
+        assert isinstance(expanded, ir.Map)
+        self.counts |= ir.affine.counts_of(tiles.b.scope.finish())
+        return expanded
+
+
+class _Lanes(costs.Model):
+    def __init__(self, op: ir.Map, count: int, staged: set[ir.Access], strided: Collection[ir.Value]) -> None:
+        super().__init__(count, spreads([op.body], (), op.counter))
+        self.counter, self.staged, self.strided = op.counter, staged, strided
+
+    def _short_step(self, op: ir.Access) -> int | None:
+        if op in self.staged or op.buffer in self.spreads or op.buffer in self.strided:
+            return None
+        return ir.affine.short_step(op, ir.linear_form(op.index), self.counter, self.spreads)
+
+    def scatters(self, op: ir.Access) -> bool:
+        if op in self.staged or op.index not in self.spreads:
+            return False
+        is_apart = self.spreads[op.index] == Spread.VARYING and not self._short_step(op)
+        return is_apart or op.buffer in self.spreads or op.buffer in self.strided
+
+    def op(self, op: ir.Op) -> float:
+        if not isinstance(op, ir.Load | ir.Store) or op in self.staged or op.buffer in self.spreads:
+            return super().op(op)
+        if op.index not in self.spreads:
+            return _ACROSS_LANES if isinstance(op, ir.Store) else 1
+        step, buffer = self._short_step(op), op.buffer.buffer
+        # What is not in the first cache comes at a limited rate, however few ops there are.
+        traffic = (
+            self.lanes * buffer.dtype.itemsize / _BYTES_PER_CYCLE if buffer.nbytes > costs.FIRST_CACHE else 0
+        )
+        return max(3 * abs(step) if step else super().op(op), traffic)
