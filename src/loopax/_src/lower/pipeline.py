@@ -25,7 +25,7 @@ from loopax._src.lower.passes.reuse import reuse_across_iterations
 from loopax._src.lower.passes.rounding import fix_widths, fuse
 from loopax._src.lower.passes.stores import forward_stores, skip_zeroing
 from loopax._src.lower.passes.sums import forward_sums
-from loopax._src.lower.scheduler import failures, gpu, tape
+from loopax._src.lower.scheduler import failures, tape
 from loopax._src.lower.scheduler import lanes as lane_choice
 from loopax._src.lower.scheduler.interior import with_interior
 from loopax._src.lower.scheduler.maps import spread_maps
@@ -34,14 +34,15 @@ from loopax._src.lower.transform import serial
 from loopax._src.lower.transform.bands import reduce_in_bands
 from loopax._src.lower.transform.owners import map_owned
 from loopax._src.lower.transform.placement import Placement
-from loopax._src.lower.transform.unrolled import Unrolled
 
 _MANY = 2**20  # stands for a symbolic size
 _LARGEST_PARTIAL = 32
 _FEW_ITEMS = 8  # they run one after another, if their maps can keep the threads busy
 
 
-def _run(program: ir.Program, stage: ir.Stage, *passes: Callable[[ir.Program], ir.Program]) -> ir.Program:
+def run_passes(
+    program: ir.Program, stage: ir.Stage, *passes: Callable[[ir.Program], ir.Program]
+) -> ir.Program:
     """Each of the passes must give a program of `stage`."""
     for step in passes:
         program = step(program)
@@ -55,11 +56,13 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     origins = dict.fromkeys(op.origin for op in program.body.find(ir.Loop) if op.origin)
     program = dataclasses.replace(program, origins=tuple(origins))
     sums = functools.partial(forward_sums, summed=summed)
-    program = _run(program, Stage.TRACED, ir.prune, order_prints, sums, simplify_calls, resolve_references)
-    program = _run(program, Stage.PREPARED, remove_calls, unroll, promote, make_exact)
-    program = _run(program, Stage.PREPARED, functools.partial(flatten, floats=False), find_maps)
-    program = _run(program, Stage.PREPARED, remove_checks, ir.prune)
-    program = _run(
+    program = run_passes(
+        program, Stage.TRACED, ir.prune, order_prints, sums, simplify_calls, resolve_references
+    )
+    program = run_passes(program, Stage.PREPARED, remove_calls, unroll, promote, make_exact)
+    program = run_passes(program, Stage.PREPARED, functools.partial(flatten, floats=False), find_maps)
+    program = run_passes(program, Stage.PREPARED, remove_checks, ir.prune)
+    program = run_passes(
         program,
         Stage.PREPARED,
         forward_stores,
@@ -72,58 +75,43 @@ def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
     return program
 
 
-def for_gpu(program: ir.Program) -> ir.Program:
-    """See Note [Unbounded locals] in ir/growth.py."""
-    if not ir.growth.is_used_in(program.body):
-        return program
-    return _run(program, Stage.RUNNABLE, ir.growth.with_capacities, remove_checks, ir.prune)
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    gpu: bool
-    vector_bits: int = 0
-
-
 def schedule(
     program: ir.Program,
     layouts: Sequence[ir.Layout],
     sizes: Sequence[Any],
-    target: Target,
+    vector_bits: int,
     on_error: str,
 ) -> ir.Schedule:
-    """Fits `program` to a launch over `sizes`. They guide choices, but smaller ones work too."""
+    """Fits `program` to a launch on the CPU over `sizes`. They guide choices, but smaller ones work too."""
     symbolic = not all(isinstance(size, int) for size in sizes)
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
-    wide = symbolic or _is_wide(program, counts)
-    program = _simplified(_run(program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False)))
+    wide = symbolic or is_wide(program, counts)
+    program = simplified(
+        run_passes(program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False))
+    )
     given = layouts  # a failure spoils what they sum over, whether or not items own it
     program, layouts = map_owned(program, layouts)
-    program = _run(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)
+    program = run_passes(program, Stage.RUNNABLE, reuse_across_iterations, skip_zeroing)
     mapped = [
         any(layout.dims[k] is not None for layout in layouts)
         for k in range(len(sizes) - len(program.extents))
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
-    site = _Site(program, layouts, fixed, known, wide, target, spreads_maps=not target.gpu)
-    axes = lane_choice.axes_to_try(layouts, known, 32 if target.gpu else target.vector_bits // 16)
+    site = _Site(program, layouts, fixed, known, wide, vector_bits, spreads_maps=True)
+    axes = lane_choice.axes_to_try(layouts, known, vector_bits // 16)
     can_restart = [
         axis for axis in axes if on_error != "nan" or not failures.sums_early(program, given, axis)
     ]
-    plan = (None if target.gpu else site.on_lanes(can_restart)) or site.place(axes[0] if axes else None, 1)
+    plan = site.on_lanes(can_restart) or site.place(axes[0] if axes else None, 1)
     if on_error == "nan" and program.body.has(ir.Check):
         outputs = [x for x, param in zip(given, program.params, strict=True) if param.buffer.kind == "out"]
         plan = failures.with_flags(plan, outputs)
-    elif target.gpu and program.body.has(ir.Check):
-        plan = failures.with_status(plan)
-    if target.gpu:
-        return gpu.transpose_rows(gpu.place_sums(plan, known), known)
     plan = dataclasses.replace(plan, tape=tape.size(plan))
     return plan if plan.axis is None or plan.lanes == 1 else with_interior(plan, known[plan.axis], _analysed)
 
 
-def _is_wide(program: ir.Program, counts: Sequence[int]) -> bool:
+def is_wide(program: ir.Program, counts: Sequence[int]) -> bool:
     locals_ = (op.buffer.buffer for op in program.body.find(ir.Alloc))
     return max(counts) >= 2**31 - _MANY or any(buffer.index_type == INT64 for buffer in locals_)
 
@@ -132,47 +120,13 @@ def schedule_in_order(
     program: ir.Program, layouts: Sequence[ir.Layout], sizes: tuple[int, ...]
 ) -> ir.Schedule:
     """With no lanes and no forks, so that all runs once and in Python's order. A unit is one item."""
-    return _Site(program, layouts, sizes, sizes, True, Target(gpu=False), spreads_maps=False).place(None, 1)
+    return _Site(program, layouts, sizes, sizes, True, 0, spreads_maps=False).place(None, 1)
 
 
-def _simplified(program: ir.Program) -> ir.Program:
-    return _run(
+def simplified(program: ir.Program) -> ir.Program:
+    return run_passes(
         program, Stage.RUNNABLE, fuse_maps, promote, functools.partial(flatten, floats=True), ir.prune
     )
-
-
-def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, Placement]:
-    """Readies a program to be split, as Note [Stages] says. Also tells how its outputs start."""
-    program = skip_zeroing(_simplified(program))
-    placement = Placement(program, dict(zip(program.params, layouts, strict=True)), None, 1, gpu=False)
-    in_blocks = functools.partial(serial.in_blocks, for_threads=True)
-    return _run(program, Stage.RUNNABLE, placement.run, promote, in_blocks, ir.prune), placement
-
-
-def schedule_stage(
-    program: ir.Program,
-    layouts: dict[ir.Value, ir.Layout],
-    sizes: tuple[int, ...],
-    axis: int | None,
-    modes: dict[ir.Value, int],
-    flags: tuple[ir.Value, ...],
-) -> ir.Schedule:
-    """A stage is one GPU thread's work. It may read its outputs, so they stay where they are."""
-    program = _run(program, Stage.SCHEDULED, Unrolled().run, promote, ir.prune, version_loops)
-    counts = [math.prod(sizes), *(math.prod(layout.full_shape(sizes)) for layout in layouts.values())]
-    plan = ir.Schedule(
-        program,
-        layouts=layouts,
-        sizes=sizes,
-        axis=axis,
-        lanes=1,
-        mask_bits=1,
-        wide=_is_wide(program, counts),
-        modes=modes,
-        partials=(),
-        flags=flags,
-    )
-    return gpu.place_sums(plan, sizes)
 
 
 def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
@@ -190,7 +144,7 @@ def _varying(plan: ir.Schedule, *blocks: ir.Block) -> dict[ir.Value, ir.Spread]:
 def _analysed(plan: ir.Schedule) -> ir.Schedule:
     """Finds what differs between lanes, flattens the short branches that do, and counts the cost."""
     if varying := _varying(plan, plan.program.body):
-        program = _run(
+        program = run_passes(
             plan.program, Stage.SCHEDULED, functools.partial(flatten, floats=True, varying=varying)
         )
         varying = varying if program is plan.program else _varying(plan, program.body)
@@ -207,7 +161,7 @@ class _Site:
     sizes: tuple[int | None, ...]  # as in a `Schedule`
     known: tuple[int, ...]  # the sizes to make choices for
     wide: bool
-    target: Target
+    vector_bits: int
     spreads_maps: bool
 
     def _strided(self, program: ir.Program) -> set[ir.Value]:
@@ -215,7 +169,7 @@ class _Site:
 
     def on_lanes(self, axes: Sequence[int]) -> ir.Schedule | None:
         """A schedule with lanes along one of these axes of the launch, if that is best."""
-        forced, bits = settings.current().lanes, self.target.vector_bits
+        forced, bits = settings.current().lanes, self.vector_bits
         if not axes or forced == 1 or ir.growth.is_used_in(self.program.body):
             return None
         if forced:
@@ -224,18 +178,16 @@ class _Site:
         return lane_choice.best(self.program, self.place, axes, self.known, bits, alone)
 
     def place(self, axis: int | None, lanes: int) -> ir.Schedule:
-        on_gpu, bits = self.target.gpu, self.target.vector_bits
+        bits = self.vector_bits
         by_param = dict(zip(self.program.params, self.layouts, strict=True))
-        placement = Placement(self.program, by_param, axis, lanes, on_gpu)
+        placement = Placement(self.program, by_param, axis, lanes, gpu=False)
         program = promote(placement.run(self.program))
         if lanes == 1 and self.spreads_maps:
             program = spread_maps(program, bits, math.prod(self.known) <= _FEW_ITEMS, self._strided(program))
-        elif on_gpu:
-            program = Unrolled().run(serial.in_blocks(program, False))
         else:
             program = serial.serialize(program)
         # With lanes a bounds check is cheap.
-        program = _run(program, Stage.SCHEDULED, version_loops if lanes == 1 else lambda same: same)
+        program = run_passes(program, Stage.SCHEDULED, version_loops if lanes == 1 else lambda same: same)
         by_param = dict(zip(program.params, self.layouts, strict=True))
         # A lane keeps its partial sum for a run of items, in which only `axis` changes.
         partials = tuple(

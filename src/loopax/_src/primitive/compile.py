@@ -10,6 +10,7 @@ from loopax._src.base import phases, settings
 from loopax._src.base.dtypes import DType
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
+from loopax._src.lower.scheduler import gpu_pipeline
 from loopax._src.primitive import stored
 from loopax._src.primitive.launch import Launch
 from loopax._src.runtime import cpu, payload
@@ -37,9 +38,12 @@ def schedule(launch: Launch, platform: str) -> ir.Schedule:
 def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedule:
     @phases.of("passes")
     def make() -> ir.Schedule:
-        target = lower.Target(gpu=True) if platform == "cuda" else lower.Target(False, cpu.vector_bits())
         layouts = [port.layout for port in launch.ports]
-        return lower.schedule(launch.runnable(platform), layouts, launch.sizes, target, launch.on_error)
+        if platform == "cuda":
+            return gpu_pipeline.schedule(launch.runnable(platform), layouts, launch.sizes, launch.on_error)
+        return lower.schedule(
+            launch.runnable(platform), layouts, launch.sizes, cpu.vector_bits(), launch.on_error
+        )
 
     return _stored("schedule", launch, make) if platform == "cuda" else make()  # `CpuCall` is far smaller
 
