@@ -120,7 +120,7 @@ def test_array_expressions_tape_nothing_and_stay_maps():
 
     body = backward(loss, *rng.normal(size=(2, 40, 40)))
     assert not body.has(ir.Push)
-    assert not any(isinstance(op, ir.Loop) for op in body.ops)
+    assert not any(op.reverse for op in body.find(ir.Loop))
     assert len(list(body.find(ir.Product))) == 3
 
 
@@ -247,6 +247,19 @@ def test_a_product_spreads_no_nan_from_rows_that_go_unused(columns):
     data[~is_valid] = np.nan
     wanted = np.repeat(data[is_valid].sum(0)[:, None], columns, 1)
     same(jax.grad(loss)(np.ones((30, columns)), data, is_valid), wanted, 1e-12)
+
+
+@pytest.mark.parametrize(("name", "n"), [("simd", 20), pytest.param("ptx", 100, marks=pytest.mark.slow)])
+def test_special_factors_count_where_the_cotangent_is_not_zero(name, n):
+    ct, w = rng.normal(size=(2, n, n)) * (rng.random((2, n, n)) < 0.5)
+    w[rng.integers(n, size=12), rng.integers(n, size=12)] = [np.inf, -np.inf, np.nan] * 4
+    ct[3], ct[:, 5], w[:, 5] = 0, 0, np.nan
+    with np.errstate(invalid="ignore"):
+        wanted = np.where(ct[:, None] == 0, 0, ct[:, None] * w).sum(2)
+    k = loopax.kernel(lambda x, w: (x @ w) * 2)
+    with backends.use(name):
+        same(jax.vjp(lambda x: k(x, w), np.ones((n, n)))[1](ct / 2)[0], wanted, 1e-12, 1e-12)
+    assert not any(arm.has(ir.Product) for op in backward(k, ct, w).find(ir.If) for arm in op.regions)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])

@@ -141,6 +141,7 @@ _FLOAT: dict[str, Rule] = {
     "signed_like": _intrinsic("copysign"),
     **{name: _intrinsic(name) for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     "eq": lambda b, x, y: b.fcmp_ordered("==", x, y),
+    "is_zero": lambda b, x: b.fcmp_ordered("==", x, constant(x.type, 0)),
     "ne": lambda b, x, y: b.fcmp_unordered("!=", x, y),
     "lt": lambda b, x, y: b.fcmp_ordered("<", x, y),
     "le": lambda b, x, y: b.fcmp_ordered("<=", x, y),

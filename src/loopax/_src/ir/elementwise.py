@@ -64,6 +64,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "ne": Elementwise(2, "biuf", fold=operator.ne, result=BOOL),
     "lt": Elementwise(2, "biuf", fold=operator.lt, result=BOOL),
     "le": Elementwise(2, "biuf", fold=operator.le, result=BOOL),
+    # x == 0, in a guard of the backward sweep. No branch of the value depends on it.
+    "is_zero": Elementwise(1, "f", fold=lambda x: x == 0, result=BOOL),
     "select": Elementwise(3, "biuf"),
     # checked(ok, x) is x, which has wrapped unless ok. See Note [Python's integers] in frontend/integers.py.
     "checked": Elementwise(2, "iu", 0),

@@ -36,7 +36,7 @@ def deciding(program: ir.Program) -> set[Hashable]:
         sources.link(made, [op])
         sources.link([op], [x for x in used if _is_float(x)])
         searches = isinstance(op, ir.Map) and not set(op.kinds).isdisjoint(ir.reductions.SEARCHES)
-        if searches or (isinstance(op, ir.Apply) and not _is_float(op.result)):
+        if searches or (isinstance(op, ir.Apply) and not _is_float(op.result) and op.kind != "is_zero"):
             roots.append(op)
     return sources.reach(roots)
 

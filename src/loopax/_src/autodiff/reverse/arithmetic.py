@@ -13,7 +13,7 @@ def reverse_apply(sweep: Sweep, op: ir.Apply, cts: Cotangents) -> None:
         return b.convert(sweep.primals[args[position]], ct.dtype)
 
     def unless_unused(x: ir.Value) -> ir.Value:  # see Note [Unused values]
-        return b.op("select", b.op("eq", ct, 0), 0, x) if op.result in sweep.guarded else x
+        return b.op("select", b.op("is_zero", ct), 0, x) if op.result in sweep.guarded else x
 
     for position, x in enumerate(args):
         if x not in sweep.linear:

@@ -1,9 +1,10 @@
 """Maps over the elements of strided matrices."""
 
+import dataclasses
 from collections.abc import Callable
 
 from loopax._src import ir
-from loopax._src.base.dtypes import INT32, DType, sum_type
+from loopax._src.base.dtypes import DType, index_type, sum_type
 from loopax._src.ir.expand import element
 from loopax._src.ir.fold import number
 
@@ -35,31 +36,31 @@ def each(b: ir.Builder, x: ir.Matrix, body: Callable[[ir.Value, ir.Value], None]
         b.map(x.shape[0], lambda i: b.map(x.shape[1], lambda j: body(i, j)))
 
 
+def size(b: ir.Builder, x: ir.Matrix) -> ir.Value:
+    if shape := static_shape(x):
+        return ir.Const(index_type(shape[0] * shape[1]), shape[0] * shape[1])
+    return b.op("mul", *(b.index(x.buffer, n) for n in x.shape))
+
+
+def local_for(b: ir.Builder, x: ir.Matrix, dtype: DType, count: ir.Value) -> ir.Value:
+    """A local of `count` elements. If that is no constant, the buffer of `x` must have as many."""
+    if isinstance(count, ir.Const):
+        return b.alloc(dtype, count.value)
+    return b.local(dataclasses.replace(x.buffer.buffer, dtype=dtype, kind="local"), used=count)
+
+
 def new_like(b: ir.Builder, x: ir.Matrix, dtype: DType) -> ir.Matrix:
-    """A dense matrix with the static shape of `x`, and its order."""
+    """A dense matrix with the shape of `x`, and its order."""
     if is_by_columns(x):
         return new_like(b, x.T, dtype).T
-    rows, columns = static_shape(x) or (0, 0)
-    zero, one, width = (ir.Const(INT32, n) for n in (0, 1, columns))
-    return ir.Matrix(b.alloc(dtype, rows * columns), zero, (width, one), x.shape)
+    buffer = local_for(b, x, dtype, size(b, x))
+    return ir.Matrix(buffer, b.index(buffer, 0), (b.index(buffer, x.shape[1]), b.index(buffer, 1)), x.shape)
 
 
 def packed(b: ir.Builder, x: ir.Matrix, dtype: DType) -> ir.Matrix:
     copy = new_like(b, x, dtype)
     each(b, x, lambda i, j: b.store(copy.buffer, element(b, copy, i, j), b.convert(load(b, x, i, j), dtype)))
     return copy
-
-
-def is_finite(b: ir.Builder, x: ir.Matrix) -> ir.Value:
-    x, every = x.T if is_by_columns(x) else x, [("and", ir.TRUE)]
-
-    if (shape := static_shape(x)) and list(map(number, x.strides)) == [shape[1], 1]:  # it is one long row
-        x = x._replace(shape=(ir.Const(INT32, 1), b.index(x.buffer, shape[0] * shape[1])))
-
-    def row(i: ir.Value) -> list[ir.Value]:
-        return b.map(x.shape[1], lambda j: [b.op("lt", b.op("abs", load(b, x, i, j)), float("inf"))], every)
-
-    return (row(ir.Const(INT32, 0)) if number(x.shape[0]) == 1 else b.map(x.shape[0], row, every))[0]
 
 
 def product_by_sums(b: ir.Builder, op: ir.Product) -> None:

@@ -1,7 +1,7 @@
 """The reverse of a matrix product is a product. Its tangent has two terms, so a gradient takes two."""
 
 from loopax._src import ir
-from loopax._src.autodiff.reverse import matrices
+from loopax._src.autodiff.reverse import matrices, specials
 from loopax._src.autodiff.reverse.sweep import Cotangents, Sweep
 from loopax._src.base.dtypes import INT64
 from loopax._src.ir.expand import element
@@ -26,52 +26,48 @@ def reverse_product(sweep: Sweep, op: ir.Product, cts: Cotangents) -> None:
 
 
 def _add_product(b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matrix, is_guarded: bool) -> None:
-    """total += ct @ factor.
+    """total += ct @ factor. If it `is_guarded`, a zero cotangent stays zero: see specials.py."""
+    dtype, is_apart = total.buffer.dtype, _is_apart(b, total)
 
-    A zero cotangent must stay zero whatever it multiplies: see Note [Unused values]. That takes a slow path,
-    and matters only if the factor or the result, whichever is smaller to look through, is not finite.
-    """
-    dtype = total.buffer.dtype
-
-    def slowly() -> None:
-        _add_term_by_term(b, total, ct, factor, is_guarded)
-
-    shape, depth = matrices.static_shape(total), (matrices.static_shape(factor) or (0, 0))[0]
-    if not dtype == ct.buffer.dtype == factor.buffer.dtype:
-        if not (shape and depth):
-            return slowly()
-        ct, factor = (x if x.buffer.dtype == dtype else matrices.packed(b, x, dtype) for x in (ct, factor))
-
-    def into(target: ir.Matrix, adds: bool) -> None:
-        if matrices.is_by_columns(target):
-            b.product(target.T, factor.T, ct.T, adds)
+    def quickly() -> None:
+        left = ct if ct.buffer.dtype == dtype else matrices.packed(b, ct, dtype)
+        if is_guarded:
+            right, has_specials = specials.without(b, factor, dtype)
         else:
-            b.product(target, ct, factor, adds)
-
-    is_apart = _is_apart(b, total)
-    if shape and ((is_guarded and shape[0] < depth) or is_apart == ir.FALSE):
-        into(result := matrices.new_like(b, total, dtype), adds=False)
+            right = factor if factor.buffer.dtype == dtype else matrices.packed(b, factor, dtype)
+        target = total if is_apart != ir.FALSE else matrices.new_like(b, total, dtype)
 
         def add(i: ir.Value, j: ir.Value) -> None:
-            b.accumulate(total.buffer, element(b, total, i, j), matrices.load(b, result, i, j))
+            b.accumulate(total.buffer, element(b, total, i, j), matrices.load(b, target, i, j))
 
-        is_sound = matrices.is_finite(b, result) if is_guarded else ir.TRUE
-        b.if_(is_sound, lambda: matrices.each(b, total, add), slowly)
-    else:
-        is_sound = matrices.is_finite(b, factor) if is_guarded else ir.TRUE
-        b.if_(b.op("and", is_apart, is_sound), lambda: into(total, adds=True), slowly)
-    return None
+        if matrices.is_by_columns(target):
+            b.product(target.T, right.T, left.T, adds=target is total)
+        else:
+            b.product(target, left, right, adds=target is total)
+        if target is not total:
+            matrices.each(b, total, add)
+        if is_guarded:
+            specials.add_terms(b, total, left, factor, has_specials)
+
+    # Where the sizes are known only at run time, a copy fits only if the elements are apart.
+    can_copy = ir.TRUE if matrices.static_shape(factor) else _is_apart(b, factor)
+    is_static = matrices.static_shape(total) and is_apart == ir.FALSE
+    b.if_(
+        b.op("and", can_copy, ir.TRUE if is_static else is_apart),
+        quickly,
+        lambda: _add_term_by_term(b, total, ct, factor, is_guarded),
+    )
 
 
 def _add_term_by_term(
     b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matrix, is_guarded: bool
 ) -> None:
-    """It takes any dtypes, and a `total` that overlaps itself. Plain loops keep its code short."""
+    """It takes matrices that overlap themselves. Plain loops keep its code short."""
     dtype = total.buffer.dtype
 
     def term(i: ir.Value, k: ir.Value, j: ir.Value) -> None:
         x, y = b.convert(matrices.load(b, ct, i, k), dtype), b.convert(matrices.load(b, factor, k, j), dtype)
-        y = b.op("select", b.op("eq", x, 0), 0, y) if is_guarded else y
+        y = b.op("select", b.op("is_zero", x), 0, y) if is_guarded else y
         b.accumulate(total.buffer, element(b, total, i, j), b.op("mul", x, y))
 
     (rows, depth), columns = ct.shape, total.shape[1]

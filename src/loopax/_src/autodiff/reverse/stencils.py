@@ -115,7 +115,7 @@ def _unscaled(nesting: Nesting, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     if op := x.made_by("mul"):
         source, factor = op.args
         guard = factor.made_by("select")  # see Note [Unused values]
-        if guard and (test := guard.args[0].made_by("eq")) and test.args == (source, guard.args[1]):
+        if guard and (test := guard.args[0].made_by("is_zero")) and test.args[0] is source:
             factor = guard.args[2] if guard.args[1] == ir.Const(x.dtype, 0) else factor
         if _fixed_load(factor) or factor not in nesting.homes:
             return source, factor
@@ -196,7 +196,7 @@ def _gather(b: ir.Builder, shares: list[_Share], arrays: dict[_Source, tuple[ir.
             load = _fixed_load(share.factor)
             factor = b.load(load.buffer, load.index) if load else share.factor
             if not (isinstance(factor, ir.Const) and math.isfinite(factor.value)):
-                factor = b.op("select", b.op("eq", x, 0), 0, factor)  # the margin must add nothing
+                factor = b.op("select", b.op("is_zero", x), 0, factor)  # the margin must add nothing
             total = add(b, total, b.op("mul", x, factor))
         assert total is not None
         b.accumulate(buffer, b.op("add", i, start), total)
