@@ -13,6 +13,8 @@ class Settings:
     # An `ir.Spreading` for every map that can take it, however small, in a launch that has one lane.
     spread: Any = None
     stages: int = 0  # so many maps of a GPU launch with few items get threads, however small
+    team: int = 0  # so many GPU threads share each item that has a map, however small
+    host: bool = True  # serial work in a GPU program may move to the host
     verify: bool = False  # the IR is checked after every pass
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
     gpu_stand_in: Any = None

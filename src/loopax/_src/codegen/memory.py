@@ -185,6 +185,14 @@ class Memory:
             )
         return offset
 
+    def address(self, buffer: ir.Value, index: ll.Value) -> ll.Value:
+        """Of an element, for a group of one lane."""
+        element = scalar.memory_type(buffer.dtype)
+        if local := self.locals.get(buffer):
+            return llvm.offset(self.b, local.pointer, element, self._local_offset(local, index, None))
+        item = self.items[buffer]
+        return llvm.offset(self.b, item.pointer, element, self._item_offset(item, index))
+
     def _reach(
         self,
         param: ir.Value,

@@ -61,7 +61,7 @@ class Scratch:
             room -= local_bytes(buffer, 1 if self.machine.gpu else sharers[buffer])
             if room < 0:
                 large[buffer] = local_bytes(buffer, sharers[buffer])
-        lives = _lifetimes(block) if large else {}
+        lives = lifetimes(block) if large else {}
         slots: list[_Slot] = []
         for buffer in sorted(large, key=lives.__getitem__):
             (birth, death), nbytes = lives[buffer], large[buffer]
@@ -85,7 +85,7 @@ class Scratch:
 def _number_blocks(block: ir.Block) -> dict[ir.Value, int]:
     """The arena's block for each unbounded local. Like ones that never live at once share a block."""
     unbounded = [buffer for buffer, _ in _locals(block, 1) if buffer.buffer.is_unbounded]
-    lives = _lifetimes(block) if unbounded else {}
+    lives = lifetimes(block) if unbounded else {}
     users: list[ir.Value] = []  # the latest of each block
     numbers = {}
     for buffer in sorted(unbounded, key=lives.__getitem__):
@@ -116,7 +116,7 @@ def _locals(block: ir.Block, sharers: int) -> Iterator[tuple[ir.Value, int]]:
             yield from _locals(region, sharers * spreading.lanes)
 
 
-def _lifetimes(body: ir.Block) -> dict[ir.Value, tuple[int, int]]:
+def lifetimes(body: ir.Block) -> dict[ir.Value, tuple[int, int]]:
     """When each local is first and last needed. A use in a loop or a branch counts for all of it."""
     clock, lives = itertools.count(), {}
 

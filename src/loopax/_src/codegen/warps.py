@@ -1,4 +1,4 @@
-"""Sums across the threads of a warp or a block. See Note [Sums on a GPU] in lower/scheduler/gpu.py."""
+"""Sums across the threads of a warp or a block. See Note [Sums on a GPU] in lower/gpu/arrays.py."""
 
 from collections.abc import Callable
 

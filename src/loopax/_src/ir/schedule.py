@@ -101,6 +101,7 @@ class Schedule:
     tape: Tape | None = None
     cycles: float = 0  # a rough cost of one group of lanes
     interior: Interior | None = None
+    team: int = 1  # the GPU threads that share an item: see Note [Teams] in lower/gpu/teams.py
 
     @property
     def rank(self) -> int:

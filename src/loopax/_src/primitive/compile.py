@@ -10,7 +10,7 @@ from loopax._src.base import phases, settings
 from loopax._src.base.dtypes import DType
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
-from loopax._src.lower.scheduler import gpu_pipeline
+from loopax._src.lower import gpu
 from loopax._src.primitive import stored
 from loopax._src.primitive.launch import Launch
 from loopax._src.runtime import cpu, payload
@@ -40,7 +40,7 @@ def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedul
     def make() -> ir.Schedule:
         layouts = [port.layout for port in launch.ports]
         if platform == "cuda":
-            return gpu_pipeline.schedule(launch.runnable(platform), layouts, launch.sizes, launch.on_error)
+            return gpu.schedule(launch.runnable(platform), layouts, launch.sizes, launch.on_error)
         return lower.schedule(
             launch.runnable(platform), layouts, launch.sizes, cpu.vector_bits(), launch.on_error
         )

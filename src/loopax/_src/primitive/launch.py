@@ -12,7 +12,7 @@ import jax
 
 from loopax._src import autodiff, ir, lower
 from loopax._src.base import limits, phases
-from loopax._src.lower.scheduler import gpu_pipeline
+from loopax._src.lower import gpu
 from loopax._src.primitive import stored
 
 
@@ -137,7 +137,7 @@ jvp_program = functools.lru_cache(maxsize=128)(
     _deriving(functools.partial(autodiff.jvp, prepare=_prepare_rule))
 )
 _laid_out = functools.lru_cache(maxsize=128)(_deriving(autodiff.lay_out_tape))
-_for_gpu = functools.lru_cache(maxsize=128)(gpu_pipeline.for_gpu)
+_for_gpu = functools.lru_cache(maxsize=128)(gpu.for_gpu)
 
 
 @functools.lru_cache(maxsize=128)

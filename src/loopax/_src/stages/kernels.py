@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.base import abi, dtypes
+from loopax._src.lower import gpu
 from loopax._src.lower.analysis import costs
-from loopax._src.lower.scheduler import gpu_pipeline
 from loopax._src.lower.transform import sharing
 from loopax._src.stages.split import Split
 from loopax._src.stages.steps import Guard, Path, Stage, maps_of, walk
@@ -82,7 +82,7 @@ class Kernels:
                 modes[param] = abi.SUMMED if collides else abi.ZEROED
         flags = (params[self.failed],) if self.failed in writer.written else ()
         axis = _thread_axis(program, layouts, sizes)
-        plan = gpu_pipeline.schedule_stage(program, layouts, sizes, axis, modes, flags)
+        plan = gpu.schedule_stage(program, layouts, sizes, axis, modes, flags)
         return Kernel(plan, dict(zip(plan.program.params, params, strict=True)))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import limits, settings
-from loopax._src.lower.scheduler import gpu_pipeline
+from loopax._src.lower import gpu
 from loopax._src.stages.choose import choose, is_spread
 from loopax._src.stages.kernels import Array, Kernel, Kernels
 from loopax._src.stages.split import Split
@@ -56,7 +56,7 @@ def plan(program: ir.Program, layouts: Sequence[ir.Layout], sizes: tuple[Any, ..
     items = math.prod(sizes)
     if not 0 < items < _MANY_ITEMS:
         return None
-    program, placement = gpu_pipeline.before_stages(program, layouts)
+    program, placement = gpu.before_stages(program, layouts)
     forced = settings.current().stages if items <= _FEW_ITEMS else 0
     found = (forced and _split(program, items, forced, _STAGES_PER_FORCED * forced)) or _split(program, items)
     if not found:

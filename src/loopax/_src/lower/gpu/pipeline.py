@@ -7,18 +7,19 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.ir import Stage
+from loopax._src.lower.gpu import arrays
+from loopax._src.lower.gpu.unrolled import Unrolled
 from loopax._src.lower.passes.parallel import version_loops
 from loopax._src.lower.passes.ranges import remove_checks
 from loopax._src.lower.passes.registers import promote
 from loopax._src.lower.passes.reuse import reuse_across_iterations
 from loopax._src.lower.passes.stores import skip_zeroing
 from loopax._src.lower.pipeline import is_wide, run_passes, simplified
-from loopax._src.lower.scheduler import failures, gpu, lanes
+from loopax._src.lower.scheduler import failures, lanes
 from loopax._src.lower.transform import serial
 from loopax._src.lower.transform.bands import reduce_in_bands
 from loopax._src.lower.transform.owners import map_owned
 from loopax._src.lower.transform.placement import Placement
-from loopax._src.lower.transform.unrolled import Unrolled
 
 _MANY = 2**20  # stands for a symbolic size
 
@@ -50,7 +51,7 @@ def schedule(
         for k in range(len(sizes) - len(program.extents))
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
-    axis = next(iter(lanes.axes_to_try(layouts, known, gpu.WARP)), None)
+    axis = next(iter(lanes.axes_to_try(layouts, known, arrays.WARP)), None)
     has_checks = program.body.has(ir.Check)
     placement = Placement(program, dict(zip(program.params, layouts, strict=True)), axis, 1, gpu=True)
     program = Unrolled().run(serial.in_blocks(promote(placement.run(program)), False))
@@ -69,7 +70,7 @@ def schedule(
     )
     if has_checks:
         plan = failures.with_flags(plan, outputs) if on_error == "nan" else failures.with_status(plan)
-    return gpu.transpose_rows(gpu.place_sums(plan, known), known)
+    return arrays.transpose_rows(arrays.place_sums(plan, known), known)
 
 
 def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, Placement]:
@@ -103,4 +104,4 @@ def schedule_stage(
         partials=(),
         flags=flags,
     )
-    return gpu.place_sums(plan, sizes)
+    return arrays.place_sums(plan, sizes)
