@@ -150,7 +150,7 @@ def check_a_call_runs_no_python():
 
 def check_an_exported_section_loads_its_code_when_it_runs():
     f = jax.jit(on_cpu(lambda x: cpu.launch(payloads.double(cost=77), [x], x)[0]))
-    checks = [jax.export.DisabledSafetyCheck.custom_call(cpu.TARGET)]
+    checks = loopax.export_checks()
     platforms, x = ["cuda"], X
     if REFINEMENT_KEEPS_SECTIONS:
         platforms, x = ["cpu", "cuda"], jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), X.dtype)

@@ -9,17 +9,21 @@ from loopax._src.base import settings
 
 
 class Adverse(backends.GpuStandIn):
-    """Takes liberties that a GPU may: results start as garbage, and blocks and warps run from the last."""
+    """Takes liberties that a GPU may: results start as garbage, and blocks and threads run from the last."""
 
-    @staticmethod
-    def launch(ptx, name, results, *operands, aliases, **options):
+    order = tuple(reversed(range(32)))
+
+    @classmethod
+    def launch(cls, ptx, name, results, *operands, aliases, **options):
         fresh = [k for k in range(len(results)) if k not in aliases.values()]
         garbage = [jnp.full(results[k].shape, _garbage(results[k].dtype)) for k in fresh]
         ptx = ptx.replace(f"{name}(", f"{name}(" + "".join(f".param .u64 garbage{k}, " for k in fresh), 1)
         ptx = re.sub(r"mov\.u32\s+(%\w+), %ctaid\.x;", _LAST_BLOCK_FIRST, ptx)
-        threads = options["block"][0]
-        flipped = (threads - 1) & -32 if ".sync" in ptx else threads - 1  # a thread must keep its lane
-        ptx = re.sub(r"mov\.u32\s+(%\w+), %tid\.x;", rf"\g<0> xor.b32 \1, \1, {flipped};", ptx)
+        if ".sync" in ptx:
+            options["order"] = cls.order
+        else:  # which is quicker
+            last = options["block"][0] - 1
+            ptx = re.sub(r"mov\.u32\s+(%\w+), %tid\.x;", rf"\g<0> xor.b32 \1, \1, {last};", ptx)
         aliases = dict(enumerate(fresh)) | {len(fresh) + k: result for k, result in aliases.items()}
         return backends.GpuStandIn.launch(ptx, name, results, *garbage, *operands, aliases=aliases, **options)
 

@@ -1,4 +1,4 @@
-"""The shape of the code for a GPU, held by counts, and the accuracy of its sums."""
+"""The shape of the code for a thread on a GPU, held by counts, and the accuracy of its sums."""
 
 import itertools
 import math
@@ -10,9 +10,15 @@ import pytest
 from support import gpu_free, warp_trace
 
 import loopax
-from loopax._src import stages
+from loopax._src.base import settings
 
 f32 = np.float32
+
+
+@pytest.fixture(autouse=True)
+def a_thread_each():
+    with settings.override(team=1, host=False):
+        yield
 
 
 def floats(*shape):
@@ -115,7 +121,8 @@ def test_llvm_prints_no_warning_for_a_loop_that_sums_by_warp(capfd):
             h[j] += n[j]
         return h
 
-    assert "match.any" in report(loopax.grid(ramp, 10_000, sum=True), np.zeros(300, np.int32)).assembly
+    with settings.override(stages=-1):
+        assert "match.any" in report(loopax.grid(ramp, 10_000, sum=True), np.zeros(300, np.int32)).assembly
     assert not capfd.readouterr().err
 
 
@@ -129,14 +136,14 @@ def potential(p, points):
     return total
 
 
-def test_no_two_threads_of_a_warp_send_an_atomic_to_one_address(monkeypatch):
-    monkeypatch.setattr(stages, "plan", lambda *args: None)  # as for a large batch
+def test_no_two_threads_of_a_warp_send_an_atomic_to_one_address():
     p, points = np.random.default_rng(0).random((2, 300), f32)
     gradient = jax.grad(lambda points, p: jax.vmap(potential, (0, None))(p, points).sum())
-    found, trace = warp_trace.run(gradient, points, p[:64])
+    with settings.override(stages=-1):  # as for a large batch
+        found, trace = warp_trace.run(gradient, points, p[:64])
+        assert ".cas" not in report(gradient, points, p[:64]).assembly
     d = p[:64, None] - points
     np.testing.assert_allclose(found, 0.5 * np.where(d > 0.1, np.abs(d) ** -1.5, 0).sum(0), rtol=1e-4)
-    assert ".cas" not in report(gradient, points, p[:64]).assembly
     assert 0 < len(trace.atomics) == len(set(trace.atomics)) <= 300
 
 

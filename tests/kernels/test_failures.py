@@ -151,7 +151,8 @@ def test_a_failure_in_a_scan(backend):
 
 def test_a_gpu_never_waits_for_the_host_with_nan():
     def text(k):
-        return jax.jit(k).trace(X, 3, 1).lower(lowering_platforms=("cuda",)).as_text()
+        many = jax.jit(jax.vmap(k, (None, 0, None)))
+        return many.trace(X, np.arange(1000), 1).lower(lowering_platforms=("cuda",)).as_text()
 
     assert "assert" in text(RAISING) and "assert" not in text(NAN)
 

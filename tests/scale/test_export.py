@@ -108,7 +108,8 @@ def test_on_cpu_exports_the_cpu_code_of_a_kernel():
     section = loopax.on_cpu(rows)
     for_gpu = export(section, X, 2.0, platforms=["cuda"], vjp_order=1)
     for text in (for_gpu.mlir_module(), for_gpu.vjp().mlir_module()):
-        assert "loopax_cpu_v1" in text and '_xla_compute_type = "host"' in text and ".entry" not in text
+        assert "loopax_cpu_v1" in text and '_xla_compute_type = "host"' in text
+        assert text.count(".entry") == text.count(".entry loopax_fence")
     f = export(section, X, 2.0, platforms=[HERE], vjp_order=1).call
     assert_array_equal(jax.grad(lambda x: f(x, 2.0).sum())(X), 4 * X)
 

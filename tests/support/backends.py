@@ -21,6 +21,8 @@ class GpuStandIn:
     def launch(ptx, *args, **options):
         if gpu_free.find_ptxas():
             _assemble(ptx)
+        if ".maxntid" in ptx:  # it has teams
+            options = {"finds_races": True, **options}
         return emulate.launch(ptx, *args, **options)
 
     @staticmethod
@@ -38,7 +40,7 @@ class GpuStandIn:
 _SETTINGS = {
     "scalar": {"lanes": 1, "spread": ir.Spreading()},
     "simd": {"lanes": 16, "spread": ir.Spreading(lanes=16, threads=True)},
-    "ptx": {"gpu_stand_in": GpuStandIn, "stages": 1},
+    "ptx": {"gpu_stand_in": GpuStandIn, "stages": 1, "host": False},
     "gpu": {},
 }
 NAMES = [name for name in _SETTINGS if name != "gpu" or jax.default_backend() == "gpu"]

@@ -58,6 +58,31 @@ def emulate(name, function):
     _kernels[name] = function
 
 
+def translate_all():
+    """Has the kernels that loopax lowers from now on run through the PTX translator."""
+    import jax
+
+    from loopax._src.foreign.ptx import emulate as translator
+    from loopax._src.runtime import gpu
+
+    def launch(ptx, name, results, *operands, lower=gpu.launch, **options):
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        on_cpu = jax.jit(lambda *xs: translator.launch(ptx, name, results, *xs, **options))
+
+        def run(started):
+            arrays = [
+                started.array(k, x.dtype, x.size).reshape(x.shape) for k, x in enumerate([*types, *results])
+            ]
+            with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+                for result, x in zip(arrays[len(types) :], on_cpu(*arrays[: len(types)]), strict=True):
+                    result[...] = x
+
+        emulate(name, run)
+        return lower(ptx, name, results, *operands, **options)
+
+    gpu.launch = launch
+
+
 def graph_launches():
     """How many CUDA graphs have run."""
     return ctypes.c_int.in_dll(ctypes.CDLL(_LIBRARIES[0]), "graph_launches").value

@@ -38,7 +38,7 @@ def _instrumented(ptx, sites):
         sites.append(access[1])
         return _RECORD.format(address=access[2], offset=access[3] or 0, site=len(sites)) + access[0]
 
-    head, body = re.split(r"\s*\)\s*\{", _ACCESS.sub(record, ptx), maxsplit=1)
+    head, body = re.split(r"\s*\)\s*(?:\.maxntid.*\s*)?\{", _ACCESS.sub(record, ptx), maxsplit=1)
     head = head.replace("(\n", "(.param .u64 zeros,\n", 1)
     return f"{head}, .param .u64 trace) {{{_START.format(bytes=16 * _MOST)}{body}"
 

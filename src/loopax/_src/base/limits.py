@@ -39,5 +39,17 @@ MAX_TAPE_BYTES = 2**30
 INNER_TAPE_BYTES = 2**24
 """The budget of a gradient that is taken inside a kernel."""
 
+GPU_SHARED_BYTES = 48 * 2**10
+"""Of a block's shared memory. Every GPU gives so much."""
+
+GPU_SCRATCH_BYTES, MOST_GPU_SCRATCH_BYTES = 240 * 2**20, 2**30
+"""Of a launch. It may take the second if fewer than 8,192 threads would fit the first."""
+
 MOST_GPU_ARRAYS = 500
 """In one launch, where a result counts twice. A kernel's parameters may take 4 KiB."""
+
+
+def gpu_workers(nbytes: int, threads: int = 1) -> int:
+    """How many workers a launch may have, if each has so much scratch and so many threads."""
+    wanted = max(GPU_SCRATCH_BYTES // nbytes, 2**13 // threads)
+    return max(min(wanted, MOST_GPU_SCRATCH_BYTES // nbytes), 1)

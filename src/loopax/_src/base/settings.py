@@ -12,8 +12,8 @@ class Settings:
     lanes: int | None = None
     # An `ir.Spreading` for every map that can take it, however small, in a launch that has one lane.
     spread: Any = None
-    stages: int = 0  # so many maps of a GPU launch with few items get threads, however small
-    team: int = 0  # so many GPU threads share each item that has a map, however small
+    stages: int = 0  # so many maps of a GPU launch with few items get threads, however small; -1 splits none
+    team: int = 0  # so many GPU threads share each item that has a map, however small or large
     host: bool = True  # serial work in a GPU program may move to the host
     verify: bool = False  # the IR is checked after every pass
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.

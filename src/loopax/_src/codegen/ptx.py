@@ -1,4 +1,4 @@
-"""A schedule as PTX. A GPU thread is a group of one lane, and strides over the items."""
+"""A schedule as PTX. An item has a team, or one thread, which is a group of one lane."""
 
 import functools
 import hashlib
@@ -14,17 +14,15 @@ from loopax._src import ir
 from loopax._src.base import limits, llvm
 from loopax._src.base.errors import KernelError
 from loopax._src.base.llvm import I8, I32, I64, PTR
-from loopax._src.codegen import group, scalar, warps
+from loopax._src.codegen import group, scalar, teams, warps
 from loopax._src.codegen.frame import Frame
 from loopax._src.codegen.memory import Local, Memory
 from loopax._src.codegen.scratch import Machine, Scratch
 
 _BLOCK = 128
-_MOST_BLOCKS = 2**15
+_MOST_BLOCKS = 2**20
 _RESIDENT_BLOCKS = 2**11  # about what the largest GPUs run at once. More would only need more memory.
 _FEWEST_BLOCKS = 2**8  # with which each of their processors has some
-_SCRATCH_BUDGET = 240 * 2**20
-_MOST_SCRATCH, _FEWEST_THREADS = 2**30, 2**13  # the budget grows, if it would leave fewer
 _ENTRY = "loopax_entry"
 
 
@@ -42,7 +40,7 @@ class GpuCode(NamedTuple):
 
 
 def emit(schedule: ir.Schedule, sizes: tuple[int | None, ...]) -> GpuCode:
-    """`sizes`, where they are known, only size the launch: the code is right for any."""
+    """Where `sizes` are not known, the code is right for any."""
     if (count := len(schedule.layouts) + len(schedule.modes)) > limits.MOST_GPU_ARRAYS:
         raise KernelError(
             f"A launch on a GPU has room for {limits.MOST_GPU_ARRAYS} arrays, where a result counts twice. "
@@ -52,20 +50,34 @@ def emit(schedule: ir.Schedule, sizes: tuple[int | None, ...]) -> GpuCode:
         )
     known = [2**20 if size is None else size for size in sizes]
     places = max(math.prod(known[axis] for axis in schedule.kept_axes), 1)
-    items, threads = math.prod(known) // places, _BLOCK  # at each place
-    while threads > 1 and (
-        (size := Scratch(schedule, Machine(True, threads)).size) > _MOST_SCRATCH // 16
-        or (threads >= 2 * items and (size or (schedule.partials and threads > warps.WARP)))
-    ):
-        threads //= 2
-    scratch = Scratch(schedule, Machine(True, threads))
-    most = _most_blocks(scratch)
-    parts = max(min(-(-items // threads), most // places), 1)
-    blocks, llvm_ir = min(places * parts, most), _module(scratch)
+    items = math.prod(known) // places  # at each place
+    scratch = _scratch(schedule, items, places)
+    threads, most = scratch.machine.sharers, _most_blocks(scratch)
+    needed = -(-items * schedule.team // threads)
+    parts = max(min(needed, most // places), 1)
+    blocks = min(places * parts, most)
+    llvm_ir = _module(scratch, covers=None not in sizes and places * needed <= blocks)
     digest = hashlib.sha256(llvm_ir.encode()).hexdigest()[:8]
     name = f"loopax_{re.sub('[^A-Za-z0-9_]', '_', schedule.program.name)[:64]}_{digest}"
     ptx = _compile(llvm_ir).replace(_ENTRY, name)
     return GpuCode(llvm_ir, ptx, name, blocks, threads, blocks * scratch.size, parts)
+
+
+def _scratch(schedule: ir.Schedule, items: int, places: int) -> Scratch:
+    """That of a block, which is smaller where that saves memory or gives more processors some work."""
+    team, threads = schedule.team, max(_BLOCK, schedule.team)
+    while threads > max(team, warps.WARP) and places * items * team < _FEWEST_BLOCKS * threads:
+        threads //= 2
+    while True:
+        scratch = (teams.TeamScratch if team > 1 else Scratch)(schedule, Machine(True, threads))
+        spills = isinstance(scratch, teams.TeamScratch) and scratch.spills
+        is_large = scratch.size > limits.MOST_GPU_SCRATCH_BYTES // 16
+        is_idle = threads >= 2 * items * team and (
+            scratch.size or (schedule.partials and threads > warps.WARP)
+        )
+        if threads == team or not (spills or is_large or is_idle):
+            return scratch
+        threads //= 2
 
 
 def _most_blocks(scratch: Scratch) -> int:
@@ -73,20 +85,22 @@ def _most_blocks(scratch: Scratch) -> int:
     if elements := sum(x.buffer.size for x in scratch.schedule.partials):  # each block ends by summing them
         most = min(max(_RESIDENT_BLOCKS * warps.WARP // elements, _FEWEST_BLOCKS), _RESIDENT_BLOCKS)
     if scratch.size:
-        wanted = max(_SCRATCH_BUDGET // scratch.size, _FEWEST_THREADS // scratch.machine.sharers)
-        most = min(most, _RESIDENT_BLOCKS, wanted, _MOST_SCRATCH // scratch.size)
-    return max(most, 1)
+        most = min(most, _RESIDENT_BLOCKS, limits.gpu_workers(scratch.size, scratch.machine.sharers))
+    return most
 
 
-def _module(scratch: Scratch) -> str:
+def _module(scratch: Scratch, covers: bool) -> str:
+    """Unless the grid `covers` the items, each thread or team strides over them."""
     module, schedule = ll.Module(), scratch.schedule
-    work = _work(module, scratch)
+    work = _work(module, scratch, covers)
     inputs = [param for param in schedule.buffer_order if param not in schedule.modes]
     skipped = 1 + len(schedule.zeroed)  # XLA passes an aliased buffer twice
     entry = ll.Function(
         module, ll.FunctionType(llvm.VOID, [PTR] * (len(schedule.layouts) + skipped + 1)), _ENTRY
     )
     entry.calling_convention = "ptx_kernel"
+    if schedule.team > 1:  # or the registers of a large block might not fit
+        module.add_named_metadata("nvvm.annotations", [entry, "maxntidx", I32(scratch.machine.sharers)])
     b, args = ll.IRBuilder(entry.append_basic_block()), entry.args
     pointers = dict(
         zip(schedule.buffer_order, [*args[: len(inputs)], *args[len(inputs) + skipped : -1]], strict=True)
@@ -103,7 +117,7 @@ def _module(scratch: Scratch) -> str:
     return str(module)
 
 
-def _work(module: ll.Module, scratch: Scratch) -> Frame:
+def _work(module: ll.Module, scratch: Scratch, covers: bool) -> Frame:
     frame = Frame(module, "work", scratch, scratch.locals, [I64])
     frame.function.attributes.add("alwaysinline")
     b, schedule, threads, kept = frame.b, frame.schedule, frame.machine.sharers, frame.schedule.kept_axes
@@ -118,9 +132,21 @@ def _work(module: ll.Module, scratch: Scratch) -> Frame:
         return llvm.resize(b, functools.reduce(b.mul, (frame.sizes[axis] for axis in axes), I64(1)), counter)
 
     def run_part(place: ll.Value, part: ll.Value, parts: ll.Value, partials: dict[ir.Value, Local]) -> None:
-        fixed, first = group.coordinates(frame, place, kept), b.add(b.mul(part, counter(threads)), thread)
-        with llvm.counting(b, first, count(moving), b.mul(parts, counter(threads))) as item:
-            group.run_group(frame, list(map(b.add, fixed, group.coordinates(frame, item, moving))), partials)
+        fixed, team = group.coordinates(frame, place, kept), schedule.team
+        first = b.add(b.mul(part, counter(threads // team)), b.udiv(thread, counter(team)))
+
+        def run(item: ll.Value) -> None:
+            position = list(map(b.add, fixed, group.coordinates(frame, item, moving)))
+            (teams.run_item if team > 1 else group.run_group)(frame, position, partials)
+
+        if covers:  # LLVM might merge a loop here with the item's own, and not unroll that
+            with b.if_then(b.icmp_unsigned("<", first, count(moving))):
+                run(first)
+            return
+        with llvm.counting(b, first, count(moving), b.mul(parts, counter(threads // team))) as item:
+            run(item)
+            if team > 1:  # the next item takes the same memory
+                warps.barrier(b, team)
 
     if not schedule.partials:
         run_part(counter(0), block, blocks, {})

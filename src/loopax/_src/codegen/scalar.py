@@ -50,7 +50,7 @@ def emit(b: ll.IRBuilder, kind: str, source: DType, result: DType, args: list[ll
     """`source` is the dtype that the arguments share."""
     if kind == "select":
         return b.select(*args)
-    if kind in ("assume", "stop_gradient", "as_power"):
+    if kind in ("assume", "rarely", "stop_gradient", "as_power"):
         return args[0]
     if kind == "bitcast":
         bits = b.bitcast(to_memory(b, args[0], source), like(args[0].type, memory_type(result)))

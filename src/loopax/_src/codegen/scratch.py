@@ -1,7 +1,7 @@
 """Where local arrays live: the smallest on the stack, and the rest in a worker's scratch or arena."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from loopax._src import ir
@@ -38,8 +38,14 @@ class _Slot:
 class Scratch:
     """Lays out the memory of one worker that runs `block`. On a GPU, a worker is a block of threads."""
 
-    def __init__(self, schedule: ir.Schedule, machine: Machine, block: ir.Block | None = None) -> None:
-        self.schedule, self.machine = schedule, machine
+    def __init__(
+        self,
+        schedule: ir.Schedule,
+        machine: Machine,
+        block: ir.Block | None = None,
+        excluded: Container[ir.Value] = (),
+    ) -> None:
+        self.schedule, self.machine, self.excluded = schedule, machine, excluded
         self.size = 0
         tape = schedule.tape if (block or schedule.program.body).has(ir.Push) else None
         self.locals = self._place(block or schedule.program.body)
@@ -55,7 +61,11 @@ class Scratch:
 
     def _place(self, block: ir.Block) -> dict[ir.Value, int]:
         """The offsets of the locals that miss the stack. Those that never live at once may share one."""
-        sharers = {x: n for x, n in _locals(block, self.machine.sharers) if not x.buffer.is_unbounded}
+        sharers = {
+            x: n
+            for x, n in _locals(block, self.machine.sharers)
+            if not (x.buffer.is_unbounded or x in self.excluded)
+        }
         room, large = self.machine.stack_bytes, {}
         for buffer in sorted(sharers, key=lambda buffer: buffer.buffer.nbytes * sharers[buffer]):
             room -= local_bytes(buffer, 1 if self.machine.gpu else sharers[buffer])

@@ -84,6 +84,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "below": Elementwise(2, "iu", 1, lambda i, n: 0 <= i < n, BOOL),  # n is not negative
     "assume": Elementwise(3, "iu", 0, lambda x, low, high: x),  # x, known to lie in [low, high]
     "distance": Elementwise(2, "i", 2, lambda start, stop: max(stop - start, 0)),  # as an unsigned number
+    "rarely": Elementwise(1, "b", 0, lambda x: x),  # x, which a model of cost may take to be false
     "stop_gradient": Elementwise(1, "f", 0, lambda x: x),
     # as_power(z, x, n) is z, which is known to equal x ** n for a constant n < 0. It has the derivative of
     # the power. That of the steps which made z would pass through z * z, and overflow long before z does.

@@ -12,7 +12,7 @@ from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen import ptx
 from loopax._src.lower import gpu
 from loopax._src.primitive import stored
-from loopax._src.primitive.launch import Launch
+from loopax._src.primitive.launch import Launch, Port
 from loopax._src.runtime import cpu, payload
 
 T = TypeVar("T")
@@ -48,18 +48,24 @@ def _schedule(launch: Launch, platform: str, _: settings.Settings) -> ir.Schedul
     return _stored("schedule", launch, make) if platform == "cuda" else make()  # `CpuCall` is far smaller
 
 
-def staged(launch: Launch) -> stages.Staged | None:
-    """The stages of a launch on a GPU, if it has any."""
+def staged(launch: Launch) -> stages.Staged | stages.OnHost | None:
+    """How a launch runs in a GPU program, unless it is one kernel."""
     return _staged(launch, settings.current())
 
 
 @functools.lru_cache(maxsize=128)
-def _staged(launch: Launch, _: settings.Settings) -> stages.Staged | None:
+def _staged(launch: Launch, _: settings.Settings) -> stages.Staged | stages.OnHost | None:
     @phases.of("passes")
-    def make() -> stages.Staged | None:
-        return stages.plan(launch.runnable("cuda"), [port.layout for port in launch.ports], launch.sizes)
+    def make() -> stages.Staged | stages.OnHost | None:
+        layouts, grows = [port.layout for port in launch.ports], ir.growth.is_used_in(launch.swept().body)
+        return stages.plan(launch.runnable("cuda"), layouts, launch.sizes, grows)
 
     return _stored("stages", launch, make)
+
+
+def host_launch(stage: stages.Offloaded, sizes: tuple[int, ...]) -> Launch:
+    ports = tuple(Port(x, stage.layouts[x]) for x in stage.program.params)
+    return Launch(stage.program, ports, sizes, "nan", None, stage.updates)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,7 @@ class _Planned:
 
 def _planned(launch: Launch, plan: ir.Schedule, platform: str) -> _Planned:
     # The bounds of an interior depend on the grid alone, and those along vmap's axes are read at run time.
-    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks)
+    decisions = (plan.sizes, plan.axis, plan.lanes, plan.wide, plan.interior is None, plan.forks, plan.team)
     key = (dataclasses.replace(launch, sizes=()), launch.budget(platform), settings.current(), decisions)
     return _Planned(key, plan)
 

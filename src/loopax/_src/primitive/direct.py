@@ -20,6 +20,7 @@ from loopax._src import frontend, ir
 from loopax._src.base import partitioner, platforms, trees
 from loopax._src.primitive import placement, printing, rules, run
 from loopax._src.primitive.launch import Launch, Port, prepare
+from loopax._src.runtime import host
 
 with jax.ensure_compile_time_eval():  # the import itself may be under a transformation
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -102,7 +103,8 @@ def _result_types(*operands: Any, launch: Launch) -> list[Any]:
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
     def lower_for(platform: str, ctx: Any, *operands: Any) -> Any:
         whole = ctx.replace(avals_in=list(map(placement.anywhere, ctx.avals_in)))
-        return mlir.lower_fun(functools.partial(run.catching, platform, launch))(whole, *operands)
+        with host.for_kernel(platform, ctx):
+            return mlir.lower_fun(functools.partial(run.catching, platform, launch))(whole, *operands)
 
     name = f"The loopax kernel {launch.name}"
     return partitioner.constrain(ctx, platforms.lower_for_each(name, lower_for, ctx, operands))

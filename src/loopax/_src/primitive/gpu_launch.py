@@ -22,17 +22,17 @@ def whole(
     """The outputs of a launch that is one kernel."""
     given = dict(zip(plan.buffer_order, operands, strict=False))
     with jax.enable_x64():
-        given |= {x: jnp.moveaxis(given[x], dim, -1) for x, dim in plan.moved.items() if x in given}
         for x in plan.zeroed:
             if x not in plan.partials:
                 is_status = x in plan.flags and x.dtype == dtypes.BOOL
-                given[x] = jnp.full(plan.layouts[x].full_shape(sizes), is_status, x.dtype)
-        found = update(run, code, plan, sizes, given)
-        return found | {x: jnp.moveaxis(found[x], -1, dim) for x, dim in plan.moved.items() if x in found}
+                start = jnp.full(plan.layouts[x].full_shape(sizes), is_status, x.dtype)
+                given[x] = jnp.moveaxis(start, -1, plan.moved[x]) if x in plan.moved else start
+        return update(run, code, plan, sizes, given)
 
 
 def update(run: Runner, code: GpuCode, plan: ir.Schedule, sizes: tuple[Any, ...], given: Arrays) -> Arrays:
     """Gives the outputs, of which those among `given` start as that. It needs 64-bit types to be on."""
+    given = given | {x: jnp.moveaxis(given[x], dim, -1) for x, dim in plan.moved.items() if x in given}
     inputs, outputs = [given[x] for x in plan.buffer_order if x not in plan.modes], list(plan.modes)
     lengths = jnp.array([*sizes, code.parts], dtypes.INT64)
     in_place = {x: given[x].astype(x.dtype) for x in plan.zeroed if x in given and x not in plan.partials}
@@ -54,7 +54,7 @@ def update(run: Runner, code: GpuCode, plan: ir.Schedule, sizes: tuple[Any, ...]
     for x in plan.partials:
         total = sum_onto(plan.layouts[x], [*plan.kept_axes, None], found[x])
         found[x] = given[x] + total if x in given else total
-    return found
+    return found | {x: jnp.moveaxis(found[x], -1, dim) for x, dim in plan.moved.items() if x in found}
 
 
 def sum_onto(layout: ir.Layout, axes: Sequence[int | None], x: jax.Array) -> jax.Array:

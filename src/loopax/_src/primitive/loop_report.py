@@ -29,13 +29,16 @@ class LoopReport:
 
 def describe(launch: Launch, plans: Iterable[ir.Schedule], is_staged: bool = False) -> Iterator[LoopReport]:
     """A loop's reason is read before scheduling, which may take the loop apart, and its outcome after."""
-    prepared, has_items = launch.program, math.prod(launch.sizes) != 1
+    prepared, has_items, plans = launch.program, math.prod(launch.sizes) != 1, list(plans)
+    by_teams = {op for plan in plans if plan.team > 1 for op in plan.program.body.find(ir.Map)}
     before, after = _by_origin([prepared.body]), _by_origin(plan.program.body for plan in plans)
     for origin in prepared.origins:
         if (where := origin.location) is None:
             continue
         spreadings = [op.spreading for op, _, _ in after[origin] if isinstance(op, ir.Map) and op.spreading]
         threads, lanes = any(x.threads for x in spreadings), max((x.lanes for x in spreadings), default=1)
+        if any(op in by_teams for op, _, _ in after[origin]):  # a team's lanes are a GPU's threads
+            threads, lanes = lanes > 1, 1
         is_map = any(isinstance(op, ir.Map) for op, _, _ in before[origin])
         threads |= is_staged and is_map and not after[origin]  # it has become an axis of a GPU's launch
         reason = next((own.reason for _, own, _ in before[origin] if own.reason), "")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src import ir, lower, stages
-from loopax._src.base import abi, dtypes, settings
+from loopax._src.base import abi, dtypes, sections, settings
 from loopax._src.base.errors import printable
 from loopax._src.primitive import compile, gpu_launch, relay
 from loopax._src.primitive.launch import Launch
@@ -28,11 +28,18 @@ def is_empty(launch: Launch) -> bool:
     return any(isinstance(size, int) and size == 0 for size in launch.sizes)
 
 
+def uses_host(launch: Launch, platform: str) -> bool:
+    """Whether it has a CPU section in a GPU program."""
+    staged = compile.staged(launch) if _gpu_runtime(platform) else None
+    return any(x.on_host for x in staged.kernels) if isinstance(staged, stages.Staged) else staged is not None
+
+
 def fingerprint(launch: Launch, platform: str) -> bytes:
     """Equal for launches that do the same on several devices, in any process, and for no others."""
     on_gpu = _gpu_runtime(platform) is not None
-    if on_gpu and (staged := compile.staged(launch)):
-        kernels = (compile.stage_code(plan).ptx for plan in staged.plans)
+    if on_gpu and isinstance(staged := compile.staged(launch), stages.Staged):
+        plans = (plan for plan, _ in staged.kernels.values() if isinstance(plan, ir.Schedule))
+        kernels = (compile.stage_code(plan).ptx for plan in plans)
         code = "".join([ascii(_gpu_failure(staged.program)), ir.show(staged.program), *kernels]).encode()
     elif on_gpu:
         plan = compile.schedule(launch, "cuda")
@@ -104,8 +111,10 @@ def _start(
 ) -> _Outcome:
     if device is None:
         return _run_on_cpu(launch, operands, peers, catches)
-    if staged := compile.staged(launch):
-        return _run_stages(launch, staged, operands, device.launch)
+    if isinstance(staged := compile.staged(launch), stages.Staged):
+        return _run_stages(launch, staged, operands, device.launch, peers is not None)
+    if staged:
+        return _run_on_cpu(launch, operands, peers, catches, in_section=True)
     return _run_on_gpu(launch, operands, device.launch)
 
 
@@ -131,22 +140,51 @@ def _finish(
     return results, ok
 
 
-def _run_on_cpu(launch: Launch, operands: Sequence[Any], peers: Peers | None, catches: bool) -> _Outcome:
-    code, message = compile.cpu_call(launch, has_peers=peers is not None), None
+def _call_cpu(
+    launch: Launch, code: compile.CpuCall, message: jax.ShapeDtypeStruct | None, *operands: Any
+) -> list[jax.Array]:
+    """The outputs. With a `message`, that comes last, in place of an error."""
     types = [jax.ShapeDtypeStruct(layout.full_shape(launch.sizes), dtype) for layout, dtype in code.outputs]
-    for k, old in launch.updated.items() if catches else ():
+    for k, old in launch.updated.items() if message is MESSAGE else ():
         types[k] = operands[old]
-    call = functools.partial(cpu.launch, aliases=code.aliased, name=launch.name)
-    catching = payload.with_flag(code.payload, payload.OnFailure.CATCH)
-    if catches:
-        *outputs, message = call(catching, [*types, MESSAGE], *operands)
-    elif peers and code.relays:
-        *outputs, relayed = call(catching, [*types, relay.MESSAGE], *operands)
-        outputs = relay.raise_together(relayed, outputs, peers)
-    else:
-        outputs = call(code.payload, types, *operands)
-    laid = [(layout, x) for (layout, _), x in zip(code.outputs, outputs, strict=True)]
-    return _Outcome("", laid, code.aliased, message)
+    stored = code.payload if message is None else payload.with_flag(code.payload, payload.OnFailure.CATCH)
+    types += [] if message is None else [message]
+    return cpu.launch(stored, types, *operands, aliases=code.aliased, name=launch.name)
+
+
+def _outcome(code: compile.CpuCall, found: Sequence[jax.Array], catches: bool = False) -> _Outcome:
+    laid = [(layout, x) for (layout, _), x in zip(code.outputs, found, strict=False)]
+    return _Outcome("", laid, code.aliased, found[-1] if catches else None)
+
+
+def _run_on_cpu(
+    launch: Launch, operands: Sequence[Any], peers: Peers | None, catches: bool, in_section: bool = False
+) -> _Outcome:
+    code = compile.cpu_call(launch, has_peers=peers is not None)
+    message = MESSAGE if catches else relay.MESSAGE if peers and code.relays else None
+    call = functools.partial(_call_cpu, launch, code, message)
+    found = sections.call(call, *operands) if in_section else call(*operands)
+    if peers is None or message is None:
+        return _outcome(code, found, catches)
+    if not in_section:
+        return _outcome(code, relay.raise_together(found[-1], found[:-1], peers))
+    # A section has no collectives, so it only tells whether it has failed, as a GPU does.
+    status = ir.Layout((), (None,) * len(launch.sizes)), found[-1][0] == 0
+    return _Outcome(_gpu_failure(launch.swept()), [*_outcome(code, found).outputs, status], code.aliased)
+
+
+def _host_stage(launch: Launch, given: gpu_launch.Arrays, has_peers: bool) -> gpu_launch.Arrays:
+    """An array that holds nothing yet is made on the host, and so does not cross the bus."""
+    code = compile.cpu_call(launch, has_peers)
+
+    def section(*arrays: Any) -> list[jax.Array]:
+        known = dict(zip(given, arrays, strict=True))
+        operands = [
+            known[x.param] if x.param in known else jnp.zeros_like(launch.type_of(x)) for x in launch.operands
+        ]
+        return _finish(launch, operands, _outcome(code, _call_cpu(launch, code, None, *operands)), None)[0]
+
+    return dict(zip((x.param for x in launch.results), sections.call(section, *given.values()), strict=True))
 
 
 def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: gpu_launch.Runner) -> _Outcome:
@@ -157,13 +195,14 @@ def _run_on_gpu(launch: Launch, operands: Sequence[Any], run: gpu_launch.Runner)
 
 
 def _run_stages(
-    launch: Launch, staged: stages.Staged, operands: Sequence[Any], run: gpu_launch.Runner
+    launch: Launch, staged: stages.Staged, operands: Sequence[Any], run: gpu_launch.Runner, has_peers: bool
 ) -> _Outcome:
-    found, failed = stages.execute(
-        staged,
-        operands,
-        lambda plan, given: gpu_launch.update(run, compile.stage_code(plan), plan, plan.sizes, given),
-    )
+    def start(plan: ir.Schedule | stages.Offloaded, given: gpu_launch.Arrays) -> gpu_launch.Arrays:
+        if isinstance(plan, ir.Schedule):
+            return gpu_launch.update(run, compile.stage_code(plan), plan, plan.sizes, given)
+        return _host_stage(compile.host_launch(plan, launch.sizes), given, has_peers)
+
+    found, failed = stages.execute(staged, operands, start)
     outputs = [(port.layout, x) for port, x in zip(launch.results, found, strict=True)]
     if failed is not None and launch.on_error == "nan":
         for layout in dict.fromkeys(lower.flag_layout(port.layout) for port in launch.results):

@@ -13,7 +13,8 @@ from loopax._src.base.shards import Shards
 from loopax._src.primitive import placement
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
-from loopax._src.primitive.run import fingerprint, is_empty, run
+from loopax._src.primitive.run import fingerprint, is_empty, run, uses_host
+from loopax._src.runtime import host
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
@@ -24,11 +25,20 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
 
 
 def _lower_for(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:
-    if partitioner.will_partition(ctx, platform) and not is_empty(launch):
+    with host.for_kernel(platform, ctx):
+        return _lower_here(launch, peers, platform, ctx, *operands)
+
+
+def _lower_here(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:
+    # XLA has found its CPU sections before it asks for the code of a shard, so that can hold none.
+    if partitioner.will_partition(ctx, platform) and not is_empty(launch) and not uses_host(launch, platform):
         axes = [placement.axes_of(launch, port) for port in (*launch.operands, *launch.results)]
+        chosen = (
+            settings.current() if platform == "cpu" else dataclasses.replace(settings.current(), host=False)
+        )
         # JAX's persistent cache sees only this key, so it stands for the code.
         key = hashlib.sha256(fingerprint(launch, platform)).hexdigest()
-        on_device = functools.partial(_on_device, platform, launch, settings.current())
+        on_device = functools.partial(_on_device, platform, launch, chosen)
         return partitioner.call(ctx, operands, platform, key, launch.sizes, axes, on_device)
     # XLA gathers what is sharded, as it does for any custom call.
     whole = ctx.replace(avals_in=list(map(placement.anywhere, ctx.avals_in)))

@@ -62,8 +62,13 @@ def require(ok: jax.Array, message: str, results: list[jax.Array]) -> list[jax.A
 
 def _check(message: str, ok: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
     (token,) = custom_call(ASSERT_TARGET, [TOKEN], [ok], {"error_msg": message}, None, False)
+    return fence(results, token)
+
+
+def fence(results: Sequence[jax.Array], *tokens: Any) -> list[jax.Array]:
+    """An empty kernel that hands `results` on in place. XLA cannot see through it, and so gathers them."""
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    parameters = ", ".join(f".param .u64 p{index}" for index in range(1 + 2 * len(results)))
+    parameters = ", ".join(f".param .u64 p{index}" for index in range(len(tokens) + 2 * len(results)))
     ptx = f".version 6.3\n.target sm_75\n.address_size 64\n.visible .entry {FENCE}({parameters}) {{ ret; }}\n"
-    aliases = {index + 1: index for index in range(len(results))}
-    return launch(ptx, FENCE, types, token, *results, grid=(1, 1, 1), block=(1, 1, 1), aliases=aliases)
+    aliases = {index + len(tokens): index for index in range(len(results))}
+    return launch(ptx, FENCE, types, *tokens, *results, grid=(1, 1, 1), block=(1, 1, 1), aliases=aliases)

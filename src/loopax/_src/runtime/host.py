@@ -1,10 +1,12 @@
 """`on_cpu`: CPU sections in GPU programs, through XLA's host offload."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
-from loopax._src.base import narrowing, registries, sections
+from loopax._src.base import narrowing, private, registries, sections, settings
 from loopax._src.runtime import offload
 from loopax._src.runtime.handler import HANDLER, TARGET
 from loopax._src.runtime.plugin import capsule_address
@@ -41,6 +43,25 @@ def on_cpu(f: Callable[P, T]) -> Callable[P, T]:
         return sections.call(f, *args, **kwargs)
 
     return section
+
+
+def for_kernel(platform: str, ctx: Any) -> AbstractContextManager[None]:
+    """While a kernel is lowered at `ctx`, its serial work stays on the GPU if no section could be made."""
+    return (
+        contextlib.nullcontext() if platform == "cpu" or _can_offload(ctx) else settings.override(host=False)
+    )
+
+
+def _can_offload(ctx: Any) -> bool:
+    if offload.would_be_inlined(ctx):
+        return False
+    if ctx.module_context.lowering_parameters.for_export:
+        return True
+    if HANDLER.plugin is None:  # the program is only lowered, unless loopax could not find the plugin
+        with contextlib.suppress(private.MissingName):
+            return bool(registries.plugin_registry())
+        return False
+    return HANDLER.plugin.lend(TARGET, HANDLER.section_entry)
 
 
 def _prepare(calls: Sequence[offload.CustomCall], exporting: bool) -> None:

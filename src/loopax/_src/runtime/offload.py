@@ -12,6 +12,8 @@ from jax.interpreters import mlir
 
 from loopax._src.base import platforms
 from loopax._src.base.sections import section_p
+from loopax._src.runtime import gpu
+from loopax._src.runtime.handler import TARGET
 
 # Calling an export with symbolic sizes or several platforms inlines its functions. Only newer versions
 # honour `no_inline`, and older ones would leave the section on the GPU.
@@ -28,6 +30,10 @@ def register_lowerings(vet: Vet) -> None:
     mlir.register_lowering(section_p, functools.partial(_offload, vet), "cuda")
 
 
+def would_be_inlined(ctx: Any) -> bool:
+    return bool(ctx.dim_var_values) and not REFINEMENT_KEEPS_SECTIONS
+
+
 def _inline(ctx: Any, *operands: Any, jaxpr: Any) -> Any:
     return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *operands)
 
@@ -42,7 +48,7 @@ def _offload(vet: Vet, ctx: Any, *operands: Any, jaxpr: Any) -> Any:
         raise NotImplementedError(
             "In a GPU program, on_cpu cannot run an ordered callback. Move it out of the section."
         )
-    if ctx.dim_var_values and not REFINEMENT_KEEPS_SECTIONS:
+    if would_be_inlined(ctx):
         raise NotImplementedError(
             "To export on_cpu for a GPU with symbolic sizes, or for several platforms, upgrade JAX to 0.11.2."
         )
@@ -68,11 +74,33 @@ def _offload(vet: Vet, ctx: Any, *operands: Any, jaxpr: Any) -> Any:
         results = list(_inline(inner, *values[sizes:], jaxpr=jaxpr))
         # With JAX 0.10, XLA aborts on a section that returns its argument.
         func.ReturnOp(list(stablehlo.OptimizationBarrierOp(results).results) if results else [])
-    vet(list(_custom_calls(function, module.symbol_table, set())), module.lowering_parameters.for_export)
+    calls = list(_custom_calls(function, module.symbol_table, set()))
+    vet(calls, module.lowering_parameters.for_export)
+    # XLA gathers the operands of a kernel, and would do so inside the section, where it has no collectives.
+    is_fenced = _may_be_sharded(module) and any(target == TARGET for target, _ in calls)
+    if is_fenced:
+        arguments[sizes:] = _fenced(ctx, operands, ctx.avals_in)
     offloaded = func.CallOp(result_types, ir.FlatSymbolRefAttr.get(function.name.value), arguments)  # type: ignore[attr-defined, unused-ignore]
     offloaded.attributes["no_inline"] = ir.UnitAttr.get()
     _annotate(offloaded, "_xla_compute_type", "host")
-    return [_place(result, aval) for result, aval in zip(offloaded.results, ctx.avals_out, strict=True)]
+    placed = [_place(result, aval) for result, aval in zip(offloaded.results, ctx.avals_out, strict=True)]
+    return _fenced(ctx, placed, ctx.avals_out) if is_fenced else placed
+
+
+def _may_be_sharded(module: Any) -> bool:
+    context = module.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return set(context.manual_axes) != set(context.mesh.axis_names)
+    return module.lowering_parameters.for_export or getattr(context, "num_devices", 1) > 1
+
+
+def _fenced(ctx: Any, values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    """Those that lie on the GPU are then whole on every device."""
+    chosen = [k for k, aval in enumerate(avals) if aval.memory_space != jax.memory.Space.Host]
+    types = [jax.core.ShapedArray(avals[k].shape, avals[k].dtype) for k in chosen]
+    rule = mlir.lower_fun(lambda *xs: gpu.fence(xs) if xs else [])
+    found = rule(ctx.replace(avals_in=types, avals_out=types), *(values[k] for k in chosen))
+    return list((dict(enumerate(values)) | dict(zip(chosen, found, strict=True))).values())
 
 
 def _place(value: Any, aval: Any) -> Any:

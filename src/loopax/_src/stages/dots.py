@@ -1,4 +1,4 @@
-"""Large products go to XLA. It takes whole arrays, so other views are copied, at little extra cost."""
+"""Large products and large batches go to XLA. It takes whole arrays, so other views are copied."""
 
 import math
 from collections.abc import Hashable
@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from loopax._src import ir
 from loopax._src.base import dtypes
 from loopax._src.ir.expand import element
+
+TILE = 32  # the side of the smallest block of results that XLA computes
 
 _LEAST_MULTIPLIES = 2**24
 
@@ -15,10 +17,10 @@ def shape_of(matrix: ir.Matrix) -> tuple[int, ...]:
     return tuple(n.value for n in matrix.shape if isinstance(n, ir.Const))
 
 
-def suits(op: ir.Product) -> bool:
+def suits(op: ir.Product, batch: float) -> bool:
     lengths = (*shape_of(op.left), *shape_of(op.right), *shape_of(op.target))
     dtype = op.left.buffer.dtype
-    is_large = len(lengths) == 6 and math.prod(lengths) >= _LEAST_MULTIPLIES**2
+    is_large = len(lengths) == 6 and math.prod(lengths) * batch**2 >= _LEAST_MULTIPLIES**2
     return is_large and dtypes.is_float(dtype) and dtype.itemsize >= 4
 
 

@@ -1,23 +1,25 @@
 """The JAX code that runs the steps. See Note [Stages]."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from loopax._src import ir
-from loopax._src.base import abi
+from loopax._src.base import abi, dtypes
 from loopax._src.stages import dots
+from loopax._src.stages.host import Offloaded
 from loopax._src.stages.plan import Staged
-from loopax._src.stages.steps import Dot, Fresh, Stage, Step, When, While, walk
+from loopax._src.stages.steps import Fresh, Library, Stage, Step, When, While, walk
 
 Arrays = dict[ir.Value, Any]
 
-Launcher = Callable[[ir.Schedule, Arrays], Arrays]
-"""Gives a schedule's outputs. It updates those that it is given, and the others start as anything."""
-
-_MOST_IDLE_STEPS = 2**12  # that a loop may go on for after a failure, so as not to wait for the host in each
+Launcher = Callable[[ir.Schedule | Offloaded, Arrays], Arrays]
+"""Gives a stage's outputs. A kernel updates those that it is given, and the others start as anything. On the
+host, so does an input that is not given."""
 
 
 def execute(staged: Staged, operands: Sequence[Any], launch: Launcher) -> tuple[list[jax.Array], Any]:
@@ -53,32 +55,45 @@ class _Run:
                 case Fresh(x, zeroed):
                     arrays |= {x: self.zeros(x)} if zeroed else {}
                 case Stage():
-                    plan, names = self.staged.kernels[step]
-                    given = {
-                        p: self.get(arrays, x) for p, x in names.items() if x in arrays or p not in plan.modes
-                    }
-                    arrays |= {
-                        names[p]: x.astype(names[p].dtype) for p, x in self.launch(plan, given).items()
-                    }
-                case Dot(op):
-                    left, right = self._matrix(arrays, op.left), self._matrix(arrays, op.right)
-                    product = jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
-                    shape = (*self.staged.sizes, *product.shape[-2:])
-                    arrays[op.target.buffer] = jnp.broadcast_to(product, shape).reshape(*shape[:-2], -1)
+                    arrays |= self._stage(step, arrays)
+                case Library(op):
+                    arrays[op.target.buffer] = self._product(op, arrays)
                 case While():
                     arrays |= self._loop(step, arrays)
                 case When():
                     arrays |= self._branch(step, arrays)
         return arrays
 
-    def _matrix(self, arrays: Arrays, matrix: ir.Matrix) -> jax.Array:
-        """With the launch's axes in front, each of length 1 if the items share it."""
+    def _stage(self, stage: Stage, arrays: Arrays) -> Arrays:
+        plan, names = self.staged.kernels[stage]
+        if isinstance(plan, ir.Schedule):
+            given = {p: self.get(arrays, x) for p, x in names.items() if x in arrays or p not in plan.modes}
+            return {names[p]: x.astype(names[p].dtype) for p, x in self.launch(plan, given).items()}
+        found = self.launch(
+            plan, {p: arrays[x] for p, x in names.items() if x in arrays and p not in plan.modes}
+        )
+        results = {
+            names[p]: arrays[names[p]] + found[p] if plan.layouts[p].is_shared else found[p]
+            for p in plan.modes
+        }
+        if plan.passed and (failed := self.staged.failed):
+            results[failed] = arrays[failed] + (1 - found[plan.passed])
+        return results
+
+    def _product(self, op: ir.Product, arrays: Arrays) -> jax.Array:
+        *batch, size = self.staged.arrays[op.target.buffer].shape
+        left, right = (self._matrix(arrays, x, batch) for x in (op.left, op.right))
+        product = jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+        return jnp.broadcast_to(product, (*batch, *product.shape[-2:])).reshape(*batch, size)
+
+    def _matrix(self, arrays: Arrays, matrix: ir.Matrix, batch: Sequence[int]) -> jax.Array:
+        """With the axes of the launch and of the maps in front, each of length 1 if the array lacks it."""
         if not dots.is_row_major(matrix):
-            return self._matrix(arrays, matrix.T).mT
+            return self._matrix(arrays, matrix.T, batch).mT
         dims = self.staged.arrays[matrix.buffer].layout.dims
         present = [dim for dim in dims if dim is not None]
         x = jnp.moveaxis(self.get(arrays, matrix.buffer), present, range(len(present)))
-        sizes = (1 if dim is None else size for dim, size in zip(dims, self.staged.sizes, strict=True))
+        sizes = (1 if dim is None else size for dim, size in itertools.zip_longest(dims, batch))
         return x.reshape(*sizes, *dots.shape_of(matrix))
 
     def _changed(self, steps: Sequence[Step], arrays: Arrays) -> Arrays:
@@ -87,34 +102,46 @@ class _Run:
         inside = {step.array for step in walk(steps) if isinstance(step, Fresh)}
         stages = (step for step in walk(steps) if isinstance(step, Stage))
         inside |= {x for stage in stages for op in stage.ops for x in op.results}
-        written = (kernel.arrays[param] for kernel in kernels for param in kernel.plan.modes)
+        written = [kernel.arrays[param] for kernel in kernels for param in kernel.plan.modes]
+        if self.staged.failed and any(kernel.plan.program.body.has(ir.Check) for kernel in kernels):
+            written.append(self.staged.failed)
         return {x: self.get(arrays, x) for x in written if x not in inside}
 
-    def _any(self, arrays: Arrays, go: ir.Value | None) -> jax.Array:
+    def _any(self, arrays: Arrays, go: jax.Array) -> jax.Array:
         """Whether `go` is true in some thread of an item that has not failed."""
-        flags = arrays[go].reshape(*self.staged.sizes, -1) if go else True
+        flags = go.reshape(*self.staged.sizes, -1)
         return jnp.any(flags & (arrays[self.staged.failed] == 0) if self.staged.failed else flags)
 
     def _loop(self, step: While, arrays: Arrays) -> Arrays:
-        changed = self._changed(step.body, arrays)
+        changed, dtype = self._changed(step.body, arrays), step.counter.dtype
 
         def named(values: Sequence[Any]) -> Arrays:
             return arrays | dict(zip(changed, values, strict=True))
 
+        def take(counter: Any, values: list[Any]) -> list[Any]:
+            after = self.steps(step.body, named(values) | {step.counter: counter.reshape(1)})
+            return [after[x] for x in changed]
+
+        def take_all(first: Any, values: list[Any]) -> list[Any]:
+            if step.steps == 1:
+                return take(first, values)
+            return jax.lax.while_loop(
+                lambda state: state[0] < step.steps,
+                lambda state: (state[0] + 1, take(first + state[0], state[1])),
+                (jnp.zeros((), dtype), values),
+            )[1]
+
         def goes_on(state: tuple[Any, list[Any]]) -> jax.Array:
-            if step.count is None:
-                return self._any(named(state[1]), step.go)
-            if self.staged.failed and step.count > _MOST_IDLE_STEPS:
-                return (state[0] < step.count) & self._any(named(state[1]), None)
-            return state[0] < step.count
+            assert step.until is not None
+            return self._any(named(state[1]), state[0] < named(state[1])[step.until])
 
         def body(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-            after = self.steps(step.body, named(state[1]) | {step.counter: state[0].reshape(1)})
-            return state[0] + 1, [after[x] for x in changed]
+            return jnp.minimum(
+                state[0], dtype.type(dtypes.bounds(dtype)[1] - step.steps)
+            ) + step.steps, take_all(*state)
 
-        _, values = jax.lax.while_loop(
-            goes_on, body, (jnp.zeros((), step.counter.dtype), [*changed.values()])
-        )
+        start = np.zeros((), dtype), [*changed.values()]
+        values = take_all(*start) if step.until is None else jax.lax.while_loop(goes_on, body, start)[1]
         return dict(zip(changed, values, strict=True))
 
     def _branch(self, step: When, arrays: Arrays) -> Arrays:
@@ -124,5 +151,7 @@ class _Run:
             after = self.steps(step.body, arrays | dict(zip(changed, values, strict=True)))
             return [after[x] for x in changed]
 
-        values = jax.lax.cond(self._any(arrays, step.go), body, lambda same: same, [*changed.values()])
+        values = jax.lax.cond(
+            self._any(arrays, arrays[step.go]), body, lambda same: same, [*changed.values()]
+        )
         return dict(zip(changed, values, strict=True))

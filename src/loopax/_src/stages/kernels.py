@@ -1,6 +1,7 @@
 """Writes the program of each stage, and schedules it. See Note [Stages]."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from loopax._src import ir
 from loopax._src.base import abi, dtypes
 from loopax._src.lower import gpu
 from loopax._src.lower.analysis import costs
+from loopax._src.lower.gpu.costs import Costs
 from loopax._src.lower.transform import sharing
+from loopax._src.stages import host
 from loopax._src.stages.split import Split
 from loopax._src.stages.steps import Guard, Path, Stage, maps_of, walk
 
@@ -23,7 +26,7 @@ class Array(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    plan: ir.Schedule
+    plan: ir.Schedule | host.Offloaded
     arrays: dict[ir.Value, ir.Value]  # for each parameter, the name of its array
 
 
@@ -80,6 +83,13 @@ class Kernels:
             if param.buffer.kind == "out":
                 collides = x is self.failed or own.is_shared or any(x in self._collisions(op) for op in maps)
                 modes[param] = abi.SUMMED if collides else abi.ZEROED
+        if stage.on_host:
+            work = math.prod(sizes) * Costs(program, layouts).serial(program.body.ops, None)
+            offloaded, names = (
+                host.offloaded(program, layouts, len(sizes), work),
+                {p: x for x, p in params.items()},
+            )
+            return Kernel(offloaded, names | {old: names[new] for new, old in offloaded.updates})
         flags = (params[self.failed],) if self.failed in writer.written else ()
         axis = _thread_axis(program, layouts, sizes)
         plan = gpu.schedule_stage(program, layouts, sizes, axis, modes, flags)
@@ -110,7 +120,7 @@ class _Writer(ir.Rewriter):
         self.body = ir.Block((), tuple(stage.ops), ())
         self.kept = [x for op in stage.ops for x in op.results if x in kernels.arrays]
         self.written = {*self.kept, *stage.assigns, *(x for op in self.body.walk() for x in op.writes)}
-        if kernels.failed and self.body.has(ir.Check):
+        if kernels.failed and self.body.has(ir.Check) and not stage.on_host:
             self.written.add(kernels.failed)
 
     def param(self, x: ir.Value) -> ir.Value:

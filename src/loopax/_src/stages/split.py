@@ -1,21 +1,36 @@
 """Cuts a program whose maps are chosen into steps. See Note [Stages]."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from loopax._src import ir
-from loopax._src.base.dtypes import BOOL
+from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.stages.choose import is_spread
-from loopax._src.stages.steps import Dot, Fresh, Guard, Path, Stage, Step, When, While, walk
+from loopax._src.stages.steps import (
+    PERIOD,
+    Fresh,
+    Guard,
+    Library,
+    Path,
+    Stage,
+    Step,
+    When,
+    While,
+    is_costly_when_idle,
+    walk,
+)
 
 _MOST_REPEATED = 48  # ops that a stage computes again, rather than load one value
+_MOST_IDLE_STEPS = 2**16  # that a fixed loop may go on for after a failure
+_LONG_PERIOD = 2**10  # the steps after which a longer one looks for a failure
+_SHORT_BOUND = 64  # a loop that has this or less runs to its bound
 
 
 class Split:
-    """`dots` are the targets of the products that go to XLA."""
-
-    def __init__(self, program: ir.Program, dots: Collection[ir.Value]) -> None:
-        self.dots = dots
+    def __init__(self, program: ir.Program, for_xla: Collection[ir.Op], for_host: Collection[ir.Op]) -> None:
+        self.for_xla, self.for_host, self.may_fail = for_xla, for_host, program.body.has(ir.Check)
+        self.is_cut = any(map(self._is_cut, program.body.walk()))
         self.repeated: dict[ir.Value, ir.Op] = {}
         """Pure ops that belong to no stage. Each stage that needs one computes it."""
         self.paths: dict[ir.Value, Path | None] = {}
@@ -33,7 +48,7 @@ class Split:
         return steps
 
     def _is_cut(self, op: ir.Op) -> bool:
-        return is_spread(op) or (isinstance(op, ir.Product) and op.target.buffer in self.dots)
+        return is_spread(op) or op in self.for_xla or (op in self.for_host and not ir.is_pure(op))
 
     def _add(self, op: ir.Op, path: Path, steps: list[Step]) -> None:
         self.paths.update(dict.fromkeys(op.results, path))
@@ -42,10 +57,10 @@ class Split:
             self.repeated[op.result], self._lengths[op.result] = op, length
         elif isinstance(op, ir.Alloc):
             _before_open_stage(steps, path, Fresh(op.buffer, op.zeroed))
-        elif not any(map(self._is_cut, (op, *op.inner()))):
-            _open_stage(steps, path).ops.append(op)
+        elif op in self.for_host or not any(map(self._is_cut, (op, *op.inner()))):
+            _open_stage(steps, path, op in self.for_host).ops.append(op)
         elif isinstance(op, ir.Product):
-            steps.append(Dot(op))
+            steps.append(Library(op))
         elif isinstance(op, ir.If):
             self._branch(op, path, steps)
         elif isinstance(op, ir.Loop):
@@ -54,9 +69,9 @@ class Split:
             assert isinstance(op, ir.Map) and is_spread(op)
             steps += self._steps(op.body.ops, (*path, op))
 
-    def _flag(self, path: Path, steps: list[Step]) -> ir.Value:
-        """A variable for XLA to test. It stays false in the threads that do not get here."""
-        flag = ir.Value(BOOL)
+    def _flag(self, path: Path, steps: list[Step], dtype: DType = BOOL) -> ir.Value:
+        """A variable for XLA to test. It stays 0 in the threads that do not get here."""
+        flag = ir.Value(dtype)
         self.paths[flag] = path
         _before_open_stage(steps, path, Fresh(flag, zeroed=True))
         return flag
@@ -69,7 +84,7 @@ class Split:
             body = self._steps(region.ops, inner)
             _assign(body, inner, dict(zip(op.results, region.yields, strict=True)))
             # A few launches that do nothing cost less than the wait for a condition.
-            if any(isinstance(step, Dot | While) for step in body):
+            if is_costly_when_idle(body):
                 go = self._flag(path, steps)
                 _assign(steps, inner, {go: ir.TRUE})
                 body = [When(go, body)]
@@ -86,24 +101,32 @@ class Split:
         self.same[op.counter] = (
             inside.op("sub", inside.op("sub", op.count, 1), counter) if op.reverse else counter
         )
-        count = op.static_count if op.is_counted else None
-        go = None if count is not None else self._flag(path, steps)
-        if go is not None:
-            first[go] = before.op("and", op.go, before.op("lt", 0, op.count))
-            nexts[go] = inside.op("and", op.again, inside.op("lt", inside.op("add", counter, 1), op.count))
+        is_long = self.may_fail and (op.static_count or 0) > _MOST_IDLE_STEPS
+        is_fixed = op.is_counted and op.static_count is not None and not is_long
+        limit = ir.Value(counter.dtype)  # what the counter must be below, in a thread that takes a step
+        inner = path if is_fixed else (*path, Guard(inside.op("lt", counter, limit)))
+        body = self._steps(op.body.ops, inner)
+        period = 1 if is_costly_when_idle(body) else PERIOD
+        if is_fixed:
+            length, until = op.most or 0, None
+        elif op.is_counted and period > 1 and (op.most or math.inf) <= _SHORT_BOUND:
+            length, until, self.same[limit] = op.most or 0, None, op.count
+        else:
+            length = _LONG_PERIOD if is_long and op.is_counted else period
+            self.same[limit] = until = self._flag(path, steps, counter.dtype)
+            first[until] = before.op("select", op.go, op.count, 0)
+            nexts |= {} if op.is_counted else {until: inside.op("select", op.again, op.count, 0)}
         for test in (*before.scope.ops, *inside.scope.ops):
             self.repeated[test.results[0]] = test
         _assign(steps, path, first)
-        inner = path if go is None else (*path, Guard(go))
-        body = self._steps(op.body.ops, inner)
         _assign(body, inner, nexts)
-        steps.append(While(counter, count, go, body))
+        steps.append(While(counter, length, until, body))
 
     def _keep_private_locals(self) -> None:
         """A local that only one stage beside it uses becomes a local of that stage."""
         users: defaultdict[ir.Value, set[Stage | None]] = defaultdict(set)
         for step in walk(self.steps):
-            if isinstance(step, Stage | Dot):
+            if isinstance(step, Stage | Library):
                 ops = step.ops if isinstance(step, Stage) else [step.op]
                 for op in ir.Block((), tuple(ops), ()).walk():
                     for buffer in (*op.reads, *op.writes):
@@ -123,11 +146,12 @@ def _is_open(steps: list[Step], path: Path) -> bool:
     return isinstance(last, Stage) and last.path == path and not last.assigns
 
 
-def _open_stage(steps: list[Step], path: Path) -> Stage:
-    if not _is_open(steps, path):
-        steps.append(Stage(path))
-    assert isinstance(steps[-1], Stage)
-    return steps[-1]
+def _open_stage(steps: list[Step], path: Path, on_host: bool | None = None) -> Stage:
+    """With no `on_host`, either device will do."""
+    last = steps[-1] if _is_open(steps, path) else None
+    if not (isinstance(last, Stage) and on_host in (None, last.on_host)):
+        steps.append(last := Stage(path, bool(on_host)))
+    return last
 
 
 def _before_open_stage(steps: list[Step], path: Path, step: Step) -> None:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from loopax._src import ir
 
+PERIOD = 8
+"""The steps of a loop between two waits for the host. A step that no thread takes costs only its launches."""
+
 
 class Guard(NamedTuple):
     """Only threads in which `condition` has this value go on."""
@@ -27,6 +30,7 @@ class Stage:
     """One launch. After its `ops`, it sets the variables in `assigns`, all at once."""
 
     path: Path
+    on_host: bool = False
     ops: list[ir.Op] = field(default_factory=list)
     assigns: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
@@ -38,19 +42,22 @@ class Fresh(NamedTuple):
     zeroed: bool
 
 
-class Dot(NamedTuple):
-    """A product of whole arrays, for XLA."""
+class Library(NamedTuple):
+    """An op on whole arrays, for XLA's own code."""
 
     op: ir.Product
 
 
 @dataclass(eq=False)
 class While:
-    """It runs `count` times, or while `go` is true in any thread. XLA keeps the `counter`."""
+    """It takes so many `steps` with no wait. XLA keeps the `counter`.
+
+    With `until`, it does so again and again, as long as the counter is below that in some thread.
+    """
 
     counter: ir.Value
-    count: int | None
-    go: ir.Value | None
+    steps: int
+    until: ir.Value | None
     body: list["Step"]
 
 
@@ -62,7 +69,7 @@ class When:
     body: list["Step"]
 
 
-Step = Stage | Fresh | Dot | While | When
+Step = Stage | Fresh | Library | While | When
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
@@ -70,3 +77,8 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, While | When):
             yield from walk(step.body)
+
+
+def is_costly_when_idle(steps: Sequence[Step]) -> bool:
+    """Whether they do more than start a few kernels, when no thread takes them."""
+    return any(isinstance(x, Library | While | When) or (isinstance(x, Stage) and x.on_host) for x in steps)

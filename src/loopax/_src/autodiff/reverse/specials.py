@@ -38,7 +38,7 @@ def without(b: ir.Builder, x: ir.Matrix, dtype: DType) -> tuple[ir.Matrix, ir.Va
         (is_finite,) = b.map(matrices.size(b, x), lambda j: move(ir.Const(j.dtype, 0), j), every)
     else:
         (is_finite,) = b.map(x.shape[0], lambda i: b.map(x.shape[1], lambda j: move(i, j), every), every)
-    return copy, b.op("not", is_finite)
+    return copy, b.op("rarely", b.op("not", is_finite))
 
 
 def add_terms(b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matrix, is_needed: ir.Value) -> None:

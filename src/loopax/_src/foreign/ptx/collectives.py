@@ -7,6 +7,7 @@ the members' values to where they stay until all have looked. Each thread then w
 from collections.abc import Callable, Collection
 
 from loopax._src.foreign.ptx import machine as m
+from loopax._src.foreign.ptx import races
 from loopax._src.foreign.ptx.frame import Frame, require, split_types
 from loopax._src.foreign.ptx.memory import ATOMICS
 from loopax._src.foreign.ptx.values import PRED, S32, U32, U64, Operand, Value
@@ -111,6 +112,7 @@ def _barrier(frame: Frame) -> None:
     form = ".".join(option for option in options if option not in ("cta", "aligned"))
     if form == "warp.sync" and frame.instruction.opcode == "bar":
         _meet_warp(frame, frame.operands(1)[0])
+        races.passed_barrier(frame.machine, of_block=False)
         return
     require(form in ("sync", "arrive", "red.popc", "red.and", "red.or"))
     posted, target = None, "_"
@@ -126,6 +128,7 @@ def _barrier(frame: Frame) -> None:
         )
         frame.fail(problem, number, count)
     _wait(frame, m.ARRIVING if form == "arrive" else m.AT_BARRIER, number, count, posted)
+    races.passed_barrier(frame.machine, of_block=True)
     if posted:
         total = frame.machine.team(m.SEEN, frame.machine.thread()).load(U32)
         frame.write(target, {"red.popc": total, "red.and": total.eq(0), "red.or": total.ne(0)}[form])

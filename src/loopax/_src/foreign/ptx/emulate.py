@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopax._src.base import abi
-from loopax._src.foreign.ptx import control, scheduler
+from loopax._src.foreign.ptx import control, races, scheduler
 from loopax._src.foreign.ptx import machine as m
 from loopax._src.foreign.ptx.literals import PtxError
 from loopax._src.foreign.ptx.parser import Label, parse
@@ -57,7 +57,8 @@ class _Entry:
         self.team_at = round_up(self.shared_bytes, 64)
         self.saved_at = self.team_at + self.takes_turns * m.TEAM_ROWS * 8 * 32 * launch.warps
         self.stacks_at = round_up(self.saved_at + held * self.translation.saved_bytes, 64)
-        self.scratch_bytes = self.stacks_at + held * self.stack_stride + 64
+        self.accesses_at = self.stacks_at + held * self.stack_stride
+        self.scratch_bytes = self.accesses_at + races.table_bytes(launch) + 64
 
     def _dimension(self, buffers: Value, index: int, axis: int) -> Value:
         return buffers.at(index, abi.BUFFER_BYTES).at(abi.DIMS, 8).load(POINTER).at(axis, 8).load(S64)
@@ -143,6 +144,7 @@ class _Entry:
         scratch = worker.at(abi.SCRATCH, 8).load(POINTER)
         machine.word(m.WORKER).store(worker)
         machine.word(m.TEAM).store(scratch.at(self.team_at))
+        machine.word(m.ACCESSES).store(scratch.at(self.accesses_at))
         self._describe_memory(machine, buffers, scratch)
         grid = self._grid(buffers)
         for axis, size in enumerate(grid):
@@ -184,6 +186,8 @@ class _Entry:
             # All ones are NaN or -1, so a read of shared memory that was never written shows, repeatably.
             fill = code.constant(U8, 0xFF), code.constant(U64, self.shared_bytes), code.constant(PRED, 0)
             code.call("llvm.memset.p0.i64", None, scratch, *fill)
+            if self.launch.finds_races:
+                races.start_block(machine)
             if self.takes_turns:
                 with code.count(0, self.launch.threads) as thread:
                     saved(thread).store(0)
@@ -264,8 +268,12 @@ def launch(
     shared_bytes: int = 0,
     aliases: dict[int, int] | None = None,
     has_side_effect: bool = False,
+    **checks: Any,
 ) -> list[jax.Array]:
-    """Stands in for `runtime.gpu.launch`. It compiles quickly, at some cost in the kernel's speed."""
+    """Stands in for `runtime.gpu.launch`. It compiles quickly, at some cost in the kernel's speed.
+
+    The `checks` are the `order` and `finds_races` of a `Launch`.
+    """
     labels = [f"operand {i}" for i in range(len(operands))] + [f"result {i}" for i in range(len(results))]
-    fixed = m.Launch(f"The kernel {name}", block, shared_bytes, inline=False)
+    fixed = m.Launch(f"The kernel {name}", block, shared_bytes, inline=False, **checks)
     return run(ptx, name, fixed, grid, results, operands, labels, aliases or {}, has_side_effect)

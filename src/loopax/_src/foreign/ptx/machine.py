@@ -17,7 +17,7 @@ FUNCTIONS = 2**20
 """The region of function pointers, which holds no memory."""
 
 # The context is an array of 64-bit words, with a row of four for each region at its end.
-THREAD, BLOCK, GRID, WORKER, TEAM, REGION_COUNT, REGIONS = 0, 1, 4, 7, 8, 9, 10
+THREAD, BLOCK, GRID, WORKER, TEAM, ACCESSES, REGION_COUNT, REGIONS = 0, 1, 4, 7, 8, 9, 10, 11
 BASE, READABLE, WRITABLE, LABEL = range(4)
 
 # What a translated function returns.
@@ -41,6 +41,9 @@ class Launch(NamedTuple):
     shared_bytes: int
     inline: bool
     """Whether to make the code quick, rather than quick to compile."""
+    order: tuple[int, ...] = ()
+    """The numbers below 32, in the order in which warps that meet take their turns, and the lanes of each."""
+    finds_races: bool = False
 
     @property
     def threads(self) -> int:

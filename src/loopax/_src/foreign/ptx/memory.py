@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from loopax._src.foreign.ptx import floats
+from loopax._src.foreign.ptx import floats, races
 from loopax._src.foreign.ptx import machine as m
 from loopax._src.foreign.ptx.floats import PAIRS
 from loopax._src.foreign.ptx.frame import Frame, require, split_types
@@ -51,7 +51,7 @@ def _generic(address: Value, space: str) -> Value:
     return address.to(U32).to(U64) + (m.WINDOWS[space] << m.REGION_BITS) if space in m.WINDOWS else address
 
 
-def _locate(frame: Frame, text: str, space: str, size: int, writes: bool) -> Value:
+def _locate(frame: Frame, text: str, space: str, size: int, kind: int) -> Value:
     """The checked host address of an operand such as `[%rd1+4]`."""
     inner = text[1:-1].strip() if text.startswith("[") and text.endswith("]") else text
     symbol, offset = frame.symbol(inner)
@@ -64,7 +64,12 @@ def _locate(frame: Frame, text: str, space: str, size: int, writes: bool) -> Val
         space = symbol.space
     address = frame.address_of(symbol) if symbol else frame.read(inner, U64)
     address = address + offset if offset else address
-    return frame.checked(frame.machine.locate(space, address, size, writes, frame.site()))
+    pointer = frame.checked(frame.machine.locate(space, address, size, kind != races.READS, frame.site()))
+    if frame.machine.launch.finds_races and {"nc", "relaxed", "volatile"}.isdisjoint(
+        frame.instruction.modifiers
+    ):
+        races.watch(frame, _generic(address, space), size, kind)
+    return pointer
 
 
 def _fence(frame: Frame) -> None:
@@ -83,7 +88,7 @@ def _load_or_store(frame: Frame) -> None:
     if volatile := is_polling(instruction):
         frame.suspend()
     size = types[0].bits // 8
-    pointer = _locate(frame, address, space, size * len(elements), is_store)
+    pointer = _locate(frame, address, space, size * len(elements), races.WRITES if is_store else races.READS)
     if "release" in instruction.modifiers:
         _fence(frame)
     for i, element in enumerate(elements):
@@ -116,7 +121,7 @@ def _atomic(frame: Frame) -> None:
     require(16 <= type_.bits <= 64 and (name in ("add", "exch") or not (pairs or type_.is_float)))
     has_result = frame.instruction.opcode == "atom"
     operands = frame.operands(has_result + 2 + (name == "cas"))
-    pointer = _locate(frame, operands[has_result], space, type_.bits // 8, writes=True)
+    pointer = _locate(frame, operands[has_result], space, type_.bits // 8, races.UPDATES)
     values = [frame.read(text, type_) for text in operands[has_result + 1 :]]
     bits = Type("u", type_.bits)
 

@@ -19,6 +19,14 @@ def _lowest(lanes: Value) -> Value:
     return lanes.code.call("llvm.cttz.i32", U32, lanes, lanes.code.constant(PRED, 0))
 
 
+@contextlib.contextmanager
+def _ordered(machine: m.Machine, count: int) -> Iterator[Value]:
+    """Loops over so many warps or lanes, in the launch's order."""
+    numbers = [k for k in machine.launch.order if k < count]
+    with machine.code.count(0, count) as k:
+        yield machine.code.string(bytes(numbers).decode()).at(k).load(U8).to(k.type) if numbers else k
+
+
 def run_in_order(machine: m.Machine, step: Step) -> None:
     with machine.code.count(0, machine.launch.threads) as thread:
         step(thread)
@@ -46,7 +54,7 @@ class Turns:
         with code.loop() as done:
             each_round()
             self.progress.store(0)
-            with code.count(0, self.warps) as warp:
+            with _ordered(machine, self.warps) as warp:
                 self._turn(warp * 32)
             code.jump_if(self.live_warps.load(U64).eq(0), done)
             with code.count(0, BARRIERS) as barrier:
@@ -60,6 +68,10 @@ class Turns:
     @contextlib.contextmanager
     def _each(self, first: Value, lanes: Value) -> Iterator[Value]:
         """Loops over the threads whose bits are set in `lanes`."""
+        if self.machine.launch.order:
+            with _ordered(self.machine, 32) as lane, self.code.when((lanes >> lane).to(PRED)):
+                yield first + lane
+            return
         remaining = self.code.allocate(4)
         remaining.store(lanes)
         with self.code.loop() as done:

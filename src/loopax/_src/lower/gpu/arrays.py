@@ -18,13 +18,11 @@ from loopax._src import ir
 from loopax._src.base import abi, dtypes
 from loopax._src.lower.analysis import costs
 from loopax._src.lower.analysis.uniformity import spreads
-
-WARP = 32
+from loopax._src.lower.gpu.costs import SECTOR_BYTES, WARP
 
 _MOST_PARTIAL_BYTES = 1024  # in each thread, of all outputs together
 _MOST_IDLE_WARPS = 2**12  # so many cost nothing, even if each has only one item to sum
 _MANY_TERMS = 2**10  # past which a float32 total may lose its fifth digit
-_SECTOR_BYTES = 32
 _MOST_MOVED_BYTES = 2**30
 _LEAST_MOVED_ITEMS = 2**10
 
@@ -32,7 +30,7 @@ _LEAST_MOVED_ITEMS = 2**10
 def place_sums(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     summed = {x: True for x, mode in plan.modes.items() if mode == abi.SUMMED and x not in plan.flags}
     indices: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
-    counters = {None, *plan.program.indices, *(op.counter for op in plan.program.body.find(ir.Loop))}
+    counters = {None, *plan.program.indices, *(op.counter for op in plan.program.body.find(ir.Repeat))}
     repeats: defaultdict[ir.Value, float] = defaultdict(float)  # how often an item may add to one element
     for op, weight in costs.weighted(plan.program.body):
         if isinstance(op, ir.Store) and op.combine == "add":
@@ -52,14 +50,14 @@ def place_sums(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     partials, kept, room = [], set[int](), _MOST_PARTIAL_BYTES
     for x in sorted(outputs, key=lambda x: (count(axes(x)), x.buffer.nbytes)):
         places = count(kept | axes(x))
-        fills_warps = places <= _MOST_IDLE_WARPS or math.prod(sizes) >= WARP * places
+        fills_warps = places <= _MOST_IDLE_WARPS or math.prod(sizes) * plan.team >= WARP * places
         # Blocks are shared out among the places at lowering, and a wide launch's sizes may be symbolic.
         if x.buffer.nbytes <= room and fills_warps and not (plan.wide and axes(x)):
             partials.append(x)
             kept, room = kept | axes(x), room - x.buffer.nbytes
 
     def may_share_address(x: ir.Value) -> bool:
-        if plan.axis is None or plan.axis in axes(x):
+        if plan.axis is None or plan.axis in axes(x) or plan.team > 1:
             return False
         return not (plan.lane_index and all(ir.linear_form(i)[plan.lane_index] for i in indices[x]))
 
@@ -98,7 +96,7 @@ def transpose_rows(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     A warp then touches 4 sectors with each load, not 32.
     """
     axis, body = plan.axis, plan.program.body
-    if axis is None or sizes[axis] < WARP or math.prod(sizes) < _LEAST_MOVED_ITEMS:
+    if axis is None or plan.team > 1 or sizes[axis] < WARP or math.prod(sizes) < _LEAST_MOVED_ITEMS:
         return plan
     mapped = {x: dim for x, layout in plan.layouts.items() if (dim := layout.dims[axis]) is not None}
     varying = spreads([body], mapped, plan.lane_index)
@@ -110,7 +108,7 @@ def transpose_rows(plan: ir.Schedule, sizes: Sequence[int]) -> ir.Schedule:
     layouts, moved = dict(plan.layouts), {}
     for x, dim in mapped.items():
         layout, shape = layouts[x], layouts[x].full_shape(tuple(sizes))
-        is_apart = math.prod(shape[dim + 1 :]) * x.dtype.itemsize >= _SECTOR_BYTES
+        is_apart = math.prod(shape[dim + 1 :]) * x.dtype.itemsize >= SECTOR_BYTES
         fits = math.prod(shape) * x.dtype.itemsize <= _MOST_MOVED_BYTES
         if is_apart and fits and x not in fixed and traffic[x] >= x.buffer.size / 2:
             dims = (d if d is None else layout.rank - 1 if d == dim else d - (d > dim) for d in layout.dims)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopax._src import ir
+from loopax._src.base import abi
 from loopax._src.ir import Stage
-from loopax._src.lower.gpu import arrays
+from loopax._src.lower.gpu import arrays, teams
+from loopax._src.lower.gpu.costs import WARP, Costs
 from loopax._src.lower.gpu.unrolled import Unrolled
 from loopax._src.lower.passes.parallel import version_loops
 from loopax._src.lower.passes.ranges import remove_checks
@@ -17,7 +19,6 @@ from loopax._src.lower.passes.stores import skip_zeroing
 from loopax._src.lower.pipeline import is_wide, run_passes, simplified
 from loopax._src.lower.scheduler import failures, lanes
 from loopax._src.lower.transform import serial
-from loopax._src.lower.transform.bands import reduce_in_bands
 from loopax._src.lower.transform.owners import map_owned
 from loopax._src.lower.transform.placement import Placement
 
@@ -34,14 +35,12 @@ def for_gpu(program: ir.Program) -> ir.Program:
 def schedule(
     program: ir.Program, layouts: Sequence[ir.Layout], sizes: Sequence[Any], on_error: str
 ) -> ir.Schedule:
-    """One kernel, with a thread for each item. `sizes` guide choices, but smaller ones work too."""
+    """One kernel for the whole launch. `sizes` guide choices, but smaller ones work too."""
     symbolic = not all(isinstance(size, int) for size in sizes)
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or is_wide(program, counts)
-    program = simplified(
-        run_passes(program, Stage.RUNNABLE, functools.partial(reduce_in_bands, floats=False))
-    )
+    program = simplified(program)
     # A failure spoils what they sum over, whether or not items own it.
     outputs = [x for x, param in zip(layouts, program.params, strict=True) if param.buffer.kind == "out"]
     program, layouts = map_owned(program, layouts)
@@ -51,14 +50,15 @@ def schedule(
         for k in range(len(sizes) - len(program.extents))
     ]
     fixed = (*(None if read else size for read, size in zip(mapped, sizes, strict=False)), *program.extents)
-    axis = next(iter(lanes.axes_to_try(layouts, known, arrays.WARP)), None)
+    axis = next(iter(lanes.axes_to_try(layouts, known, WARP)), None)
     has_checks = program.body.has(ir.Check)
     placement = Placement(program, dict(zip(program.params, layouts, strict=True)), axis, 1, gpu=True)
-    program = Unrolled().run(serial.in_blocks(promote(placement.run(program)), False))
-    program = run_passes(program, Stage.SCHEDULED, version_loops)
+    program = serial.in_blocks(promote(placement.run(program)), False)
+    by_param = dict(zip(program.params, layouts, strict=True))
+    program, team, work = _for_threads(program, by_param, math.prod(known), placement.modes)
     plan = ir.Schedule(
         program,
-        layouts=dict(zip(program.params, layouts, strict=True)),
+        layouts=by_param,
         sizes=fixed,
         axis=axis,
         lanes=1,
@@ -67,10 +67,30 @@ def schedule(
         modes=placement.modes,
         partials=(),
         aliases=placement.aliases,
+        team=team,
+        cycles=work,
     )
     if has_checks:
         plan = failures.with_flags(plan, outputs) if on_error == "nan" else failures.with_status(plan)
     return arrays.transpose_rows(arrays.place_sums(plan, known), known)
+
+
+def _for_threads(
+    program: ir.Program, layouts: dict[ir.Value, ir.Layout], items: int, modes: dict[ir.Value, int]
+) -> tuple[ir.Program, int, float]:
+    """Also gives the threads that share an item, and the work of each.
+
+    Sums must be cut into blocks already.
+    """
+    costs = Costs(program, layouts)
+    forced = costs.forced if program.body.has(ir.Map, ir.Product) else 0
+    if (team := forced or costs.kernel(program.body.ops, items)[1]) == 1:
+        work = costs.serial(program.body.ops, None)
+        return run_passes(program, Stage.SCHEDULED, Unrolled().run, promote, ir.prune, version_loops), 1, work
+    summed = [x for x, mode in modes.items() if mode == abi.SUMMED]
+    share = functools.partial(teams.share, costs=costs, team=team, summed=summed)
+    work = costs.together(program.body.ops, team).cost
+    return run_passes(program, Stage.SCHEDULED, share, version_loops), team, work
 
 
 def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, Placement]:
@@ -89,8 +109,8 @@ def schedule_stage(
     modes: dict[ir.Value, int],
     flags: tuple[ir.Value, ...],
 ) -> ir.Schedule:
-    """A stage is one GPU thread's work. It may read its outputs, so they stay where they are."""
-    program = run_passes(program, Stage.SCHEDULED, Unrolled().run, promote, ir.prune, version_loops)
+    """A stage may read its outputs, so they stay where they are."""
+    program, team, work = _for_threads(program, layouts, math.prod(sizes), modes)
     counts = [math.prod(sizes), *(math.prod(layout.full_shape(sizes)) for layout in layouts.values())]
     plan = ir.Schedule(
         program,
@@ -103,5 +123,7 @@ def schedule_stage(
         modes=modes,
         partials=(),
         flags=flags,
+        team=team,
+        cycles=work,
     )
-    return arrays.place_sums(plan, sizes)
+    return arrays.transpose_rows(arrays.place_sums(plan, sizes), sizes)

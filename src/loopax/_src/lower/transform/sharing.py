@@ -8,7 +8,7 @@ from loopax._src import ir
 from loopax._src.ir import affine, reductions
 from loopax._src.ir.expand import Terms, ceiling
 
-_MOST_TERMS = 4096
+MOST_TERMS = 4096
 _MOST_COPIES = 16
 _CYCLES_PER_ELEMENT = 2  # of work that it takes to pay for each element of a copy
 
@@ -18,7 +18,7 @@ Emit = Callable[[ir.Value, Body], object]
 
 
 def can_store_terms(op: ir.Map) -> bool:
-    is_short = op.most is not None and op.most <= _MOST_TERMS
+    is_short = op.most is not None and op.most <= MOST_TERMS
     goes_on = set(op.kinds) <= set(reductions.FOLDS) and (op.width == 1 or not reductions.has_order(op))
     return is_short or goes_on
 
@@ -33,7 +33,7 @@ def through_terms(
     reduce: Callable[[ir.Value, Sequence[ir.Value], Terms], list[ir.Value]],
 ) -> list[ir.Value]:
     """One map stores the terms, and `reduce` then combines them in the order of `op`."""
-    size = min(op.most or _MOST_TERMS, _MOST_TERMS)
+    size = min(op.most or MOST_TERMS, MOST_TERMS)
     arrays = [b.alloc(x.dtype, size) for x in op.body.yields]
 
     def piece(start: ir.Value, length: ir.Value, totals: Sequence[ir.Value]) -> list[ir.Value]:
