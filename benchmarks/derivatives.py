@@ -11,6 +11,7 @@ import measure
 import numpy as np
 import objectives
 import objectives_jax
+import objectives_structures as structures
 import report
 from peer_jax import bind
 from programs import ARRAYS, KALMAN, NESTS
@@ -131,6 +132,40 @@ OBJECTIVES = [
 ]
 
 
+def _structure(text, title, size, inputs):
+    return _problem(text, title, size, inputs, ())
+
+
+def _graph(r, n):
+    return r.random((n, 4)), r.integers(0, n, (n, 4))
+
+
+def _clouds(r, n):
+    return *r.normal(size=(2, n, 3)), r.normal(size=(8, 3))
+
+
+STRUCTURES = [
+    _structure(structures.shortest_paths, "Dijkstra with a heap, 100,000 nodes", 100_000, _graph),
+    _structure(
+        structures.queue,
+        "A queue at 64 servers, 200,000",
+        200_000,
+        lambda r, n: r.random((2, n)) * [[1], [62]],
+    ),
+    _structure(structures.envelope, "`sorted` of two, 1,000,000", 10**6, lambda r, n: [r.random(n)]),
+    _structure(structures.hull, "Convex hull, 100,000", 100_000, lambda r, n: [r.normal(size=(n, 2))]),
+    _structure(structures.transport, "Sliced Wasserstein, 8 x 20,000", 20_000, _clouds),
+    _structure(
+        structures.cell_energy,
+        "Cells in a dict, 200,000",
+        200_000,
+        lambda r, n: (r.random((n, 2)), r.random(n)),
+    ),
+    _structure(structures.quadrature, "Adaptive Simpson", 1, lambda r, n: [np.array([3, 1 / (30 * n), 1])]),
+    _structure(structures.merge_sort, "Recursive merge sort, 20,000", 20_000, lambda r, n: r.random((2, n))),
+]
+
+
 def _fastest(problem, peers):
     return {name: measure.fastest(calls) for name, calls in problem.calls(problem.arguments(), peers).items()}
 
@@ -209,7 +244,7 @@ def _floats(results):
 
 def over_value(choose, peers):
     rows, costs = [], []
-    for w in choose(ARRAYS + KALMAN + NESTS):
+    for w in choose(ARRAYS + KALMAN + NESTS + STRUCTURES):
         with w.precision(), measure.reported(w.name):
             args = w.arguments()
             if not (cotangents := _floats(w.function(*args))):

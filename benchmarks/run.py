@@ -130,7 +130,7 @@ def main(argv=None):
     # Numba and Warp need some of a GPU's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     names = list(dict.fromkeys(w.name for w in ALL + WHOLE + derivatives.LONG + derivatives.OBJECTIVES))
-    names += libraries.PROBLEMS
+    names += [*(w.name for w in derivatives.STRUCTURES), *libraries.PROBLEMS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
     parser.add_argument(

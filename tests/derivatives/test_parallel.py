@@ -249,7 +249,7 @@ def test_a_product_spreads_no_nan_from_rows_that_go_unused(columns):
     same(jax.grad(loss)(np.ones((30, columns)), data, is_valid), wanted, 1e-12)
 
 
-@pytest.mark.parametrize(("name", "n"), [("simd", 20), pytest.param("ptx", 100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "n"), [("simd", 24), pytest.param("ptx", 100, marks=pytest.mark.slow)])
 def test_special_factors_count_where_the_cotangent_is_not_zero(name, n):
     ct, w = rng.normal(size=(2, n, n)) * (rng.random((2, n, n)) < 0.5)
     w[rng.integers(n, size=12), rng.integers(n, size=12)] = [np.inf, -np.inf, np.nan] * 4

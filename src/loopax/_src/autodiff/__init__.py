@@ -3,12 +3,13 @@
 from loopax._src.autodiff.custom import check_runnable, drop_rules
 from loopax._src.autodiff.inline import as_traced
 from loopax._src.autodiff.jvp import jvp
-from loopax._src.autodiff.reverse import transpose
+from loopax._src.autodiff.reverse import Transposed, transpose
 from loopax._src.autodiff.solves import use_transposes
 from loopax._src.autodiff.tape import Budget, lay_out_tape
 
 __all__ = [
     "Budget",
+    "Transposed",
     "as_traced",
     "check_runnable",
     "drop_rules",

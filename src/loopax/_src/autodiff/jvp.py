@@ -148,7 +148,7 @@ class _Jvp(ir.Rewriter):
         ir.Rewriter(self.b, self.env).rewrite(op)
         if moving := tuple(k for k, buffer in enumerate(op.inputs) if buffer in self.active):
             tangents = map(self.tangent, (*(op.inputs[k] for k in moving), *custom.float_outputs(op)))
-            ir.splice(self.b, self.prepare(op.rule.jvp(moving)), [*self.values(op.inputs), *tangents])
+            ir.splice(self.b, self.prepare(op.rule.jvp(moving)), [*self.values(op.operands), *tangents])
         return []
 
     def _control(self, op: ir.If | ir.Loop) -> Sequence[ir.Value]:

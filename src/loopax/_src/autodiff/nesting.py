@@ -22,9 +22,12 @@ class Nesting:
         self.owners: dict[ir.Block, ir.Op] = {}
         self.order: dict[ir.Op, int] = {}
         self.writers: dict[ir.Value, list[ir.Op]] = {}
+        self.last_reads: dict[ir.Value, int] = {}
         for position, op in enumerate(body.walk()):
             self.order[op] = position
             self.owners.update(dict.fromkeys(op.regions, op))
+            for buffer in op.reads:
+                self.last_reads[buffer] = position
             for buffer in op.writes:
                 self.writers.setdefault(buffer, []).append(op)
 
@@ -85,9 +88,14 @@ class Nesting:
 
     def likely_trips(self, op: ir.Repeat) -> int:
         """Its bound, unless that is likely to be far off, as for a row of a banded matrix."""
+        if ir.is_rare(op.count):
+            return 0
         if op.most is not None and op.is_counted and self._is_regular(op.count):
             return _SIZE_BY_DATA if op.is_open else op.most
         return min(op.most or _TRIPS_BY_DATA, _TRIPS_BY_DATA)
+
+    def is_long(self, op: ir.Repeat) -> bool:
+        return self.likely_trips(op) > _TRIPS_BY_DATA
 
     def _is_regular(self, count: ir.Value) -> bool:
         """Whether `count` is fixed for the whole program, or follows counters as a triangle's rows do."""

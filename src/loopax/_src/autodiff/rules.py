@@ -57,7 +57,16 @@ def add(b: ir.Builder, x: ir.Value | None, y: ir.Value) -> ir.Value:
     for product, rest in ((y, x), (x, y)):
         if (op := product.made_by("mul")) and y.dtype in (FLOAT32, FLOAT64):
             return b.op("fma", *op.args, rest)
+    for guarded, rest in ((y, x), (x, y)):  # one masked multiply-add, where the machine has those
+        if (op := guard_of(guarded)) and op.args[2].made_by("mul"):
+            return b.op("select", op.args[0], rest, add(b, rest, op.args[2]))
     return b.op("sub", x, op.args[0]) if (op := y.made_by("neg")) else b.op("add", x, y)
+
+
+def guard_of(x: ir.Value) -> ir.Apply | None:
+    """The op that makes `x` zero where a cotangent is. See Note [Unused values] in reverse/linearity.py."""
+    op = x.made_by("select")
+    return op if op and op.args[0].made_by("is_zero") and op.args[1] == ir.Const(x.dtype, 0) else None
 
 
 def _share(t: Term, z: Term, mine: Term, other: Term) -> Term:

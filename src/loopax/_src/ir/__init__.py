@@ -61,7 +61,7 @@ from loopax._src.ir.schedule import (
     Tape,
     record_layout,
 )
-from loopax._src.ir.uses import Graph, free_values, homes, is_pure, use_counts
+from loopax._src.ir.uses import Graph, free_values, homes, is_pure, is_rare, use_counts
 from loopax._src.ir.verify import Stage, verify
 
 __all__ = [
@@ -127,6 +127,7 @@ __all__ = [
     "homes",
     "intervals",
     "is_pure",
+    "is_rare",
     "linear_form",
     "prune",
     "record_layout",

@@ -495,6 +495,7 @@ class Push(Op):
     most: int = 1  # of these records, on the tape at once
     # It repeats another push with this label, whose values tell what is alike in all lanes.
     is_rerun: bool = False
+    is_metered: bool = False  # so `most` is a guess: see Note [Meters] in autodiff/tape/budget.py
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -516,7 +517,7 @@ class CustomRule:
     """It has one of two functions, each of which traces a program. Only float outputs take part."""
 
     name: str
-    # Takes the positions of the inputs that move. (*inputs, *their tangents, *output tangents)
+    # Takes the positions of the inputs that move. (*inputs, *outputs, *their tangents, *output tangents)
     jvp: Callable[[tuple[int, ...]], Any] | None = None
     # (*residuals, *output cotangents, *cotangents of the other inputs)
     transpose: Callable[[], Any] | None = None

@@ -28,6 +28,11 @@ def is_pure(op: Op) -> TypeGuard[Apply | Load]:
     return isinstance(op, Apply) or (isinstance(op, Load) and op.buffer.buffer.kind == "in")
 
 
+def is_rare(count: Value) -> bool:
+    """Whether a count is almost always 0."""
+    return bool((op := count.made_by("select")) and op.args[0].made_by("rarely"))
+
+
 def homes(block: Block) -> dict[Value | Op, Block]:
     """The block that holds each op and defines each value."""
     found: dict[Value | Op, Block] = {}

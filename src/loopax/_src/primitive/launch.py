@@ -79,9 +79,14 @@ class Launch:
     def with_ports(self, ports: Iterable[Port]) -> Launch:
         return dataclasses.replace(self, ports=tuple(ports))
 
-    def swept(self) -> ir.Program:
+    def swept(self, budget: autodiff.Budget | None = None) -> ir.Program:
         """The program without the outputs that have no port, and with its backward sweep if it has one."""
-        return _swept(self._unswept(), self._flipped())
+        if not self.is_transposed:
+            return _forward(self._unswept())
+        found = _swept(self._unswept(), self._flipped(), limits.CPU_TAPES[0] // 2)
+        if budget and found.optional > budget.item // 2:
+            found = _swept(self._unswept(), self._flipped(), budget.item // 2)
+        return found.program
 
     def rule_programs(self) -> list[ir.Program]:
         """What the backward sweep takes from custom rules. With those, `program` decides all that it does."""
@@ -103,8 +108,12 @@ class Launch:
         is_gpu, items = platform == "cuda", math.prod(self.sizes)
         shared, most = limits.GPU_TAPES if is_gpu else limits.CPU_TAPES
         sharers = min(1 << (items - 1).bit_length(), most) if isinstance(items, int) else most
+        if not is_gpu and ir.growth.is_used_in(self.program.body):  # which never lie across lanes
+            sharers = 1
         if self.tape_bytes is None:
-            return autodiff.Budget(shared // sharers, shared // most, has_stack=not is_gpu)
+            return autodiff.Budget(
+                shared // sharers, shared // most, not is_gpu, lanes=1 if is_gpu else sharers
+            )
         given = min(self.tape_bytes, limits.MAX_TAPE_BYTES // (1 if is_gpu else sharers))
         return autodiff.Budget(
             given, given if is_gpu else min(given, limits.MAX_TAPE_BYTES // most), not is_gpu
@@ -112,14 +121,14 @@ class Launch:
 
     def runnable(self, platform: str) -> ir.Program:
         budget = self.budget(platform)
-        program = _laid_out(self.swept(), budget) if budget else self.swept()
+        program = _laid_out(self.swept(budget), budget) if budget else self.swept()
         return _for_gpu(program) if platform == "cuda" else program
 
     def inlined(self) -> ir.Program:
         """A transposed launch's program for use inside another kernel, with a parameter for each port."""
         size = min(self.tape_bytes or limits.INNER_TAPE_BYTES, limits.INNER_TAPE_BYTES)
         budget = autodiff.Budget(size, min(size, limits.INNER_TAPE_BYTES // 256), False, is_frugal=True)
-        return autodiff.as_traced(_laid_out(self.swept(), budget))
+        return autodiff.as_traced(_laid_out(self.swept(budget), budget))
 
 
 def prepare(program: ir.Program, summed: Collection[ir.Value]) -> ir.Program:
@@ -150,12 +159,17 @@ def _unswept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[i
 
 
 @functools.lru_cache(maxsize=128)
-def _swept(program: ir.Program, flipped: tuple[ir.Value, ...]) -> ir.Program:
-    if flipped:
-        # Once an array has its place on the tape, it is hard to see that it need not be zeroed.
-        with phases.phase("derivatives"):
-            program = lower.skip_zeroing_locals(autodiff.transpose(program, flipped, _prepare_rule))
-    else:  # a map that runs once only marks a call for reverse mode to run again
-        program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
+def _forward(program: ir.Program) -> ir.Program:
+    # A map that runs once only marks a call for reverse mode to run again.
+    program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
     autodiff.check_runnable(program)
     return program
+
+
+@functools.lru_cache(maxsize=128)
+@_deriving
+def _swept(program: ir.Program, flipped: tuple[ir.Value, ...], budget: int) -> autodiff.Transposed:
+    found = autodiff.transpose(program, flipped, _prepare_rule, budget)
+    autodiff.check_runnable(found.program)
+    # Once an array has its place on the tape, it is hard to see that it need not be zeroed.
+    return found._replace(program=lower.skip_zeroing_locals(found.program))

@@ -6,6 +6,7 @@ values that the rules need. `normalise.py` and `saving.py` prepare the program f
 
 import dataclasses
 from collections.abc import Collection
+from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.autodiff import custom
@@ -29,16 +30,23 @@ _RULES: dict[type[ir.Op], Rule] = {
 }
 
 
-def transpose(program: ir.Program, flipped: Collection[ir.Value], prepare: custom.Prepare) -> ir.Program:
+class Transposed(NamedTuple):
+    program: ir.Program
+    optional: int  # the bytes that it keeps only to save time. Any budget that holds them gives the same.
+
+
+def transpose(
+    program: ir.Program, flipped: Collection[ir.Value], prepare: custom.Prepare, budget: int
+) -> Transposed:
     """A `flipped` output becomes an input for its cotangent, and a `flipped` input an output for its own.
 
     The result cannot run until `lay_out_tape` has been through it: see Note [The tape] in primals.py.
     """
-    parts, saves = save_for_maps(normalise(program, flipped))
+    parts, saves = save_for_maps(normalise(program, flipped), budget)
     sweep = Sweep(parts, saves, prepare, _RULES)
     program = parts.program
     sweep.reverse(program.body, {})
     backward = map(marks.as_backward, sweep.b.scope.ops) if settings.current().probe else sweep.b.scope.ops
     body = ir.Block((), (*sweep.primals.forward(program.body), *backward), ())
     params = tuple(sweep.adjoints.get(param, param) for param in program.params)
-    return ir.prune(dataclasses.replace(program, params=params, body=body))
+    return Transposed(ir.prune(dataclasses.replace(program, params=params, body=body)), saves.optional)

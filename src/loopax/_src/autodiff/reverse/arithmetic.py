@@ -21,7 +21,7 @@ def reverse_apply(sweep: Sweep, op: ir.Apply, cts: Cotangents) -> None:
         if op.kind in ("mul", "fma") and position < 2:
             factor = factor_at(1 - position)
             is_finite = isinstance(factor, ir.Const) and math.isfinite(factor.value)
-            share = b.op("mul", ct, factor if is_finite else unless_unused(factor))
+            share = b.op("mul", ct, factor) if is_finite else unless_unused(b.op("mul", ct, factor))
         elif op.kind == "div":
             share = unless_unused(b.op("div", ct, factor_at(1)))
         elif op.kind == "select":

@@ -8,6 +8,7 @@ from loopax._src.autodiff import flow
 from loopax._src.autodiff.nesting import Nesting
 from loopax._src.base import dtypes
 from loopax._src.base.errors import KernelError
+from loopax._src.ir.prune import contents, dependences
 
 
 class Parts:
@@ -23,6 +24,17 @@ class Parts:
     @functools.cached_property
     def nesting(self) -> Nesting:
         return Nesting(self.program.body)
+
+    @functools.cached_property
+    def _needed(self) -> set[Hashable]:
+        """What the outputs need, without the checks."""
+        outputs = (contents(x) for x in self.program.params if x.buffer.kind == "out")
+        return dependences(self.program.body).reach(outputs)
+
+    def gives_primals(self, op: ir.Op) -> bool:
+        """Whether something needs a nonlinear result of `op`, so that it must run forwards."""
+        written = (contents(x) for x in self.nesting.written_outside(op) if x not in self.linear)
+        return not self._needed.isdisjoint([*written, *(x for x in op.results if x not in self.linear)])
 
     def of(self, program: ir.Program) -> "Parts":
         return Parts(program, self.flipped)

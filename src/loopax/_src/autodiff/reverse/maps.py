@@ -24,6 +24,8 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
     has_writes = any(map(sweep.parts.is_swept, sweep.nesting.written_outside(op)))
     sole = winners.pop() if len(winners) == 1 and not has_writes else None  # only its iteration is reversed
 
+    if not sole and _only_checks(sweep, op):
+        sweep.primals.checked_later.add(op.body)
     with b.inside() as backward:
         sweep.primals.enter(op.body, backward)
         inner: Cotangents = {}
@@ -51,6 +53,16 @@ def reverse_map(sweep: Sweep, op: ir.Map, cts: Cotangents) -> None:
         inner, stencils.emit(b, scope.finish(totals), top if is_outermost else None), strict=True
     ):
         sweep.give(cts, x, ct)
+
+
+def _only_checks(sweep: Sweep, op: ir.Map) -> bool:
+    """Whether `op` would run forwards only to make the last checks, which its reversal can make as well."""
+    nesting = sweep.nesting
+    if nesting.home(op) is not nesting.body or not op.body.has(ir.Check) or sweep.parts.gives_primals(op):
+        return False
+    *_, last = nesting.body.find(ir.Check)
+    read = (x for inner in op.inner() for x in inner.reads if x not in sweep.linear and nesting.sees(op, x))
+    return op.body in nesting.blocks(last) and all(nesting.is_settled(x, op) for x in read)
 
 
 def _width(most: int | None, sums: int) -> int | None:

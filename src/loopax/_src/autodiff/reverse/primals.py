@@ -1,10 +1,11 @@
 """The nonlinear values that the backward sweep needs, and the forward sweep that supplies them.
 
 Note [The tape]. The backward sweep needs the factors of its products, its indices, the branches taken and
-the trip counts. One from outside every loop is simply still there. Inside a loop, a pure op is computed
+the trip counts. One from outside every loop is simply still there. Inside a loop, a cheap op is computed
 again, and an array that has not changed since is read again. What is left (carries, other loads, results of
-inner loops and branches) is pushed as one record at the end of each iteration, and popped at the start of
-its reversal. An iteration of a map is treated as a program of its own, with its own tape.
+inner loops and branches, and costly functions of those) is pushed as one record at the end of each iteration,
+and popped at the start of its reversal. An iteration of a map is treated as a program of its own, with its
+own tape.
 
 The backward sweep may read an array that a finished iteration or branch allocated. Such a *kept* array is
 out of scope until `lay_out_tape` gives each iteration a place for it. A loop and its reversal share a label.
@@ -17,9 +18,10 @@ reversed `if` runs its `else` first.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 from loopax._src import ir
@@ -28,6 +30,7 @@ from loopax._src.autodiff.reverse.saving import Saves
 from loopax._src.base import dtypes
 
 T = TypeVar("T")
+_COSTLY = 15  # cycles, from which a record is cheaper than the op
 
 
 @dataclasses.dataclass
@@ -47,6 +50,7 @@ class Primals:
         self.records: defaultdict[ir.Block, list[ir.Value]] = defaultdict(list)
         self.exports: defaultdict[ir.Op, dict[ir.Value, ir.Value]] = defaultdict(dict)
         self.trips: dict[ir.Op, ir.Value] = {}
+        self.checked_later: set[ir.Block] = set()  # bodies of maps whose reversals make their checks
 
     def _is_root(self, block: ir.Block) -> bool:
         return block is self.nesting.body or isinstance(self.nesting.owners[block], ir.Map)
@@ -121,9 +125,28 @@ class Primals:
             return self._is_reloaded(op)
         if not isinstance(op, ir.Apply):
             return False
+        if ir.ELEMENTWISE[op.kind].cost >= _COSTLY and op.result in self._on_the_way:
+            return False
         # A comparison takes one bit of the tape, where the floats that it compares take many.
         is_comparison = op.result.dtype == dtypes.BOOL and dtypes.is_float(op.args[-1].dtype)
         return not (is_comparison and any(arg in self.stateful for arg in op.args))
+
+    @functools.cached_property
+    def _on_the_way(self) -> set[Hashable]:
+        """The values that the forward sweep computes in any case, from others that would need the tape."""
+        forward, backward, taped, used = ir.Graph(), ir.Graph(), list[ir.Value](), list[ir.Value]()
+        for op in self.nesting.body.walk():
+            taped += (param for region in op.regions for param in region.params[1:])
+            used += (x for region in op.regions for x in region.yields if x not in self.parts.linear)
+            if self._is_root(self.nesting.homes[op]) or (not op.regions and self.parts.is_linear(op)):
+                continue
+            if isinstance(op, ir.Apply) or (isinstance(op, ir.Load) and self._is_reloaded(op)):
+                forward.link(op.operands, op.results)
+                backward.link(op.results, op.operands)
+            else:
+                taped += op.results
+                used += op.operands
+        return forward.reach(taped) & backward.reach(used)
 
     def _is_reloaded(self, op: ir.Load) -> bool:
         nesting, buffer = self.nesting, op.buffer
@@ -138,7 +161,7 @@ class Primals:
     # The forward sweep keeps the program's own values, so the backward one can name them.
 
     def forward(self, root: ir.Block) -> list[ir.Op]:
-        """For the body of a map, this is a rerun: it checks nothing, and changes nothing outside."""
+        """For the body of a map, this is a rerun, which changes nothing outside."""
         return self._forward(root, root, is_taped=True)
 
     def _forward(self, block: ir.Block, root: ir.Block, is_taped: bool) -> list[ir.Op]:
@@ -156,11 +179,16 @@ class Primals:
                     ops.append(self._forward_map(op, root))
                 case ir.Load() if op in self.saves.originals and not is_outer(op.buffer):
                     ops.append(self.saves.originals[op])
-                case ir.Check() if root is not self.nesting.body:
+                case ir.Check() if not self._is_checked(op, root):
                     pass
                 case _ if not self.parts.is_linear(op) and not any(map(is_outer, op.writes)):
                     ops.append(op)
         return ops
+
+    def _is_checked(self, op: ir.Check, root: ir.Block) -> bool:
+        if root is not self.nesting.body:
+            return root in self.checked_later
+        return not self.checked_later or self.checked_later.isdisjoint(self.nesting.blocks(op))
 
     def _nonlinear(self, op: ir.Op, values: Sequence[T]) -> list[T]:
         return [x for x, result in zip(values, op.results, strict=True) if result not in self.parts.linear]

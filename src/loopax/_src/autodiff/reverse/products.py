@@ -1,10 +1,15 @@
 """The reverse of a matrix product is a product. Its tangent has two terms, so a gradient takes two."""
 
+import math
+
 from loopax._src import ir
 from loopax._src.autodiff.reverse import matrices, specials
 from loopax._src.autodiff.reverse.sweep import Cotangents, Sweep
 from loopax._src.base.dtypes import INT64
 from loopax._src.ir.expand import element
+from loopax._src.ir.fold import number
+
+_TINY = 2**13  # multiplies
 
 
 def reverse_product(sweep: Sweep, op: ir.Product, cts: Cotangents) -> None:
@@ -29,9 +34,14 @@ def _add_product(b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matr
     """total += ct @ factor. If it `is_guarded`, a zero cotangent stays zero: see specials.py."""
     dtype, is_apart = total.buffer.dtype, _is_apart(b, total)
 
+    # A tiny product takes special values term by term, which is far less code.
+    lengths = [*(matrices.static_shape(total) or [_TINY]), number(factor.shape[0]) or _TINY]
+    is_tiny = matrices.static_shape(total) and math.prod(lengths) < _TINY
+    is_copied = is_guarded and not is_tiny
+
     def quickly() -> None:
         left = ct if ct.buffer.dtype == dtype else matrices.packed(b, ct, dtype)
-        if is_guarded:
+        if is_copied:
             right, has_specials = specials.without(b, factor, dtype)
         else:
             right = factor if factor.buffer.dtype == dtype else matrices.packed(b, factor, dtype)
@@ -46,11 +56,12 @@ def _add_product(b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matr
             b.product(target, left, right, adds=target is total)
         if target is not total:
             matrices.each(b, total, add)
-        if is_guarded:
+        if is_copied:
             specials.add_terms(b, total, left, factor, has_specials)
 
     # Where the sizes are known only at run time, a copy fits only if the elements are apart.
     can_copy = ir.TRUE if matrices.static_shape(factor) else _is_apart(b, factor)
+    can_copy = b.op("and", can_copy, specials.is_finite(b, factor) if is_guarded and is_tiny else ir.TRUE)
     is_static = matrices.static_shape(total) and is_apart == ir.FALSE
     b.if_(
         b.op("and", can_copy, ir.TRUE if is_static else is_apart),

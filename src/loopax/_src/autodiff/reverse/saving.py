@@ -9,25 +9,24 @@ are three ways to have them, of which the cheapest is taken:
 
 Maps that read the same part of an array, before it changes, share one window.
 
-The result of a long inner reduction is stored in the first way too, so that it is computed once.
+What keeping.py finds cheaper to keep than to compute again is stored in the first way too.
 """
 
 import dataclasses
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loopax._src import ir
 from loopax._src.autodiff.nesting import likely_size
+from loopax._src.autodiff.reverse.keeping import Keeping, capacity
 from loopax._src.autodiff.reverse.linearity import Parts
-from loopax._src.base import limits
-from loopax._src.base.dtypes import index_type
+from loopax._src.base.dtypes import INT64
 from loopax._src.ir.prune import contents, dependences
 
 _MOST_PER_READ, _FREE = 8, 64  # elements that a map may save for each that it reads, and beyond those
-_MOST_RESULTS = 2**22
 
 
 @dataclasses.dataclass
@@ -36,6 +35,7 @@ class Saves:
     recalled: dict[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)  # as read back from those
     # The forward sweep has no need of a window, and reads the array itself.
     originals: dict[ir.Op, ir.Op] = dataclasses.field(default_factory=dict)
+    optional: int = 0  # the bytes that only save time
 
 
 class _Window(NamedTuple):
@@ -65,20 +65,25 @@ class _Plan:
     values: list[ir.Value]
     needs: list[_Need] = dataclasses.field(default_factory=list)
     windows: list[_Window] = dataclasses.field(default_factory=list)
+    locals: list[tuple[ir.Op, ir.Value]] = dataclasses.field(
+        default_factory=list
+    )  # each with its last writer
 
 
-def save_for_maps(parts: Parts) -> tuple[Parts, Saves]:
+def save_for_maps(parts: Parts, budget: int) -> tuple[Parts, Saves]:
     while True:
-        plans = {op: _Planner(parts, op).plan() for op in parts.program.body.find(ir.Map)}
+        keeping = Keeping(parts, budget)
+        plans = {op: _Planner(parts, op, keeping).plan() for op in parts.program.body.find(ir.Map)}
         # What is left to an inner map depends on whether the outer one stays.
         serial = {op for op, plan in plans.items() if plan is None}
         if not serial:
             break
         parts = parts.of(_as_loops(parts, serial))
-    chosen = {op: plan for op, plan in plans.items() if plan and (plan.values or plan.needs)}
+    chosen = {op: plan for op, plan in plans.items() if plan and (plan.values or plan.needs or plan.locals)}
     for block in {parts.nesting.homes[op] for op in chosen}:
         _meet_needs(block, chosen)
     rewriter = _Save(parts, chosen)
+    rewriter.saves.optional = budget - keeping.left
     return parts.of(rewriter.run(parts.program)) if rewriter.plans else parts, rewriter.saves
 
 
@@ -136,15 +141,11 @@ class _Loops(ir.Rewriter):
         return [fixed.get(old, new) for old, new in zip(op.results, results, strict=True)]
 
 
-def _capacity(repeats: Iterable[ir.Repeat]) -> float:
-    return math.prod(math.inf if op.is_open else op.most or 0 for op in repeats)
-
-
 class _Planner:
     """Decides for the arrays that lie outside one map, but inside any map around it."""
 
-    def __init__(self, parts: Parts, op: ir.Map) -> None:
-        self.parts, self.nesting, self.op = parts, parts.nesting, op
+    def __init__(self, parts: Parts, op: ir.Map, keeping: Keeping) -> None:
+        self.parts, self.nesting, self.op, self.keeping = parts, parts.nesting, op, keeping
         self.home = self.nesting.homes[op]
 
     def _repeats(self, x: ir.Value | ir.Op) -> list[ir.Repeat]:
@@ -165,11 +166,19 @@ class _Planner:
         """None if the map had better be a loop."""
         inner = list(self.op.inner())
         readers = [(x, op) for op in inner for x in dict.fromkeys(op.reads) if self._changes(x)]
-        results = [x for op in inner if self._is_long(op) for x in op.results if x not in self.parts.linear]
-        if not readers and not results:
+        costly = self.keeping.candidates(self.op)
+        if not readers and not costly:
             return _Plan([])
-        needed = self._needed(inner, results)
-        plan, groups = _Plan([x for x in results if x in needed]), defaultdict(list)
+        needed = self._needed(inner, [x for op in costly for x in op.results if x not in self.parts.linear])
+        if len(chosen := self.keeping.choose(self.op, costly, needed)) < len(costly):
+            # One that did not fit runs again, and may need those that were not needed before.
+            chosen = {op: kept for op, kept in chosen.items() if kept}
+            needed = self._needed(inner, [x for kept in chosen.values() for x in kept])
+        plan, groups = (
+            _Plan([x for kept in chosen.values() for x in kept if not x.is_buffer]),
+            defaultdict(list),
+        )
+        plan.locals = [(op, x) for op, kept in chosen.items() for x in kept if x.is_buffer]
         inside = ir.homes(self.op.body)
         for buffer, op in readers:
             if op in needed and not isinstance(op, ir.Custom):
@@ -180,7 +189,10 @@ class _Planner:
                 groups[buffer, self._precedes_writes(op, buffer), row and row.base, moves].append((op, row))
         for (buffer, is_early, *_), members in groups.items():
             ops = [op for op, _ in members]
-            each = sum(_capacity(self._repeats(op)) if isinstance(op, ir.Load) else math.inf for op in ops)
+            each = sum(capacity(self._repeats(op)) if isinstance(op, ir.Load) else math.inf for op in ops)
+            if buffer.buffer.is_unbounded and self._reads_in_step(ops):
+                plan.values += (x for op in ops for x in op.results)
+                continue
             plan.needs.append(need := _Need(buffer, ops, [row for _, row in members], each, is_early))
             if need.size > self._affordable(buffer, ops):
                 return None
@@ -194,13 +206,17 @@ class _Planner:
         )
         return max(min(_MOST_PER_READ * reads + _FREE, 2**31 - 1), is_once * likely_size(buffer))
 
-    def _is_long(self, op: ir.Op) -> bool:
-        if not isinstance(op, ir.Map) or not op.kinds or self.nesting.root(op) is not self.op.body:
-            return False
-        is_long = self.nesting.likely_trips(op) > limits.SMALL or op.body.has(ir.Repeat)
-        return is_long and _capacity(self._repeats(op)) <= min(
-            _MOST_RESULTS, _MOST_PER_READ * self._trips(op)
-        )
+    def _reads_in_step(self, readers: Sequence[ir.Op]) -> bool:
+        """Whether a few loads take a new element in each iteration, again and again in the array's life."""
+        for op in readers:
+            if not isinstance(op, ir.Load) or not self.nesting.repeats(self.op, self.nesting.home(op.buffer)):
+                return False
+            repeats = self._repeats(op)
+            is_box = all(self.nesting.sees(self.op, x.count) and x.is_counted for x in repeats)
+            sources = dependences(self.op.body).reach([op.index], set(repeats))
+            if not (is_box and all(x.counter in sources and self.nesting.is_long(x) for x in repeats)):
+                return False
+        return len(readers) <= 2
 
     def _needed(self, inner: Sequence[ir.Op], results: Sequence[ir.Value]) -> set[Hashable]:
         """What a reversed iteration depends on, if it is given the outer arrays and these results."""
@@ -233,18 +249,40 @@ class _Save(ir.Rewriter):
     def __init__(self, parts: Parts, plans: dict[ir.Map, _Plan]) -> None:
         super().__init__()
         self.nesting, self.plans, self.saves = parts.nesting, plans, Saves()
-        self.arrays: dict[ir.Value, tuple[ir.Value, list[ir.Repeat]]] = {}
+        self.arrays: dict[ir.Value, tuple[ir.Value, list[tuple[ir.Repeat, ir.Value | int]]]] = {}
         self.copies: defaultdict[ir.Op, dict[ir.Value, tuple[ir.Value, ir.Value]]] = defaultdict(dict)
+        self.filled: defaultdict[ir.Op, list[ir.Value]] = defaultdict(list)
 
     def map(self, op: ir.Map) -> list[ir.Value]:
         if plan := self.plans.get(op):
-            for x in plan.values:
-                repeats = self.nesting.repeats(x, self.nesting.homes[op])
-                self.arrays[x] = self.b.alloc(x.dtype, int(_capacity(repeats))), repeats
-                self.saves.arrays.add(self.arrays[x][0])
+            for x in (*plan.values, *(x for _, x in plan.locals)):
+                self._allocate(x, self.nesting.repeats(x, self.nesting.homes[op]))
+            for writer, x in plan.locals:
+                self.filled[writer].append(x)
             for window in plan.windows:
                 self._copy(window)
         return super().map(op)
+
+    def _allocate(self, x: ir.Value, repeats: list[ir.Repeat]) -> None:
+        b = self.b
+        if (most := capacity(repeats)) < math.inf:
+            lengths: list[ir.Value | int] = [op.most or 0 for op in repeats]
+            array = b.alloc(x.dtype, int(most) * (x.buffer.size if x.is_buffer else 1))
+        else:
+            assert isinstance(x.op, ir.Load)
+            counts = [b.op("max", b.convert(self[op.count], INT64), 0) for op in repeats]
+            used, lengths = functools.reduce(functools.partial(b.op, "mul"), counts), [*counts]
+            array = b.local(x.op.buffer.buffer, used=used)
+        self.arrays[x] = array, list(zip(repeats, lengths, strict=True))
+        self.saves.arrays.add(array)
+
+    def _place(self, old: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The array that keeps `old`, and the number of the iteration."""
+        b, (array, axes) = self.b, self.arrays[old]
+        index = b.index(array, 0)
+        for op, length in reversed(axes):
+            index = b.op("add", b.op("mul", index, b.index(array, length)), b.index(array, self[op.counter]))
+        return array, index
 
     def _copy(self, window: _Window) -> None:
         b, source = self.b, self[window.buffer]
@@ -264,6 +302,12 @@ class _Save(ir.Rewriter):
             self.copies[reader][window.buffer] = copy, start
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
+        results = self._rewrite(op)
+        for buffer in self.filled.get(op, ()):
+            self._through_rows(buffer)
+        return results
+
+    def _rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         b = self.b
         if op not in self.copies:
             return list(map(self._through_array, op.results, super().rewrite(op)))
@@ -279,12 +323,15 @@ class _Save(ir.Rewriter):
         return ir.Rewriter(b, env).rewrite(op)
 
     def _through_array(self, old: ir.Value, x: ir.Value) -> ir.Value:
-        if old not in self.arrays:
+        if old.is_buffer or old not in self.arrays:
             return x
-        b, (array, repeats) = self.b, self.arrays[old]
-        strides = [int(_capacity(repeats[:k])) for k in range(len(repeats))]
-        terms = zip(self.values(op.counter for op in repeats), strides, strict=True)
-        index = ir.affine.evaluate(b, terms, index_type(array.buffer.size))
+        b, (array, index) = self.b, self._place(old)
         b.store(array, index, x)
         self.saves.recalled[x] = b.load(array, index)
         return self.saves.recalled[x]
+
+    def _through_rows(self, old: ir.Value) -> None:
+        b, (array, index), size, source = self.b, self._place(old), old.buffer.size, self[old]
+        start, self.env[old] = b.op("mul", index, size), b.alloc(old.dtype, size)
+        b.map(size, lambda i: b.store(array, b.op("add", start, b.index(array, i)), b.load(source, i)))
+        b.map(size, lambda i: b.store(self[old], i, b.load(array, b.op("add", start, b.index(array, i)))))

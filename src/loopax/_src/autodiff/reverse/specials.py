@@ -13,41 +13,44 @@ from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.ir.expand import element
 from loopax._src.ir.fold import number
 
-_SMALL = 2**13  # elements of a factor, below which loops will do, and compile faster than maps
-
 
 def _is_finite(b: ir.Builder, x: ir.Value) -> ir.Value:
     return b.op("is_zero", b.op("sub", x, x))
 
 
+def is_finite(b: ir.Builder, x: ir.Matrix) -> ir.Value:
+    return _every(b, x, lambda i, j: _is_finite(b, matrices.load(b, x, i, j)))
+
+
+def _every(b: ir.Builder, x: ir.Matrix, test: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    """Whether all elements pass. If the rows lie end to end, they count as one."""
+    every = [("and", ir.TRUE)]
+    if matrices.is_by_columns(x):
+        return _every(b, x.T, lambda j, i: test(i, j))
+    if matrices.static_shape(x) and list(map(number, x.strides)) == [number(x.shape[1]), 1]:
+        return b.map(matrices.size(b, x), lambda j: [test(ir.Const(j.dtype, 0), j)], every)[0]
+    return b.map(x.shape[0], lambda i: b.map(x.shape[1], lambda j: [test(i, j)], every), every)[0]
+
+
 def without(b: ir.Builder, x: ir.Matrix, dtype: DType) -> tuple[ir.Matrix, ir.Value]:
     """A copy of `x` that is finite, and whether `x` is not."""
-    if matrices.is_by_columns(x):
-        copy, found = without(b, x.T, dtype)
-        return copy.T, found
-    copy, every = matrices.new_like(b, x, dtype), [("and", ir.TRUE)]
-    is_one_row = matrices.static_shape(x) and list(map(number, x.strides)) == [number(x.shape[1]), 1]
+    copy = matrices.new_like(b, x, dtype)
 
-    def move(i: ir.Value, j: ir.Value) -> list[ir.Value]:
+    def move(i: ir.Value, j: ir.Value) -> ir.Value:
         y = b.convert(matrices.load(b, x, i, j), dtype)
-        finite = b.op("select", is_finite := _is_finite(b, y), y, b.op("copysign", 1, y))
+        finite = b.op("select", _is_finite(b, y), y, b.op("copysign", 1, y))
         b.store(copy.buffer, element(b, copy, i, j), finite)
-        return [is_finite]
+        return _is_finite(b, y)
 
-    if is_one_row:
-        (is_finite,) = b.map(matrices.size(b, x), lambda j: move(ir.Const(j.dtype, 0), j), every)
-    else:
-        (is_finite,) = b.map(x.shape[0], lambda i: b.map(x.shape[1], lambda j: move(i, j), every), every)
-    return copy, b.op("rarely", b.op("not", is_finite))
+    return copy, b.op("rarely", b.op("not", _every(b, x, move)))
 
 
 def add_terms(b: ir.Builder, total: ir.Matrix, ct: ir.Matrix, factor: ir.Matrix, is_needed: ir.Value) -> None:
     """Adds the terms of `ct @ factor` that have a special factor and no zero cotangent."""
     dtype, (rows, depth) = total.buffer.dtype, ct.shape
-    each = b.repeat if (number(matrices.size(b, factor)) or _SMALL) < _SMALL else b.map
 
     def when_needed(count: ir.Value, body: Callable[[ir.Value], None]) -> None:
-        each(b.op("select", is_needed, count, 0), body, bound=number(count))
+        b.map(b.op("select", is_needed, count, 0), body, bound=number(count))
 
     def nonzero_rows(x: ir.Matrix) -> ir.Value:
         def look(i: ir.Value, j: ir.Value) -> list[ir.Value]:

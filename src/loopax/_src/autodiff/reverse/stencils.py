@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.autodiff.nesting import Nesting
-from loopax._src.autodiff.rules import add
+from loopax._src.autodiff.rules import add, guard_of
 from loopax._src.base.dtypes import INT32
 
 _LEAST_FOR_LANES, _LEAST_FOR_THREADS = 2**8, 2**14  # iterations
@@ -112,11 +112,9 @@ def _unscaled(nesting: Nesting, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """`x` as a product, whose second factor is a constant, an outer value or a fixed element of an input."""
     if op := x.made_by("neg"):
         return op.args[0], ir.Const(x.dtype, -1)
-    if op := x.made_by("mul"):
+    guard = guard_of(x)
+    if op := (guard.args[2] if guard else x).made_by("mul"):
         source, factor = op.args
-        guard = factor.made_by("select")  # see Note [Unused values]
-        if guard and (test := guard.args[0].made_by("is_zero")) and test.args[0] is source:
-            factor = guard.args[2] if guard.args[1] == ir.Const(x.dtype, 0) else factor
         if _fixed_load(factor) or factor not in nesting.homes:
             return source, factor
     return x, ir.Const(x.dtype, 1)

@@ -19,6 +19,8 @@ from loopax._src.autodiff.tape.layout import Layout, Place
 from loopax._src.base.dtypes import BOOL, INT32, INT64
 from loopax._src.ir.growth import Shelves
 
+_ALARM = 2**50  # bytes, which end every segment that counts them
+
 
 class Checkpoints(Layout):
     def __init__(self, plan: Plan) -> None:
@@ -29,7 +31,7 @@ class Checkpoints(Layout):
         if op.label not in self.plan.segments:
             return super().loop(op)
         loop = _Segmented(self, self.plan.forward[op.label])
-        return loop.backward(op) if op.reverse else loop.ragged() if loop.plan.is_ragged else loop.forward()
+        return loop.backward(op) if op.reverse else loop.metered() if loop.meter else loop.forward()
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         if self.is_rerun and (isinstance(op, ir.Check) or not self.frozen.isdisjoint(op.writes)):
@@ -41,7 +43,6 @@ class _Progress(NamedTuple):
     """A segment that has run."""
 
     length: ir.Value
-    again: ir.Value
     carries: list[ir.Value]
 
 
@@ -53,7 +54,8 @@ class _Segmented:
         self.writer, self.b, self.op, self.place = writer, writer.b, op, writer.place
         self.plan, self.state = writer.plan.segments[op.label], writer.plan.states[op.label]
         self.dtype = INT32 if op.count.dtype == INT32 else INT64
-        self.summary = -1 - op.label  # labels the record of how ragged segments fell
+        self.meter = writer.plan.meters.get(op.label)
+        self.summary = -1 - op.label  # labels the record of whether a loop with a meter was cut
         self.capacity = self.place.slots.capacity * self.plan.slots
         first = self.b.op("mul", self.place.slots.index, self.plan.slots)
         self.slots = slots.Slots(self.b, self.plan, self._saved("marks", self.dtype), first)
@@ -62,13 +64,30 @@ class _Segmented:
         assert not isinstance(dtype, ir.Buffer)
         return self.writer.array((self.op.label, "slots", key), dtype, self.capacity * size)
 
-    def _place(self, is_first: ir.Value, j: ir.Value, is_recorded: ir.Value) -> Place:
+    def _place(self, op: ir.Loop, is_first: ir.Value, j: ir.Value, is_recorded: ir.Value) -> Place:
         """Iteration j of a segment. Later segments share a place, and unrecorded iterations its start."""
-        b, place, length = self.b, self.place, self.plan.length
+        b, length = self.b, self.plan.length
+        place = self.place._replace(slots=self.place.slots.or_spare(b, is_first), is_recorded=is_recorded)
+        if self.meter:
+            return self.writer.metered(op, place)
         j = b.op("select", b.op("or", is_first, is_recorded), b.convert(j, INT32), 0)
-        records, saved = place.records.or_spare(b, is_first), place.slots.or_spare(b, is_first)
-        saved = saved if self.plan.is_ragged else saved.split(b, j, length)
-        return place._replace(records=records.split(b, j, length), slots=saved, is_recorded=is_recorded)
+        records = place.records.or_spare(b, is_first).split(b, j, length)
+        return place._replace(records=records, slots=place.slots.split(b, j, length))
+
+    def _is_full(self, start: ir.Value) -> ir.Value:
+        """Whether the segment that began when the meter stood at `start` ends here."""
+        b, arrays = self.b, [x for x in self.state.arrays if x.buffer.is_unbounded]
+        used = b.op("sub", b.load(self.writer.meter, 0), start)
+
+        def passes_state() -> list[ir.Value]:
+            left = used
+            for x in arrays:
+                left = b.op("sub", left, b.op("mul", b.convert(self.writer.size(x), INT64), x.dtype.itemsize))
+            return [b.op("le", 0, left)]
+
+        is_full = b.op("le", self.plan.length, used)
+        grows = arrays and self.meter and self.meter.grows
+        return b.if_(is_full, passes_state, lambda: [ir.FALSE])[0] if grows else is_full
 
     # Saved states
 
@@ -120,15 +139,16 @@ class _Segmented:
     def _pass_boundary(self, segment: ir.Value, start: ir.Value, carries: Sequence[ir.Value]) -> None:
         """What the forward sweep does before each segment but the first."""
         b = self.b
-        for alarm in self.place.alarms:
-            b.store(alarm, 0, ir.TRUE)
 
         def save() -> None:
             b.if_(b.op("eq", segment, 1), self.slots.clear, list)
             is_due, slot = self.slots.online(segment)
             b.if_(is_due, lambda: self._save(slot, segment, [start, *carries]), list)
 
-        b.if_(self.place.is_recorded, save, list)
+        def save_each() -> None:
+            self._save(self.slots.own(segment), segment, [start, *carries])
+
+        b.if_(self.place.is_recorded, save_each if self.plan.has_slot_each else save, list)
 
     # Running forwards
 
@@ -142,70 +162,83 @@ class _Segmented:
             is_first = b.op("lt", i, self.plan.length)
             is_boundary = b.op("and", b.op("eq", j, 0), b.op("not", is_first))
             b.if_(is_boundary, lambda: self._pass_boundary(segment, i, carries), list)
-            with writer.at(self._place(is_first, j, b.op("and", self.place.is_recorded, is_first)), op):
+            with writer.at(self._place(op, is_first, j, b.op("and", self.place.is_recorded, is_first)), op):
                 return writer.block(op.body, counter, *carries)
 
         count, go, *inits = writer.values(op.operands)
         return b.loop(count, go, inits, step, bound=op.bound, origin=op.origin)
 
-    def ragged(self) -> list[ir.Value]:
-        b, writer, op = self.b, self.writer, self.op
-        count, zero = b.convert(writer[op.count], self.dtype), ir.Const(self.dtype, 0)
+    def metered(self) -> list[ir.Value]:
+        """The first slot also tells where the first segment ended, and which was the last."""
+        b, writer, op, first = self.b, self.writer, self.op, self.slots.first
+        start = b.load(writer.meter, 0)
 
-        def step(segment: ir.Value, values: list[ir.Value]) -> list[ir.Value]:
-            _, head, start, *carries = values
+        def step(counter: ir.Value, values: list[ir.Value]) -> list[ir.Value]:
+            i, (last, *carries) = b.convert(counter, self.dtype), values
+
+            def note() -> None:
+                heads = self._saved("head", self.dtype)
+                b.if_(b.op("eq", last, 0), lambda: b.store(heads, first, i), list)
+                b.store(self._saved("last", self.dtype), first, b.op("add", last, 1))
+
+            def cut() -> list[ir.Value]:
+                b.if_(self.place.is_recorded, note, list)
+                self._pass_boundary(b.op("add", last, 1), i, carries)
+                b.store(writer.meter, 0, start)
+                return [b.op("add", last, 1)]
+
+            (segment,) = b.if_(self._is_full(start), cut, lambda: [last])
             is_first = b.op("eq", segment, 0)
-            b.if_(is_first, list, lambda: self._pass_boundary(segment, start, carries))
-            done = self._segment(
-                is_first, b.op("and", self.place.is_recorded, is_first), start, count, carries
-            )
-            end, head = b.op("add", start, done.length), b.op("select", is_first, done.length, head)
-            again = b.op("and", done.again, b.op("lt", end, count))
-            return [again, b.op("add", segment, 1), head, end, *done.carries]
+            with writer.at(self._place(op, is_first, i, b.op("and", self.place.is_recorded, is_first)), op):
+                again, *carries = writer.block(op.body, counter, *carries)
+            return [again, segment, *carries]
 
-        segments, head, _, *results = b.loop(count, writer[op.go], [zero] * 3 + writer.values(op.inits), step)
-        writer.push(self.summary, [segments, head])
+        count, go, *inits = writer.values(op.operands)
+        inits.insert(0, ir.Const(self.dtype, 0))
+        last, *results = b.loop(count, go, inits, step, bound=op.bound, origin=op.origin)
+        is_cut = b.op("lt", 0, last)
+        b.store(writer.meter, 0, b.op("select", is_cut, b.op("add", start, _ALARM), b.load(writer.meter, 0)))
+        writer.push(self.summary, [is_cut])
         return results
 
     def _segment(
-        self,
-        is_first: ir.Value,
-        is_recorded: ir.Value,
-        start: ir.Value,
-        count: ir.Value,
-        inits: list[ir.Value],
+        self, is_recorded: ir.Value, start: ir.Value, count: ir.Value, inits: list[ir.Value]
     ) -> _Progress:
-        b, writer, op = self.b, self.writer, self.op
-        alarms = (b.alloc(BOOL, 1, zeroed=True),) if self.plan.is_ragged else ()
-        longest = b.op("min", b.op("sub", count, start), self.plan.length)
+        """Runs one that is not the first."""
+        b, writer, op, zero = self.b, self.writer, self.op, ir.Const(INT64, 0)
+        left, bound = b.op("sub", count, start), op.most if self.meter else self.plan.length
+        if self.meter:
+            b.store(writer.meter, 0, zero)
 
         def step(j: ir.Value, values: list[ir.Value]) -> list[ir.Value]:
-            place = self._place(is_first, j, is_recorded)
-            with writer.at(place._replace(alarms=place.alarms + alarms), op):
+            with writer.at(self._place(op, ir.FALSE, j, is_recorded), op):
                 i = b.convert(b.op("add", j, start), op.counter.dtype)
-                again, *carries = writer.block(op.body, i, *values[2:])
-            goes_on = b.op("and", again, b.op("not", b.load(alarms[0], 0))) if alarms else ir.TRUE
-            return [goes_on, b.op("add", j, 1), again, *carries]
+                carries = writer.block(op.body, i, *values[1:])[1:]
+            return [b.op("not", self._is_full(zero)) if self.meter else ir.TRUE, b.op("add", j, 1), *carries]
 
-        inits = [ir.Const(self.dtype, 0), ir.TRUE, *inits]
-        length, again, *carries = b.loop(
-            longest, ir.TRUE, inits, step, bound=self.plan.length, origin=op.origin
-        )
-        return _Progress(length, again, carries)
+        longest = left if self.meter else b.op("min", left, self.plan.length)
+        inits = [ir.Const(self.dtype, 0), *inits]
+        length, *carries = b.loop(longest, ir.TRUE, inits, step, bound=bound, origin=op.origin)
+        return _Progress(length, carries)
 
     # Running backwards
 
     def backward(self, op: ir.Loop) -> list[ir.Value]:
         b, writer, length = self.b, self.writer, self.plan.length
         count, zero = b.convert(writer[op.count], self.dtype), ir.Const(self.dtype, 0)
-        if self.plan.is_ragged:
-            segments, head = writer.pop(self.summary, [self.dtype] * 2)
+        if self.meter:
+            last, head = b.if_(
+                writer.pop(self.summary, [BOOL])[0],
+                lambda: [b.load(self._saved(key, self.dtype), self.slots.first) for key in ("last", "head")],
+                lambda: [zero, count],
+            )
+            segments = b.op("add", last, 1)
         else:
             segments = b.op("add", b.op("floordiv", b.op("sub", b.op("max", count, 0), 1), length), 1)
 
         def reverse_segment(segment: ir.Value, cts: list[ir.Value]) -> list[ir.Value]:
             is_first = b.op("eq", segment, 0)
-            if self.plan.is_ragged:
+            if self.meter:
                 start, trips = b.if_(is_first, lambda: [zero, head], lambda: self._rerun(segment, count))
             else:
                 b.if_(is_first, list, lambda: self._rerun(segment, count)[:0])
@@ -213,10 +246,11 @@ class _Segmented:
                 trips = b.op("min", b.op("sub", count, start), length)
 
             def step(j: ir.Value, cts: list[ir.Value]) -> list[ir.Value]:
-                with writer.at(self._place(is_first, j, ir.TRUE), op):
+                with writer.at(self._place(op, is_first, j, ir.TRUE), op):
                     return writer.block(op.body, b.convert(b.op("add", j, start), op.counter.dtype), *cts)
 
-            return [ir.TRUE, *b.loop(trips, ir.TRUE, cts, step, bound=length, origin=op.origin, reverse=True)]
+            bound = op.most if self.meter else length
+            return [ir.TRUE, *b.loop(trips, ir.TRUE, cts, step, bound=bound, origin=op.origin, reverse=True)]
 
         return b.loop(segments, ir.TRUE, writer.values(op.inits), reverse_segment, reverse=True)
 
@@ -226,13 +260,22 @@ class _Segmented:
         outer = writer.env, writer.stacks, False
         writer.env, writer.stacks, writer.is_rerun = dict(writer.env), dict(writer.stacks), True
         writer.frozen = set(ir.free_values(self.op.body)) - set(self.state.arrays)
-        found = self.slots.survey(wanted)
+        if self.plan.has_slot_each:
+            start, carries = b.op("mul", wanted, self.plan.length), self._restore(self.slots.own(wanted))[1:]
+            found = [start, self._segment(ir.TRUE, start, count, carries).length]
+        else:
+            found = self._rerun_from_latest(wanted, count)
+        writer.env, writer.stacks, writer.is_rerun = outer
+        return found
+
+    def _rerun_from_latest(self, wanted: ir.Value, count: ir.Value) -> list[ir.Value]:
+        b, found = self.b, self.slots.survey(wanted)
         restored = self._restore(found.latest)
 
         def step(left: ir.Value, values: list[ir.Value]) -> list[ir.Value]:
             due, _, start, *carries = values
             segment, is_last = b.op("sub", wanted, left), b.op("eq", left, 0)
-            start = start if self.plan.is_ragged else b.op("mul", segment, self.plan.length)
+            start = start if self.meter else b.op("mul", segment, self.plan.length)
 
             def save() -> list[ir.Value]:
                 survey, is_new = self.slots.survey(wanted), b.op("ne", segment, found.segment)
@@ -241,11 +284,10 @@ class _Segmented:
                 return [b.op("add", segment, slots.distance(b, b.op("add", left, 1), free))]
 
             (due,) = b.if_(b.op("and", b.op("eq", segment, due), b.op("not", is_last)), save, lambda: [due])
-            done = self._segment(ir.FALSE, is_last, start, count, carries)
+            done = self._segment(is_last, start, count, carries)
             return [ir.TRUE, due, done.length, b.op("add", start, done.length), *done.carries]
 
         inits = [found.segment, ir.Const(self.dtype, 0), *restored]
         runs = b.op("add", b.op("sub", wanted, found.segment), 1)
         _, length, end, *_ = b.loop(runs, ir.TRUE, inits, step, reverse=True)
-        writer.env, writer.stacks, writer.is_rerun = outer
         return [b.op("sub", end, length), length]

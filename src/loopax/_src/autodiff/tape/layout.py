@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.autodiff.tape.budget import Plan
-from loopax._src.base.dtypes import INT32, DType
+from loopax._src.base import limits
+from loopax._src.base.dtypes import INT32, INT64, DType
 from loopax._src.ir.growth import Shelves
 
 
 @dataclasses.dataclass(frozen=True)
 class Position:
     index: ir.Value
-    capacity: int  # which `index` stays below
+    capacity: int  # which `index` stays below, unless it `grows`
+    grows: bool = False
 
     def split(self, b: ir.Builder, i: ir.Value, count: int) -> Position:
         """The i-th of `count` parts of this position."""
-        return Position(
-            b.op("add", b.op("mul", self.index, count), b.convert(i, INT32)), self.capacity * count
-        )
+        index = b.op("add", b.op("mul", self.index, count), b.convert(i, INT32))
+        return Position(index, self.capacity * count, self.grows)
 
     def or_spare(self, b: ir.Builder, is_own: ir.Value) -> Position:
         """This position, or else one that all share."""
@@ -36,7 +37,7 @@ class Place(NamedTuple):
     records: Position
     slots: Position  # of checkpoints
     is_recorded: ir.Value = ir.TRUE
-    alarms: tuple[ir.Value, ...] = ()  # flags of the ragged segments around here
+    is_metered: bool = False  # see Note [Meters] in budget.py
 
     @staticmethod
     def first(root: ir.Scope) -> Place:
@@ -62,19 +63,38 @@ class Layout(ir.Rewriter):
         yield
         self.place = outer
 
-    def array(self, key: object, dtype: DType, size: int) -> ir.Value:
+    def array(self, key: object, dtype: DType, size: int, zeroed: bool = False) -> ir.Value:
         """An array that lasts as long as the tape."""
         if key not in self.arrays:
             with self.b.inside(self.place.root):
-                self.arrays[key] = self.b.alloc(dtype, size)
+                self.arrays[key] = self.b.alloc(dtype, size, zeroed)
         return self.arrays[key]
 
-    def shelves(self, key: object, like: ir.Value, count: int) -> Shelves:
+    def shelves(self, key: object, like: ir.Value, count: int, is_open: bool = False) -> Shelves:
         """The same for so many copies of an unbounded array."""
         if key not in self._shelves:
             with self.b.inside(self.place.root):
-                self._shelves[key] = Shelves(self.b, like.buffer, count)
+                self._shelves[key] = Shelves(self.b, like.buffer, count, is_open)
         return self._shelves[key]
+
+    @property
+    def meter(self) -> ir.Value:
+        """An array whose one element counts bytes, whether or not they are recorded."""
+        return self.array(self.place.root, INT64, 1, zeroed=True)
+
+    def _spend(self, nbytes: ir.Value) -> None:
+        self.b.store(self.meter, 0, self.b.op("add", self.b.load(self.meter, 0), nbytes))
+
+    def metered(self, op: ir.Loop, place: Place) -> Place:
+        """An iteration of a loop with a meter takes the next position, and its reversal gives that back."""
+        b, meter = self.b, self.plan.meters[op.label]
+        index = b.load(top := self.array((op.label, "top"), INT32, 1, zeroed=True), 0)
+        if op.reverse:
+            b.store(top, 0, index := b.op("sub", index, 1))
+        else:
+            b.store(top, 0, b.op("add", index, b.convert(place.is_recorded, INT32)))
+            self._spend(ir.Const(INT64, meter.each))
+        return place._replace(records=Position(index, meter.capacity, meter.grows), is_metered=True)
 
     def loop(self, op: ir.Loop) -> list[ir.Value]:
         if not self.plan.has_records(op):
@@ -82,8 +102,13 @@ class Layout(ir.Rewriter):
         b, place, most = self.b, self.place, self.plan.forward[op.label].most or 1
 
         def step(i: ir.Value, carries: list[ir.Value]) -> list[ir.Value]:
-            records, slots = (x.split(b, i, most) for x in (place.records, place.slots))
-            with self.at(place._replace(records=records, slots=slots), op):
+            if op.label in self.plan.meters:
+                inner = self.metered(op, place)
+            else:
+                inner = place._replace(
+                    records=place.records.split(b, i, most), slots=place.slots.split(b, i, most)
+                )
+            with self.at(inner, op):
                 return self.block(op.body, i, *carries)
 
         fields = ir.fields_of(dataclasses.replace(op, label=None))
@@ -117,7 +142,7 @@ class Layout(ir.Rewriter):
             case ir.Alloc() if op.buffer in self.plan.kept:
                 return [self._keep(op)]
             case ir.Grow() if op.buffer in self.stacks:
-                self._shelves[op.buffer].fit(self._position(op.buffer), self[op.used], keeps=True)
+                self._fit(op.buffer, self[op.used], keeps=True)
             case ir.Size():
                 return [self.size(op.buffer)]
             case ir.Load():
@@ -150,7 +175,12 @@ class Layout(ir.Rewriter):
 
         def record() -> None:
             if self.plan.budget.has_stack:
-                b.emit(ir.Push(label, tuple(values), capacity, self.is_rerun, location=b.location))
+                most = capacity if not self.place.is_metered else max(capacity // len(self.plan.meters), 1)
+                b.emit(
+                    ir.Push(
+                        label, tuple(values), most, self.is_rerun, self.place.is_metered, location=b.location
+                    )
+                )
                 return
             for k, x in enumerate(values):
                 b.store(self.array((label, k), x.dtype, capacity), index, x)
@@ -169,14 +199,32 @@ class Layout(ir.Rewriter):
         buffer, nesting = op.buffer, self.plan.nesting
         loops = (x.body for x in nesting.repeats(buffer, nesting.root(buffer)) if self.plan.is_forward(x))
         self.stacks[buffer] = next(loops, None)
+        b, records, size = self.b, self.place.records, buffer.buffer.size
+        end = b.op("add", self._position(buffer), 1)
         if buffer.buffer.is_unbounded and op.used is not None:
-            shelves = self.shelves(buffer, buffer, self.place.records.capacity)
-            shelves.fit(self._position(buffer), self[op.used], keeps=False)
+            shelves = self.shelves(buffer, buffer, records.capacity, is_open=records.grows)
+            if records.grows:
+                shelves.extend(end)
+            self._fit(buffer, self[op.used], keeps=False)
             return shelves.pool
-        self.env[buffer] = self.array(buffer, buffer.dtype, self.place.records.capacity * buffer.buffer.size)
+        if records.grows and buffer not in self.arrays:
+            with b.inside(self.place.root):
+                type_ = ir.Buffer(buffer.dtype, max(limits.MOST_ELEMENTS, 8 * size), "local", size)
+                self.arrays[buffer] = b.local(type_, used=ir.Const(INT32, 0))
+        self.env[buffer] = self.array(buffer, buffer.dtype, records.capacity * size)
+        if records.grows:
+            b.grow(self[buffer], b.op("mul", b.convert(end, INT64), size))
         if op.zeroed:
             self.b.map(buffer.buffer.size, lambda i: self.store(buffer, i, ir.Const(buffer.dtype, 0)))
         return self[buffer]
+
+    def _fit(self, old: ir.Value, used: ir.Value, keeps: bool) -> None:
+        b, shelves, position = self.b, self._shelves[old], self._position(old)
+        if self.place.records.grows:
+            more = b.convert(used, INT64)
+            more = b.op("sub", more, b.convert(shelves.size(position), INT64)) if keeps else more
+            self._spend(b.op("mul", b.op("max", more, 0), old.dtype.itemsize))
+        shelves.fit(position, used, keeps)
 
     def _position(self, old: ir.Value) -> ir.Value:
         body = self.stacks[old]

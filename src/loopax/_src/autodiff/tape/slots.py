@@ -36,6 +36,10 @@ class Slots(NamedTuple):
     def _slot(self, k: ir.Value) -> ir.Value:
         return self.b.op("add", self.b.convert(k, INT32), self.first)
 
+    def own(self, segment: ir.Value) -> ir.Value:
+        """If each segment but the first has a slot."""
+        return self._slot(self.b.op("sub", segment, 1))
+
     def online(self, segment: ir.Value) -> tuple[ir.Value, ir.Value]:
         """Whether the forward sweep saves the state at `segment`, and where.
 

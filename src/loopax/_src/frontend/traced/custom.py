@@ -19,6 +19,8 @@ from loopax._src.frontend.traced import boundary, interpreter, linear
 from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of
 from loopax._src.frontend.values import Access, Array
 
+_WITH_USER_RULES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
+
 
 def _is_inexact(x: Any) -> bool:
     return dtypes.is_float(pairs.part_dtype(dtype_of(x)))
@@ -114,6 +116,46 @@ def _has_transpose(e: Equation) -> bool:
     return e.eqn.primitive in ad.primitive_transposes
 
 
+def _values_and_tangents(function: Callable[..., list[Any]], moving: Sequence[int], *args: Any) -> list[Any]:
+    inputs = args[: -len(moving)]
+
+    def of_moving(*values: Any) -> tuple[list[Any], list[Any]]:
+        results = function(*(dict(enumerate(inputs)) | dict(zip(moving, values, strict=True))).values())
+        return list(filter(_is_inexact, results)), results
+
+    starts, tangents = [inputs[k] for k in moving], list(args[-len(moving) :])
+    _, tangents, results = jax.jvp(of_moving, starts, tangents, has_aux=True)
+    return [*results, *tangents]
+
+
+def _given_values(e: Equation, closed: Any, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """The tangents of a rule, with the call's own `values` in place of those that it would compute again.
+
+    A user's rule may return other values than the function does, so it must plainly call the function.
+    """
+    jaxpr, consts = jaxprs.opened(closed)
+    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+
+    def is_the_call(eqn: Any) -> bool:
+        texts = (str(x.params.get("call_jaxpr", x.params)) for x in (eqn, e.eqn))
+        is_alike = eqn.primitive is e.eqn.primitive and eqn.invars == jaxpr.invars[: len(e.eqn.invars)]
+        return is_alike and len(set(texts)) == 1
+
+    known = jaxpr.outvars
+    if e.name in _WITH_USER_RULES:
+        known = next((eqn.outvars for eqn in jaxpr.eqns if is_the_call(eqn)), [])
+    env = {x: value for x, value in zip(known, values, strict=False) if not isinstance(x, Literal)} | env
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        if not all(x in env for x in eqn.outvars) or eqn.effects:
+            results = jaxprs.as_function(eqn)(*map(read, eqn.invars))
+            env.update({x: y for x, y in zip(eqn.outvars, results, strict=True) if x not in env})
+    return list(map(read, jaxpr.outvars[len(values) :]))
+
+
 def _with_jvp(cx: Context, e: Equation, xs: Sequence[Array], body: Callable[[], list[Array]]) -> list[Array]:
     function, compile_ = jaxprs.as_function(e.eqn), _compiler(cx)
     types = [_type(atom.aval) for atom in e.eqn.invars]
@@ -121,13 +163,12 @@ def _with_jvp(cx: Context, e: Equation, xs: Sequence[Array], body: Callable[[], 
     @functools.cache
     def jvp(moving: tuple[int, ...]) -> ir.Program:
         def tangents(*args: Any) -> list[Any]:
-            def of_moving(*values: Any) -> list[Any]:
-                given = dict(enumerate(args[: len(types)])) | dict(zip(moving, values, strict=True))
-                return [y for y in function(*given.values()) if _is_inexact(y)]
+            inputs, outputs = args[: len(types)], args[len(types) : -len(moving)]
+            both = jax.make_jaxpr(functools.partial(_values_and_tangents, function, moving))
+            given = (*inputs, *args[-len(moving) :])
+            return _given_values(e, both(*given), given, outputs)
 
-            return jax.jvp(of_moving, [args[k] for k in moving], list(args[len(types) :]))[1]
-
-        return compile_(tangents, [*types, *(types[k] for k in moving)])
+        return compile_(tangents, [*types, *map(_type, e.avals), *(types[k] for k in moving)])
 
     @functools.cache
     def flip(moving: tuple[int, ...]) -> ir.Program:

@@ -50,6 +50,8 @@ def likely(count: ir.Value, bound: int | None = None) -> float:
     """A guess at a count or a length."""
     if isinstance(count, ir.Const) and count != ir.FOREVER:
         return max(count.value, 0)
+    if ir.is_rare(count):
+        return 2**-10
     if count == ir.FOREVER or _depends_on_data(count):
         return min(_TRIPS_BY_DATA, bound or math.inf)
     return (

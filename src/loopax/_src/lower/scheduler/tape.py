@@ -25,4 +25,5 @@ def size(plan: ir.Schedule) -> ir.Tape | None:
     pushes = list(_pushes(plan.program.body, plan.lanes, True))
     total = sum(op.most * ir.record_layout(op.values, plan.spreads, lanes)[1] for op, lanes, _ in pushes)
     most = _MOST_FIXED_BYTES if all(is_certain for _, _, is_certain in pushes) else _MOST_UNUSED_BYTES
-    return ir.Tape(total, grows=total > most) if pushes else None
+    grows = total > most or any(op.is_metered for op, _, _ in pushes)
+    return ir.Tape(total, grows) if pushes else None
