@@ -99,6 +99,10 @@ class Natural(NamedTuple):
     theirs: Callable
     inputs: Callable  # (a function from a shape to normal numbers) -> arrays
 
+    @property
+    def shapes(self):
+        return jax.eval_shape(lambda: self.inputs(jnp.zeros))
+
 
 def _plain(title, text, theirs, *shapes, wrap=lambda f: f):
     return Natural(title, wrap(loopax.kernel(text)), wrap(theirs), lambda new: [new(x) for x in shapes])

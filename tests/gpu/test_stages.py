@@ -162,6 +162,31 @@ def test_a_batch_of_products_goes_to_xla():
     same(k(a, b), (a @ b, a[:, :1] @ b), 1e-4, 1e-4)
 
 
+def ranks(x, keys):
+    return np.sort(x), np.argsort(keys, kind="stable"), np.argsort(x[x > 0], kind="stable")[:100].sum()
+
+
+def test_large_sorts_go_to_xla(x64):
+    x, keys = np.round(normal(2, 3000), 1), np.random.default_rng(0).integers(-9, 9, (2, 500))
+    x[:, :4], k = [np.nan, -0.0, np.inf, 0.0], jax.vmap(loopax.kernel(ranks))
+    assert summary(k, x, keys).count("XLA's sort") == 3
+    for item, found in enumerate(zip(*k(x, keys), strict=True)):
+        jax.tree.map(np.testing.assert_array_equal, found, ranks(x[item], keys[item]))
+
+
+@pytest.mark.slow
+def test_sorts_by_several_keys_and_their_gradient():
+    def middle(x, y):
+        total = 0.0
+        for k in range(2):
+            total += (jax.lax.sort((y + k, x), num_keys=2)[1] * np.arange(len(x))).sum()
+        return total
+
+    x, y, slope = normal(2000), np.round(normal(2000, seed=1)), jax.grad(loopax.kernel(middle))
+    assert "XLA's sort" in summary(slope, x, y)
+    np.testing.assert_array_equal(slope(x, y), jax.grad(middle)(x, y))
+
+
 def damp(x, n):
     u = x.copy()
     for _ in range(n):

@@ -364,6 +364,18 @@ class Carry(NamedTuple):
     result: Value
 
 
+class Sorting(NamedTuple):
+    """Marks the loop of a radix sort, so that a GPU may use XLA's sort in its place.
+
+    The loop touches only unsigned words and a signed order, each two rows of `capacity`. It sorts the `first`
+    row of the order stably, by that of the words, and moves it to the other row in each of its `passes`.
+    """
+
+    first: int
+    passes: int
+    capacity: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Loop(Repeat):
     """The body is (i, *carries) -> (go, *carries). It runs for i = 0, 1, ... while i < count and go.
@@ -374,6 +386,7 @@ class Loop(Repeat):
     go: Value
     reverse: bool = False
     label: int | None = None  # shared with its reversal, until the tape is laid out
+    sorting: Sorting | None = None
 
     @property
     def operands(self) -> tuple[Value, ...]:

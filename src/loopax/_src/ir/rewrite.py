@@ -15,7 +15,7 @@ def fields_of(op: ops.Repeat) -> dict[str, Any]:
     if isinstance(op, ops.Map):
         return {**shared, "width": op.width, "spreading": op.spreading}
     assert isinstance(op, ops.Loop)
-    return {**shared, "reverse": op.reverse, "label": op.label}
+    return {**shared, "reverse": op.reverse, "label": op.label, "sorting": op.sorting}
 
 
 class Rewriter:

@@ -51,7 +51,8 @@ def _outline(staged: stages.Staged, body: Sequence[steps.Step], indent: str) -> 
                 else:
                     yield indent + _on_host(plan.work, plan.program)
             case steps.Library(op):
-                yield f"{indent}stage: XLA's matrix product{_where([op])}"
+                name = "matrix product" if isinstance(op, ir.Product) else "sort"
+                yield f"{indent}stage: XLA's {name}{_where([op])}"
             case steps.While(until=None):
                 yield f"{indent}a loop of {step.steps:,} steps, with no wait of its own:"
             case steps.While():

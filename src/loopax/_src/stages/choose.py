@@ -12,7 +12,7 @@ from loopax._src.base import dtypes
 from loopax._src.ir import expand
 from loopax._src.lower.gpu import rows, tiles
 from loopax._src.lower.gpu.costs import FULL, WARP, Lane
-from loopax._src.stages import dots, host
+from loopax._src.stages import dots, host, sorts
 from loopax._src.stages.times import Place, Times, has_thread_each, runs_of
 
 THREADS = ir.Spreading(threads=True)
@@ -82,6 +82,9 @@ class _Choose(ir.Rewriter):
         return self.block(block)
 
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
+        if parts := sorts.parts_of(op):
+            self.for_xla.add(sorts.emit(self, parts, THREADS))
+            return []
         if not isinstance(op, ir.Product):
             return super().rewrite(op)
         b, product, (time, side) = self.b, op.rename(self.__getitem__), self.times.by_tiles(op, self.points)

@@ -13,6 +13,7 @@ from loopax._src.base import abi, dtypes
 from loopax._src.stages import dots
 from loopax._src.stages.host import Offloaded
 from loopax._src.stages.plan import Staged
+from loopax._src.stages.sorts import Sort
 from loopax._src.stages.steps import Fresh, Library, Stage, Step, When, While, walk
 
 Arrays = dict[ir.Value, Any]
@@ -56,7 +57,10 @@ class _Run:
                     arrays |= {x: self.zeros(x)} if zeroed else {}
                 case Stage():
                     arrays |= self._stage(step, arrays)
-                case Library(op):
+                case Library(Sort(order, keys)):
+                    pair = self.get(arrays, keys), self.get(arrays, order)
+                    arrays[order] = jax.lax.sort(pair, is_stable=True, num_keys=1)[1]
+                case Library(ir.Product() as op):
                     arrays[op.target.buffer] = self._product(op, arrays)
                 case While():
                     arrays |= self._loop(step, arrays)

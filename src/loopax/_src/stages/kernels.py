@@ -84,7 +84,7 @@ class Kernels:
                 collides = x is self.failed or own.is_shared or any(x in self._collisions(op) for op in maps)
                 modes[param] = abi.SUMMED if collides else abi.ZEROED
         if stage.on_host:
-            work = math.prod(sizes) * Costs(program, layouts).serial(program.body.ops, None)
+            work = math.prod(sizes) * Costs(program, layouts, math.prod(sizes)).serial(program.body.ops, None)
             offloaded, names = (
                 host.offloaded(program, layouts, len(sizes), work),
                 {p: x for x, p in params.items()},

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from loopax._src import ir
 from loopax._src.base.dtypes import BOOL, DType
 from loopax._src.stages.choose import is_spread
+from loopax._src.stages.sorts import Sort
 from loopax._src.stages.steps import (
     PERIOD,
     Fresh,
@@ -59,7 +60,7 @@ class Split:
             _before_open_stage(steps, path, Fresh(op.buffer, op.zeroed))
         elif op in self.for_host or not any(map(self._is_cut, (op, *op.inner()))):
             _open_stage(steps, path, op in self.for_host).ops.append(op)
-        elif isinstance(op, ir.Product):
+        elif isinstance(op, ir.Product | Sort):
             steps.append(Library(op))
         elif isinstance(op, ir.If):
             self._branch(op, path, steps)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loopax._src import ir
+from loopax._src.stages.sorts import Sort
 
 PERIOD = 8
 """The steps of a loop between two waits for the host. A step that no thread takes costs only its launches."""
@@ -45,7 +46,7 @@ class Fresh(NamedTuple):
 class Library(NamedTuple):
     """An op on whole arrays, for XLA's own code."""
 
-    op: ir.Product
+    op: ir.Product | Sort
 
 
 @dataclass(eq=False)

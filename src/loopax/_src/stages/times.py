@@ -15,7 +15,7 @@ from loopax._src.base import limits
 from loopax._src.lower.analysis.costs import local_bytes
 from loopax._src.lower.gpu import counts
 from loopax._src.lower.gpu.costs import FULL, PROCESSORS, TEAMS, Costs, Lane, lanes_for, tiling
-from loopax._src.stages import dots, steps
+from loopax._src.stages import dots, sorts, steps
 
 LAUNCH, CROSSING = 1_300, 16_000  # 4 us for a launch in a loop, and 50 us for a visit to the host
 
@@ -23,6 +23,9 @@ _WAIT = 5_000
 _BUS_BYTES, _MEMORY_BYTES = 60, 9_000  # that move in one unit: 20 GB/s and 3 TB/s
 _HOST_SPEED = 10  # of a CPU core, against a GPU thread
 _ITEM_LANES, _MAP_LANES = 4, 16  # what its vectors add, across items and along a map
+_TERM = 6  # to load a stored term and combine it
+_SORT_LAUNCHES = 10
+_RADIX_TRIPS, _BATCH_TRIPS = 4, 64  # through memory in XLA's sort: for each byte of a key, and for many rows
 _MOST_THREADS = 2**24  # for a count that is only bounded, and for stored terms
 _MOST_CROSSING_BYTES = 2**30  # of locals that XLA holds for every thread; 8 times that for a few threads
 
@@ -76,7 +79,11 @@ class Times:
         sizes: tuple[int, ...],
         has_host: bool,
     ) -> None:
-        self.costs, self.has_host, self.items = Costs(program, layouts), has_host, math.prod(sizes)
+        self.costs, self.has_host, self.items = (
+            Costs(program, layouts, math.prod(sizes)),
+            has_host,
+            math.prod(sizes),
+        )
         self.nbytes = {
             x: math.prod(layout.full_shape(sizes)) * x.dtype.itemsize for x, layout in layouts.items()
         }
@@ -170,6 +177,10 @@ class Times:
             return min(self.by_xla(op, points), self.by_tiles(op, points)[0])
         if isinstance(op, ir.Map):
             return self._spread(op, points, lane)
+        if parts := sorts.parts_of(op):
+            nbytes = parts.sorting.capacity * (parts.words.dtype.itemsize + parts.order.dtype.itemsize)
+            trips = _RADIX_TRIPS * parts.words.dtype.itemsize if points == 1 else _BATCH_TRIPS
+            return _SORT_LAUNCHES * LAUNCH + points * nbytes * trips / _MEMORY_BYTES
         routes = [self.route(region, points, lane) for region in op.regions]
         if not any(route.is_cut for route in routes):
             return math.inf
@@ -202,8 +213,10 @@ class Times:
         if not op.kinds:
             return max(body.time, LAUNCH)
         terms, lanes = trips * len(op.kinds), lanes_for(op, max(TEAMS))
-        combining = LAUNCH + 6 * terms / lanes * max(points * lanes / FULL, 1)
+        nbytes = trips * sum(x.dtype.itemsize for x in op.body.yields)
+        combining = LAUNCH + _TERM * terms / lanes * max(points * lanes / FULL, 1)
         if self.has_host and lane == "item":
-            sent = trips * sum(x.dtype.itemsize for x in op.body.yields) / _BUS_BYTES
-            combining = min(combining, CROSSING + points * (sent + 6 * terms / _HOST_SPEED))
-        return max(body.time, LAUNCH) + combining
+            combining = min(
+                combining, CROSSING + points * (nbytes / _BUS_BYTES + _TERM * terms / _HOST_SPEED)
+            )
+        return max(body.time, LAUNCH) + combining + 2 * points * nbytes / _MEMORY_BYTES

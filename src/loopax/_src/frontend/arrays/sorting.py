@@ -11,7 +11,7 @@ from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.frontend import pairs
+from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.values import Array, Element, Expression, Extent, Index, Int, Length, is_known, most
@@ -224,5 +224,7 @@ def _sort_order(cx: Context, order: Array, half: int, key: Array, part: int) -> 
         loops.serial(cx, n, distribute)
 
     loops.each(cx, (n,), encode)
-    loops.serial(cx, passes, one_pass)
+    sorting = None if layouts.is_packed(words.shape) else ir.Sorting(half, passes, most(n))
+    with cx.repeating(passes):
+        b.repeat(indices.value(cx, passes), one_pass, sorting=sorting)
     return (half + passes) % 2

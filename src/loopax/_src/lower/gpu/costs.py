@@ -84,7 +84,8 @@ def tiling(op: ir.Product, threads: float) -> tuple[float, int]:
 
 
 class Costs:
-    def __init__(self, program: ir.Program, layouts: Mapping[ir.Value, ir.Layout]) -> None:
+    def __init__(self, program: ir.Program, layouts: Mapping[ir.Value, ir.Layout], items: int) -> None:
+        self.batch = items / max(math.prod(program.extents), 1)  # the items of `vmap`
         self.forced = settings.current().team  # such a team shares every map that it can
         self.index = program.indices[-1] if program.indices else None
         self.strided = {x for x, layout in layouts.items() if not layout.is_dense}
@@ -107,7 +108,9 @@ class Costs:
             rare = is_rare or counts.is_rare(op)
             if isinstance(op, ir.Repeat):
                 # The maps of a rare path still get threads, but its loops must not outweigh all else.
-                self.trips[op] = 1 if rare and isinstance(op, ir.Loop) else counts.trips(op, inner)
+                self.trips[op] = (
+                    1 if rare and isinstance(op, ir.Loop) else counts.trips(op, inner, self.batch)
+                )
                 self.bounds |= {op.counter: op.most} if op.most else {}
                 self._collisions |= {op: ()} if are_apart else {}
                 inner *= self.trips[op]

@@ -13,7 +13,8 @@ from loopax._src.ir.affine import Terms
 
 _BY_DATA, _BY_ARGUMENT = 24, 200  # trips of a loop that nothing bounds
 _LONE_BY_DATA, _LONE_BY_ARGUMENT = 100, 10_000  # and of one that may be most of the launch's work
-_FEW = 32  # runs of a loop, up to which it counts as lone
+_SEGMENTS = 2  # that a checkpointed gradient runs again, to reverse one
+_FEW = 64  # runs of a loop, up to which it counts as lone
 _MOST_ANCESTORS = 48
 
 
@@ -84,10 +85,12 @@ def _roamed(block: ir.Block) -> Iterator[int]:
             yield from _roamed(region)
 
 
-def trips(op: ir.Repeat, runs: float) -> float:
-    """Of a loop that starts so many times in all."""
+def trips(op: ir.Repeat, runs: float, batch: float) -> float:
+    """Of a loop that starts so many times for each item of a `batch`."""
     if op.static_count is not None:
         return max(op.static_count, 0)
+    if op.is_open and isinstance(op, ir.Loop) and op.reverse:
+        return _SEGMENTS
     clocks = _clocks(op) if op.is_open else []
     most = _swept(op, clocks) if op.is_open else op.most or 0
     if _is_ragged(op.count):  # its runs share an array between them
@@ -95,7 +98,7 @@ def trips(op: ir.Repeat, runs: float) -> float:
     if most or not op.is_open:
         return most
     is_counted = op.count != ir.FOREVER or bool(clocks)
-    if runs > _FEW:
+    if runs * batch > _FEW:
         return _BY_ARGUMENT if is_counted else _BY_DATA
     return max([_LONE_BY_ARGUMENT if is_counted else _LONE_BY_DATA, *_roamed(op.body)])
 

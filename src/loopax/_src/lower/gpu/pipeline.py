@@ -82,7 +82,7 @@ def _for_threads(
 
     Sums must be cut into blocks already.
     """
-    costs = Costs(program, layouts)
+    costs = Costs(program, layouts, items)
     forced = costs.forced if program.body.has(ir.Map, ir.Product) else 0
     if (team := forced or costs.kernel(program.body.ops, items)[1]) == 1:
         work = costs.serial(program.body.ops, None)
