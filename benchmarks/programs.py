@@ -3,6 +3,7 @@
 import dataclasses
 
 import array_programs
+import irregular
 import kept_loops
 import loop_nests
 import numpy as np
@@ -124,10 +125,44 @@ NESTS = [
     ),
 ]
 
+IRREGULAR = [
+    _program(irregular.breadth_first, "Breadth-first search, 100,000 nodes", 10**5, irregular.graph),
+    _program(
+        irregular.components, "Union-find, 200,000 edges", 200_000, lambda r, n: [r.integers(0, n, (n, 2))]
+    ),
+    _program(irregular.shortest_paths, "Dijkstra, 50,000 nodes", 50_000, irregular.weighted_graph),
+    _program(
+        irregular.row_softmax,
+        "Softmax of ragged rows, 100,000",
+        10**5,
+        lambda r, n: irregular.weighted_graph(r, n)[::2],
+    ),
+    _program(irregular.overlaps, "Overlapping rows, 300 x 300 x 500", 300, lambda r, n: [r.random((n, 500))]),
+    _program(
+        irregular.first_match,
+        "First matches, 200 in 100,000",
+        10**5,
+        lambda r, n: (r.integers(0, 26, n), r.integers(0, 26, (200, 3))),
+    ),
+    _program(irregular.peaks, "Packing of peaks, 1,000,000", 10**6, lambda r, n: [r.random(n)]),
+    _program(irregular.time_warping, "One time warping, 2,000 x 2,000", 2000, _vectors),
+    _program(
+        irregular.alignment, "One alignment, 2,000 x 2,000", 2000, lambda r, n: r.integers(0, 4, (2, n))
+    ),
+    _program(irregular.gauss_seidel, "Gauss-Seidel, 1,000 x 1,000 x 5 sweeps", 1000, _square),
+    _program(irregular.nearest, "Nearest points in a k-d tree, 30,000", 30_000, irregular.tree),
+    _program(
+        irregular.pair_forces,
+        "Forces over neighbour lists, 100,000",
+        10**5,
+        lambda r, n: (r.normal(size=(n, 3)), *irregular.graph(r, n)),
+    ),
+]
+
 # Every workload but the single recurrence, which has no outer loop.
 BATCHED = [w for w in ALL if w.name != "recurrence"]
 
-WHOLE = ARRAYS + KALMAN + SORTS + NESTS
+WHOLE = ARRAYS + KALMAN + SORTS + NESTS + IRREGULAR
 
 
 def with_its_loop(workload):

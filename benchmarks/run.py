@@ -118,6 +118,7 @@ SECTIONS = {
     "styles": functools.partial(comparison, "Six more styles", STYLES),
     "arrays": whole.arrays,
     "loops": whole.loops,
+    "irregular": whole.irregular,
     "threads": overheads.threads,
     "first-call": overheads.first_call,
     "second-run": libraries.second_run,

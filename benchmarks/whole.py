@@ -2,7 +2,7 @@
 
 import measure
 import report
-from programs import ARRAYS, BATCHED, KALMAN, NESTS, SORTS, with_its_loop
+from programs import ARRAYS, BATCHED, IRREGULAR, KALMAN, NESTS, SORTS, with_its_loop
 from report import ms, ratio, table
 
 
@@ -72,5 +72,14 @@ def loops(choose, peers):
         "Loop nests",
         "One text with `numba.prange`, which Numba compiles with `parallel=True, fastmath=True`.",
         _against({"Numba"} & set(peers), choose(NESTS)),
+        ["Numba"],
+    )
+
+
+def irregular(choose, peers):
+    _table(
+        "Irregular code",
+        "One text, which Numba compiles with `fastmath=True`, and `parallel=True` where that is faster.",
+        _against({"Numba"} & set(peers), choose(IRREGULAR)),
         ["Numba"],
     )
