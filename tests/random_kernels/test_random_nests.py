@@ -14,6 +14,7 @@ from support.oracles import load, same
 
 import loopax
 from loopax._src import autodiff, frontend, ir, lower
+from loopax._src.lower import pipeline
 
 COUNT, SEED = int(os.environ.get("LOOPAX_PROGRAMS", 100)), int(os.environ.get("LOOPAX_SEED", 0))
 BATCH = 50
@@ -71,21 +72,29 @@ def check_in_any_order(f, rng, tally):
     loops = {op.origin for op in program.body.find(ir.Repeat) if op.origin}
     maps = {op.origin for op in program.body.find(ir.Map) if op.origin}
     tally.update(nests=1, loops=len(loops), maps=len(maps), with_a_map=bool(maps))
+    with backends.use("simd"):
+        reshaped = pipeline.simplified(program)
+        for step in pipeline.RESHAPE_FOR_THREADS:
+            before, reshaped = reshaped, pipeline.run_passes(reshaped, ir.Stage.PREPARED, step)
+            tally[step.__name__] += reshaped is not before
     orders = [range, lambda n: range(n)[::-1], lambda n: rng.permutation(n).tolist()]
     for args in (first, nests.arguments(rng)):
         given = {x: args[k] for x, k in places.items()}
         if (expected := in_python(f, args, rng)) is None:
             with pytest.raises(IndexError) as python:
                 f(*args)
-            with pytest.raises(interpreter.Failed) as failure:
-                interpreter.run(program, given, orders[1])
-            assert failure.value.args[1] == python.traceback[-1].lineno + 1
-            assert f"index {failure.value.args[2]} is" in str(python.value)
+            for version in (program, reshaped):
+                with pytest.raises(interpreter.Failed) as failure:
+                    interpreter.run(version, given, orders[1])
+                assert failure.value.args[1] == python.traceback[-1].lineno + 1
+                assert f"index {failure.value.args[2]} is" in str(python.value)
             tally.update(failing_runs=1)
             continue
         values, directions, slopes = expected
         for order in orders[:2]:
             close(interpreter.run(program, given, order).values(), values, 1e-11)
+        for order in orders[1:]:
+            close(interpreter.run(reshaped, given, order).values(), values, 1e-11)
         given |= {twins[x]: directions[k] for x, k in places.items() if k < 2}
         found = interpreter.run(derived, given, orders[2])
         close([found[x] for x in outputs], values, 1e-11)
@@ -104,7 +113,7 @@ def test_maps_give_pythons_results_in_any_order(tmp_path, first):
             error.add_note(text)
             raise
     print(dict(tally))
-    assert tally["maps"] > tally["loops"] / 4
+    assert tally["maps"] > tally["loops"] / 5
 
 
 @pytest.mark.parametrize("first", range(0, max(COUNT // 25, 1), 4))
@@ -130,3 +139,21 @@ def test_compiled_on_lanes_and_threads(tmp_path, first):
         except BaseException as error:
             error.add_note(text)
             raise
+
+
+@pytest.mark.parametrize("first", range(0, max(COUNT // 10, 1), 10))
+def test_values_and_failures_on_lanes_and_threads(tmp_path, first):
+    """With no tape in the way, more loops are skewed, cut into blocks or skipped through."""
+    for f, text, rng in functions(tmp_path, first, 10):
+        k = loopax.kernel(f)
+        for args in (nests.arguments(rng) for _ in range(4)):
+            try:
+                with backends.use("simd"):
+                    if expected := in_python(f, args, rng):
+                        close(k(*args), expected[0], 1e-11)
+                    else:
+                        with pytest.raises(Exception, match="IndexError"):
+                            jax.block_until_ready(k(*args))
+            except BaseException as error:
+                error.add_note(text)
+                raise

@@ -40,7 +40,9 @@ class _Writer:
         return self.rng.random() < chance
 
     def function(self, name):
-        body = self.loop() + (self.loop() if self.rarely() else [])
+        idioms = self.sweep, self.packing, self.ragged, self.first_hit
+        body = self.pick(*idioms)() if self.rarely(0.4) else self.loop()
+        body += self.loop() if self.rarely() else []
         if self.rarely():
             swap = self.pick(
                 "y, z = z, y", "y, z, t = z, t, y", "z = y", "z = y.copy()", "y, z = z, y.copy()"
@@ -210,6 +212,83 @@ class _Writer:
             [f"if {v} > z[{k}]:", f"    z[{k}] = {v}"],
             [f"m[{k}, {self.axis()}] -= {v}"],
         )
+
+    def sweep(self):
+        """Each cell reads some of its neighbours."""
+        rows = self.pick("1, 18", "2, 19", "17, 0, -1", "1, n")
+        columns = self.pick("2, 19", "2, 9", "18, 1, -1", "2, 3 * n", "2, 20", "0, 19", "2, 19, 2")
+        cell = self.pick(*["u[i{}, j{}]"] * 4, "u[j{1}, i{0}]", "y[j{1}]", "u.ravel()[i * 17{} + j{}]")
+
+        def near():
+            return cell.format(self.pick("", "", "-1", "-1", "+1"), self.pick("", "-1", "-1", "+1", "-2"))
+
+        own = cell.format("", "")
+        value = self.pick(f"0.4 * ({near()} + {near()})", f"x[i + j] + min({near()}, {near()}, {near()})")
+        before, also = self.pick(
+            *[([], [])] * 3,
+            (["u[i, 1] = x[i]"], []),
+            (["left = x[i]"], [f"{own}, left = {own} + 0.3 * left, {own}"]),
+            (["left = y[0]", "y[0] = i"], [f"left = 0.5 * left + {near()}", f"{own} += left"]),
+            ([], [f"best = max(best, {own})"]),
+            ([], [f"if {own} > best:", f"    best, where = {own}, 10 * i + j"]),
+            ([], [f"count += {own} > 0"]),
+            ([], [f"s += {own}"]),
+            ([], [f"held = {own}"]),
+            ([], [f"z[i] = 0.5 * z[i] + {own}", "t[j] -= 0.5 * z[i]"]),
+        )
+        inner = [f"for j in range({columns}):", *_indented([f"{own} = {value}", *also])]
+        nest = [f"for i in range({rows}):", *_indented([*before, *inner])]
+        return ["u = np.outer(x[:20], x[20:])", *nest, "z[:20] += u.sum(axis=0)"]
+
+    def packing(self):
+        self.counters.append("i")
+        v, test = self.element("x"), self.pick(self.condition(), "x[i] > 0", "x[i] > 0 and at[i] > 0")
+        self.counters.pop()
+        step = self.pick(*["count += 1"] * 4, "count += 2", "count -= 1", "count += at[i]", "count = i")
+        store = self.pick(
+            *[f"z[count] = {v}"] * 4, f"z[count + 1] = {v}", f"z[2 * count] = z[2 * count + 1] = {v}"
+        )
+        body = self.pick(
+            *[[f"if {test}:", *_indented([store, step])]] * 3,
+            [f"if {test}:", *_indented([step, store])],
+            [store, f"if {test}:", f"    {step}"],
+            [f"if {test}:", *_indented([store, step]), "else:", "    where += 1", "    h[where] = i"],
+            [f"if {test}:", f"    {step}", "h[i] = count"],
+            ["count += at[i]", "h[i] = count"],
+            ["for j in range(2):", *_indented([f"if x[i + j] > 0 and {test}:", *_indented([store, step])])],
+            [f"if {test} and count < w:", *_indented([store, step])],
+        )
+        return [f"for i in range({self.pick(16, 19, '1, 14', 'n', '18, 0, -1')}):", *_indented(body)]
+
+    def ragged(self):
+        ends = self.pick(
+            *["starts[i], starts[i + 1]"] * 3,
+            "starts[i], starts[i + 1] + 1",
+            "starts[i] - d, starts[i + 1] - d",
+            "starts[i], starts[i] + at[i]",
+        )
+        k = self.pick("k", "k", "k", "k - 1", "k + w")
+        row = f"z[{ends.replace(', ', ':')}]"
+        body = self.pick(
+            [f"for k in range({ends}):", f"    z[k] = 0.5 * z[{k}] + x[i]"],
+            ["u = 0.0", f"for k in range({ends}):", "    u = 0.5 * u + z[k]", f"    z[{k}] = u"],
+            [f"for k in range({ends}):", "    z[k] *= 0.5", f"for k in range({ends}):", f"    z[{k}] += i"],
+            [f"{row} = {row} * 0.5 + {row}.sum()"],
+        )
+        return [
+            f"for i in {self.pick('range', 'prange')}({self.pick(11, 'n', '10, 0, -1')}):",
+            *_indented(body),
+        ]
+
+    def first_hit(self):
+        test = self.pick(
+            "x[i] > 1", "x[i] > 0.5 and x[i + d] > 0", "at[i] == w", "z[at[i] * 8] > 0.5", "x[i] > s"
+        )
+        action = self.pick("where = i", "flag = True", "z[w] = x[i]", "s += x[i]", "count += 1")
+        body = [f"if {test}:", *_indented([action, *["break"] * self.rarely(0.7)])]
+        extra = self.pick([], [], ["held = x[i]"], ["if x[i] < -1:", "    best = 0.5 * best + x[i]"])
+        body = self.pick([*extra, *body], [*body, *extra])
+        return [f"for i in range({self.pick(N, N, 32, 'w, 37', 'n', '39, 2, -1')}):", *_indented(body)]
 
     def scratch(self):
         v, span = self.value(), self.pick("5", "n", "1, 5", "w", "4, -1, -1", "0, 6, 2")

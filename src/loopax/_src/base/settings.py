@@ -16,6 +16,7 @@ class Settings:
     team: int = 0  # so many GPU threads share each item that has a map, however small or large
     host: bool = True  # serial work in a GPU program may move to the host
     verify: bool = False  # the IR is checked after every pass
+    show_passes: bool = False  # and printed
     # Has `launch` and `require`, as `runtime.gpu` does, and runs the CUDA plan on the CPU.
     gpu_stand_in: Any = None
     probe: Any = None  # see Note [Profiles] in primitive/profile.py

@@ -8,7 +8,6 @@ is None. A consecutive value is held as a scalar: its distance from the index al
 does not change along a row, so an address is a fixed base plus the group's position.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -82,6 +81,7 @@ class Body:
         self.uses: dict[ir.Value, int] = {}
         # Uniform indices that are at hand in 64 bits. Widening one again would lengthen a tight loop.
         self.widened: dict[ir.Value, ll.Value] = {}
+        self.inside: dict[tuple[ir.Value, ...], ll.Value] = {}  # whether a wrapped index is below its limit
 
     def run(self, block: ir.Block) -> None:
         self.uses = ir.use_counts(block)
@@ -143,13 +143,22 @@ class Body:
         b, x, result = self.b, op.args[0], op.result
         if op.kind == "convert" and (x.dtype, result.dtype) == (INT64, INT32) and x.made_by("assume", "wrap"):
             self.widened[result] = args[0]
+        elif op.kind == "below" and op.args in self.inside:
+            return self.inside[op.args]
         elif op.kind == "below" and x in self.widened:
             return b.icmp_unsigned("<", self.widened[x], llvm.resize(b, args[1], I64))
         elif op.kind == "wrap":
-            # A branch keeps the wrap off the path to the load, and LLVM merges it with the bounds check.
+            # A branch keeps the wrap off the path to the load, and stands for the bounds check there too.
             i, n = (llvm.resize(b, arg, I64, signed=True) for arg in args)
-            wrap = functools.partial(scalar.emit, b, "wrap", INT64, INT64, [i, n])
-            (wide,) = llvm.choose(b, b.icmp_unsigned("<", i, n), lambda: [i], lambda: [wrap()], True)
+
+            def wrapped() -> list[ll.Value]:
+                found = scalar.emit(b, "wrap", INT64, INT64, [i, n])
+                return [found, b.icmp_unsigned("<", found, n)]
+
+            is_plain = b.icmp_unsigned("<", i, n)
+            wide, self.inside[result, op.args[1]] = llvm.choose(
+                b, is_plain, lambda: [i, llvm.I1(1)], wrapped, True
+            )
             self.widened[result] = wide
             return llvm.resize(b, wide, args[0].type)
         return None

@@ -82,7 +82,7 @@ class HostBody(Body):
         if op.spreading.threads:
             self._fork(op, count)
             return []
-        return self._iterate(op, I64(0), count)
+        return [self._bits(op, count)] if op.kinds == ("bits",) else self._iterate(op, I64(0), count)
 
     def _alloc(self, op: ir.Alloc) -> None:
         if op.used is None or not op.buffer.buffer.is_unbounded:
@@ -224,7 +224,7 @@ class HostBody(Body):
                 return b.zext(b.and_(self.addresses.sum(terms), I32(per_line - 1)), I64)
         return None
 
-    def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
+    def _on_lanes(self, op: ir.Map, position: ll.Value, left: ll.Value | None) -> Body:
         """Runs one group of lanes, of which `left` have an iteration, or else all."""
         assert op.spreading is not None
         b, lanes = self.b, op.spreading.lanes
@@ -235,6 +235,29 @@ class HostBody(Body):
         self.values[op.counter] = scalar.register_type(op.counter.dtype)(0)
         inner.addresses.innermost = inner.addresses.map = op
         inner._block(op.body)
+        return inner
+
+    def _bits(self, op: ir.Map, count: ll.Value) -> ll.Value:
+        assert op.spreading is not None
+        b, lanes, word = self.b, op.spreading.lanes, Variable(self.b, I64)
+
+        def group(position: ll.Value, left: ll.Value | None) -> None:
+            inner = self._on_lanes(op, position, left)
+            terms = vectors.where(b, inner.mask, inner._get(op.body.yields[0], True), 0)
+            word.set(
+                b.or_(word.get(), b.shl(llvm.resize(b, b.bitcast(terms, ll.IntType(lanes)), I64), position))
+            )
+
+        word.set(self._get(op.inits[0]))
+        if op.static_count and op.static_count % lanes == 0:
+            for position in range(0, op.static_count, lanes):
+                group(I64(position), None)
+        else:
+            self._masked_groups(group, lanes, I64(0), count, I1(0))
+        return word.get()
+
+    def _group(self, op: ir.Map, state: list[Variable], position: ll.Value, left: ll.Value | None) -> None:
+        b, inner = self.b, self._on_lanes(op, position, left)
         if op.kinds:
             counter, *terms = (_Typed(inner._get(x, True), x.dtype) for x in (op.counter, *op.body.yields))
             own = reductions.state_of(op.kinds, terms, counter)

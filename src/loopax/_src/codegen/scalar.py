@@ -122,7 +122,11 @@ def _intrinsic(name: str) -> Rule:
 def _float_extreme(order: str) -> Rule:
     def rule(b: ll.IRBuilder, x: ll.Value, y: ll.Value) -> ll.Value:
         # The second select folds away when y is a constant, which leaves one instruction.
-        return b.select(b.fcmp_unordered("uno", y, y), y, b.select(b.fcmp_ordered(order, y, x), y, x))
+        is_nan, plain = b.fcmp_unordered("uno", y, y), b.select(b.fcmp_ordered(order, y, x), y, x)
+        if llvm.lanes_of(y.type) > 1:
+            return b.select(is_nan, y, plain)
+        # As a rare branch it is off the path to the result. The sum keeps LLVM from merging the two selects.
+        return b.select(llvm.call(b, "llvm.expect.i1", I1, is_nan, I1(0)), b.fadd(y, y), plain)
 
     return rule
 

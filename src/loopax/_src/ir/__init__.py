@@ -1,6 +1,6 @@
 """Structured SSA for the work of one item. docs/architecture.md gives an overview."""
 
-from loopax._src.ir import affine, expand, growth, intervals, reductions
+from loopax._src.ir import affine, expand, footprint, growth, intervals, reductions
 from loopax._src.ir.affine import linear_form
 from loopax._src.ir.builder import Builder, Scope, Slot
 from loopax._src.ir.core import (
@@ -50,7 +50,7 @@ from loopax._src.ir.ops import (
     Transfer,
 )
 from loopax._src.ir.printer import show
-from loopax._src.ir.prune import prune
+from loopax._src.ir.prune import dependences, needed, prune
 from loopax._src.ir.rewrite import Rewriter, fields_of, splice
 from loopax._src.ir.schedule import (
     CYCLES_PER_NANOSECOND,
@@ -122,8 +122,10 @@ __all__ = [
     "Undef",
     "Value",
     "affine",
+    "dependences",
     "expand",
     "fields_of",
+    "footprint",
     "free_values",
     "growth",
     "homes",
@@ -131,6 +133,7 @@ __all__ = [
     "is_pure",
     "is_rare",
     "linear_form",
+    "needed",
     "prune",
     "record_layout",
     "reductions",

@@ -305,6 +305,7 @@ class Origin:
     variables: tuple[str, ...] = field(default=(), compare=False)  # those that the loop assigns
     reason: str = field(default="", compare=False)  # why its iterations must run in order
     is_tested: bool = field(default=False, compare=False)  # they need not, if a run-time test passes
+    is_fallback: bool = field(default=False, compare=False)  # it runs only where such a test has failed
     joined: tuple[Origin, ...] = field(default=(), compare=False)  # other loops that the same map stands for
 
     @staticmethod

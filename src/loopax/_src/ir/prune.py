@@ -22,6 +22,13 @@ def prune(program: Program, kept: Iterable[Value] = ()) -> Program:
     return _Prune(needs.reach(roots)).run(program)
 
 
+def needed(block: Block) -> Block:
+    """`block` with only what its yields need. Its checks go too, so the caller must know that they pass."""
+    rewriter = _Prune(dependences(block).reach(block.yields))
+    yields = rewriter.block(block)
+    return dataclasses.replace(rewriter.b.scope.finish(yields), params=block.params)
+
+
 def dependences(block: Block) -> Graph:
     """Leads from each op, value and `contents` to those that it needs."""
     needs = Graph()

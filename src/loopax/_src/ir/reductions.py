@@ -4,6 +4,7 @@
 | --- | --- |
 | add, mul, min, max, and, or, xor | That op, over the init and the terms |
 | argmin, argmax | The counter at the first extreme term, or at the first NaN |
+| bits | A word with bit i set where term i is true. Only the scheduler makes it, on lanes. |
 | pick | The term at the counter that the last argmin or argmax before it chose |
 
 With no iterations, each gives its init.

@@ -101,6 +101,7 @@ class Schedule:
     tape: Tape | None = None
     cycles: float = 0  # a rough cost of one group of lanes
     interior: Interior | None = None
+    optimise: bool = False  # much of it runs on one lane, and repays the time of LLVM's full pipeline
     team: int = 1  # the GPU threads that share an item: see Note [Teams] in lower/gpu/teams.py
 
     @property

@@ -161,6 +161,8 @@ def _are_reductions(op: ops.Map) -> bool:
         has_searched |= kind in reductions.SEARCHES
         if kind in reductions.SEARCHES:
             fits = dtypes.is_int(init.dtype)
+        elif kind == "bits":
+            fits = len(op.kinds) == 1 and term.type == BOOL and (op.most or 65) <= 8 * init.dtype.itemsize
         elif kind == "pick":
             fits = has_searched and term.type == init.type
         else:

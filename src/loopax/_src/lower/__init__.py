@@ -3,7 +3,8 @@
 from loopax._src.lower.passes.prints import without_prints
 from loopax._src.lower.passes.registers import promote
 from loopax._src.lower.passes.stores import skip_zeroing_locals
-from loopax._src.lower.pipeline import prepare, schedule, schedule_in_order
+from loopax._src.lower.pipeline import prepare
+from loopax._src.lower.scheduler.cpu import schedule, schedule_in_order
 from loopax._src.lower.scheduler.failures import flag_layout
 
 __all__ = [

@@ -84,7 +84,7 @@ def _planned(launch: Launch, plan: ir.Schedule, platform: str) -> _Planned:
 
 
 def cpu_payload(plan: ir.Schedule, code: cpu_codegen.CpuCode) -> bytes:
-    return payload.pack(code.llvm_ir, optimise=plan.lanes == 1 and all(x.lanes == 1 for x in plan.spreadings))
+    return payload.pack(code.llvm_ir, optimise=plan.optimise)
 
 
 def gpu_code(launch: Launch, plan: ir.Schedule) -> ptx.GpuCode:

@@ -8,7 +8,10 @@ from loopax._src.base import dtypes
 from loopax._src.frontend import layouts, pairs
 from loopax._src.frontend.arrays import elements, indices, lazy, loops, views
 from loopax._src.frontend.context import Context
-from loopax._src.frontend.values import Array, At, Element, Expression, Index, Int, Shape, capacity
+from loopax._src.frontend.values import Array, At, Element, Expression, Extent, Index, Int, Shape, capacity
+
+_BLOCK = 1008  # no power of two, which would put the rows of all lanes in one set of the cache
+_LEAST_BLOCKS = 32
 
 
 def accumulator(dtype: Any) -> Any:
@@ -89,6 +92,46 @@ def search(cx: Context, kind: str, a: Array, axis: int, dtype: Any) -> Array:
     return _over_axes(cx, a, [axis], dtype, entry)
 
 
+def may_regroup(kind: str, dtype: Any) -> bool:
+    """Not a product of floats: a block of it could overflow where the whole does not."""
+    return kind != "mul" or dtype.kind in "biu"
+
+
+def _scan_in_blocks(
+    cx: Context, a: Array, start: Element, combine: Callable[[Element, Element], Element], reverse: bool
+) -> Array:
+    """Each block is scanned alone, and then meets the total of those before it.
+
+    That total is the last result of the block before, so sums of terms that are not negative never fall.
+    """
+    wide, n, bound = elements.dtype_of(start), indices.count(a.shape[0]), capacity(a.shape) // _BLOCK
+    result, blocks = lazy.new(cx, wide, a.shape), indices.extent(indices.op(cx, "floordiv", n, _BLOCK), bound)
+    target, before = views.flip(cx, result, [0] * reverse), lazy.new(cx, wide, (blocks,))
+
+    def run(block: Int, length: Extent, total: Element) -> None:
+        def step(i: Int, total: Element) -> list[Element]:
+            at = [indices.advance(cx, i, block, _BLOCK)]
+            total = combine(total, elements.convert(cx.b, lazy.read(cx, a, at), wide))
+            lazy.write(cx, target, at, total)
+            return [total]
+
+        loops.serial(cx, length, step, [total])
+
+    def advance(block: Int, total: Element) -> list[Element]:
+        lazy.write(cx, before, [block], total)
+        return [combine(total, lazy.read(cx, target, [indices.advance(cx, _BLOCK - 1, block, _BLOCK)]))]
+
+    def finish(index: Index) -> None:
+        at = [indices.advance(cx, index[1], index[0], _BLOCK)]
+        lazy.write(cx, target, at, combine(lazy.read(cx, before, index[:1]), lazy.read(cx, target, at)))
+
+    loops.map_(cx, blocks, lambda block: run(block, _BLOCK, start))
+    (total,) = loops.serial(cx, blocks, advance, [start])
+    loops.each(cx, (blocks, _BLOCK), finish)
+    run(indices.count(blocks), indices.extent(indices.op(cx, "mod", n, _BLOCK), _BLOCK), total)
+    return result
+
+
 def scan(
     cx: Context,
     a: Array,
@@ -96,9 +139,13 @@ def scan(
     start: Element,
     combine: Callable[[Element, Element], Element],
     reverse: bool,
+    may_regroup: bool,
 ) -> Array:
     """The running totals along `axis`, in the dtype of `start`. Axes that are closer in memory run inside."""
     order, wide = list(layouts.order_of(a)), elements.dtype_of(start)
+    if may_regroup and a.ndim == 1 and capacity(a.shape) >= _LEAST_BLOCKS * _BLOCK:
+        totals = _scan_in_blocks(cx, views.flip(cx, a, [0] * reverse), start, combine, reverse)
+        return totals if wide == a.dtype else lazy.evaluate(cx, lazy.copy(cx, totals, a.dtype))
     result = lazy.new(cx, a.dtype, a.shape, order)
     source, target = (views.transpose(cx, views.flip(cx, z, [axis] * reverse), order) for z in (a, result))
     depth = order.index(axis)

@@ -52,8 +52,7 @@ def compress(cx: Context, arrays: Sequence[Array], mask: Array) -> list[Array]:
     if not lazy.is_small(mask.shape):  # computed twice, it might round differently
         lazy.buffer_of(cx, mask)
     count = folds.total(cx, "add", cx.index, mask.shape, lambda index: lazy.read(cx, mask, index))
-    spare = Length(b.op("min", b.op("add", count, 1), indices.value(cx, size)), most(size))
-    results = [lazy.new(cx, a.dtype, (spare, *a.shape[mask.ndim :])) for a in arrays]
+    results = [lazy.new(cx, a.dtype, (Length(count, most(size)), *a.shape[mask.ndim :])) for a in arrays]
 
     def visit(index: Index, k: ir.Value) -> list[ir.Value]:
         def keep() -> list[ir.Value]:
@@ -61,14 +60,10 @@ def compress(cx: Context, arrays: Sequence[Array], mask: Array) -> list[Array]:
                 lazy.fill(cx, views.row(cx, result, [k]), views.row(cx, a, index))
             return [b.op("add", k, 1)]
 
-        is_chosen = lazy.read(cx, mask, index)
-        if arrays[0].ndim > mask.ndim:
-            return b.if_(is_chosen, keep, lambda: [k])
-        # A branch would be hard to predict. What is not chosen is overwritten, or lies in the spare place.
-        return [b.op("select", is_chosen, *keep(), k)]
+        return b.if_(lazy.read(cx, mask, index), keep, lambda: [k])
 
     loops.fold(cx, mask.shape, [indices.value(cx, 0)], visit)
-    return [views.along(cx, result, 0, 0, Length(count, most(size))) for result in results]
+    return results
 
 
 def nonzero(cx: Context, mask: Array, dtype: Any) -> list[Array]:

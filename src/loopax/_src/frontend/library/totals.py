@@ -78,9 +78,8 @@ def _running(name: str, op: str) -> Rule:
             folds.identity(op, folds.accumulator(dtype)),
             functools.partial(elements.combine, cx.b, op),
         )
-        return folds.scan(
-            cx, ndarrays.copy(cx, a, dtype) if a.dtype != dtype else a, axis, start, combine, False
-        )
+        a = ndarrays.copy(cx, a, dtype) if a.dtype != dtype else a
+        return folds.scan(cx, a, axis, start, combine, False, folds.may_regroup(op, dtype))
 
     return rule
 

@@ -68,7 +68,8 @@ def _running(cx: Context, e: Equation, x: Array) -> Array:
         return interpreter.on_elements(cx, jnp.logaddexp, total, term)[0]
 
     combine = log_add if name == "logsumexp" else functools.partial(elements.combine, cx.b, op)
-    return folds.scan(cx, x, e["axis"], folds.identity(op, folds.accumulator(x.dtype)), combine, e["reverse"])
+    start = folds.identity(op, folds.accumulator(x.dtype))
+    return folds.scan(cx, x, e["axis"], start, combine, e["reverse"], folds.may_regroup(op, x.dtype))
 
 
 def _dot(cx: Context, e: Equation, *xs: Array) -> Array:

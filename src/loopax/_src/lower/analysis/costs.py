@@ -18,13 +18,13 @@ REPEATED_FORK_CYCLES = 5_000
 
 FIRST_CACHE = 2**15
 
-COSTLY_TERM = 1
-"""Cycles, past which it pays to store the terms of a reduction, so that threads can compute them."""
+CYCLES_TO_SHARE_A_TERM = 1
+"""Past so many it pays to store the terms of a reduction, so that threads can compute them."""
 
 _TRIPS_BY_DATA = 24  # a guess at a loop whose length the data decides
 _TRIPS_BY_ARGUMENT = 200  # and at one whose length comes from a scalar argument
 _TRIPS_BY_LENGTH = 2**19  # and at one that only the length of an unbounded array limits
-_MISPREDICTION = 5  # on average, for a branch on data
+MISPREDICTION = 5  # on average, for a branch on data
 _MOST_ANCESTORS = 32
 _CACHED_BYTES = 2**20
 
@@ -44,6 +44,11 @@ def _sources(x: ir.Value) -> list[ir.Op]:
 def _depends_on_data(x: ir.Value) -> bool:
     """Whether more than counters and scalar arguments go into `x`."""
     return not all(isinstance(op, ir.Load) and op.buffer.buffer.size == 1 for op in _sources(x))
+
+
+def is_guessed(count: ir.Value) -> bool:
+    """Whether the data decides it, so that it may as well be 3 as 3,000."""
+    return not isinstance(count, ir.Const) and _depends_on_data(count)
 
 
 def likely(count: ir.Value, bound: int | None = None) -> float:
@@ -128,7 +133,13 @@ class Model:
         """How much longer the slowest lane stays in a loop than the average one."""
         if op.count in self.spreads:
             return 2 if _sources(op.count) else 1.2
-        return 1.2 if isinstance(op, ir.Loop) and (op.go in self.spreads or op.again in self.spreads) else 1
+        if not self._diverges(op):
+            return 1
+        # Lanes that walk a tree seldom go down, or come back, at the same time.
+        return 2.5 if any(map(self._diverges, op.body.find(ir.Loop))) else 1.2
+
+    def _diverges(self, op: ir.Repeat) -> bool:
+        return isinstance(op, ir.Loop) and (op.go in self.spreads or op.again in self.spreads)
 
     def op(self, op: ir.Op) -> float:
         match op:
@@ -150,7 +161,7 @@ class Model:
                 return 2 * multiplies(op)
             case ir.Map(spreading=ir.Spreading() as spreading):
                 return math.ceil(trips(op) / spreading.lanes) * spreading.cycles
-        is_guessed = isinstance(op, ir.If) and _depends_on_data(op.condition)
-        own = 2 if self.lanes > 1 else _MISPREDICTION if is_guessed else 1
+        may_miss = isinstance(op, ir.If) and is_guessed(op.condition)
+        own = 2 if self.lanes > 1 else MISPREDICTION if may_miss else 1
         inner = sum(map(self.block, op.regions)) + (len(op.kinds) if isinstance(op, ir.Map) else 0)
         return own + inner * (trips(op) * self.stretch(op) if isinstance(op, ir.Repeat) else 1)

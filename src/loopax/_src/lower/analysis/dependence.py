@@ -1,7 +1,8 @@
-"""Whether two accesses can reach one element from different iterations of a loop."""
+"""Whether two accesses can reach one element from different iterations of a loop, and from how far apart."""
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopax._src import ir
@@ -144,6 +145,60 @@ class Pair:
         for (one, x), (two, y) in itertools.combinations(slots, 2):
             if _differ(self.ints.nest, x, y, set()):
                 yield Poly({(one,): 1, (two,): -1})
+
+
+def distances(
+    ints: Integers, outer: ir.Loop, inner: ir.Loop
+) -> tuple[set[tuple[int, int]], list[int]] | None:
+    """The rows and columns from a cell of two nested loops to later ones that meet it, if those are constant.
+
+    They hold while the loops have at most so many turns, which keep a row from running into the next. What
+    comes before the inner loop counts as part of its first cell.
+    """
+    nest, counters = ints.nest, [max(ints.exact(op.counter).atoms) for op in (outer, inner)]
+    shared = defaultdict(list)
+    for access in nest.accesses_in(outer):
+        if not nest.is_inside(access.buffer, inner):
+            shared[access.buffer].append(access)
+    found, most = set[tuple[int, int]](), [2**63, 2**63]
+    for accesses in (group for group in shared.values() if any(access.writes for access in group)):
+        downs, acrosses, rests = set(), set(), []
+        for access in accesses:
+            down, rest = ints.form(access.index).split(counters[0])
+            across, rest = rest.split(counters[1])
+            downs.add(down)
+            acrosses |= {across} if nest.is_inside(access.op, inner) else set()
+            rests.append(rest)
+        bases, steps = {rest - rest.constant for rest in rests}, [*downs, *(acrosses or [Poly.of(0)])]
+        if len(bases) > 1 or len(steps) > 2 or not all(step.is_constant for step in steps):
+            return None
+        if any(ints.atoms[a].level >= nest.depths[outer] for a in bases.pop().atoms):
+            return None
+        written = {rest.constant for rest, access in zip(rests, accesses, strict=True) if access.writes}
+        for gap in {rest.constant - start for rest in rests for start in written}:
+            if (solved := _solutions([step.constant for step in steps], gap, most)) is None:
+                return None
+            found.update(max((di, dj), (-di, -dj)) for di, dj in solved)
+    return found - {(0, 0)}, most
+
+
+def _solutions(steps: list[int], gap: int, most: list[int]) -> list[tuple[int, int]] | None:
+    """How many steps down and across make `gap`. It lowers `most` until there is no other way."""
+    down, across = steps
+    if not across:
+        return [] if down and not gap else None
+    if not down:  # every row meets the same elements, and the next row binds the most
+        return [] if gap % across else [(1, -abs(gap // across))]
+    minor = int(abs(across) <= abs(down))
+    large, small = steps[1 - minor], steps[minor]
+    if large % small:
+        return None
+    if gap % small:
+        return []
+    far = round(gap / large)
+    near = (gap - far * large) // small
+    most[minor] = min(most[minor], abs(large // small) - abs(near))
+    return [(far, near) if minor else (near, far)]
 
 
 def _multiples(poly: Poly, monomial: Monomial, factor: int) -> Iterator[tuple[Monomial, int]]:

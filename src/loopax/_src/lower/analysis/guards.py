@@ -20,6 +20,9 @@ Conditions = list[Poly]
 Guard = list[list[Conditions]]
 """It holds if, in each entry, some conditions do."""
 
+Values = Callable[[ir.Value], ir.Value]
+"""Gives the new value for an old one."""
+
 _MOST_CONDITIONS = 48
 
 
@@ -37,7 +40,7 @@ def for_all(ints: Integers, goals: Iterable[Poly], depth: int, is_tight: bool = 
             return None
         unknown = [a for a in goal.atoms if ints.atoms[a].level >= depth or ints.atoms[a].value is None]
         if not unknown:
-            if _largest_operand(goal) < 2**10:
+            if not is_small(goal):
                 return None
             found.append(goal)
             continue
@@ -88,9 +91,7 @@ def _largest_operand(goal: Poly) -> int:
     return 1 << max(61 - weight.bit_length(), 0) // max(goal.degree, 1) if abs(goal.constant) < 2**61 else 0
 
 
-def evaluate(
-    ints: Integers, b: ir.Builder, poly: Poly, dtype: DType, new: Callable[[ir.Value], ir.Value]
-) -> ir.Value:
+def evaluate(ints: Integers, b: ir.Builder, poly: Poly, dtype: DType, new: Values) -> ir.Value:
     """Emits `poly`, modulo the width of `dtype`. What changes least often is added first."""
     total: ir.Value = ir.Const(dtype, 0)
     for monomial in sorted(filter(None, poly.terms), key=lambda m: max(ints.atoms[a].level for a in m)):
@@ -103,32 +104,50 @@ def evaluate(
     return b.op("add", total, poly.constant)
 
 
+def is_small(poly: Poly) -> bool:
+    return _largest_operand(poly) >= 2**10
+
+
+def cannot_overflow(ints: Integers, b: ir.Builder, poly: Poly, new: Values) -> ir.Value:
+    """Emits whether `evaluate` gives `poly` exactly in 64 bits."""
+    ok: ir.Value = ir.TRUE
+    most = _largest_operand(poly)
+    for value in (ints.atoms[number].value for number in sorted(poly.atoms)):
+        assert value is not None
+        low, high = dtypes.bounds(value.dtype)
+        if low < -most:
+            ok = b.op("and", ok, b.op("le", -most, new(value)))
+        if high > most:
+            ok = b.op("and", ok, b.op("le", new(value), most))
+    return ok
+
+
+def holds(ints: Integers, b: ir.Builder, goal: Poly, new: Values) -> ir.Value:
+    is_met = b.op("le", 0, evaluate(ints, b, goal, INT64, new))
+    return b.op("and", is_met, cannot_overflow(ints, b, goal, new))
+
+
 def emit(ints: Integers, guard: Guard, loop: ir.Loop, rewriter: ir.Rewriter) -> ir.Value:
     """Whether `guard` holds, just before `loop`."""
     b = rewriter.b
-    hoisted = functools.cache(lambda x: _hoist(ints.nest, x, loop, rewriter))
-
-    def holds(goal: Poly) -> ir.Value:
-        ok, most = b.op("le", 0, evaluate(ints, b, goal, INT64, hoisted)), _largest_operand(goal)
-        for value in (ints.atoms[number].value for number in sorted(goal.atoms)):
-            assert value is not None
-            low, high = dtypes.bounds(value.dtype)
-            if low < -most:
-                ok = b.op("and", ok, b.op("le", -most, hoisted(value)))
-            if high > most:
-                ok = b.op("and", ok, b.op("le", hoisted(value), most))
-        return ok
+    hoisted = functools.cache(lambda x: hoist(ints.nest, x, loop, rewriter))
 
     def fold(kind: str, values: Iterable[ir.Value]) -> ir.Value:
         start: ir.Value = ir.TRUE if kind == "and" else ir.FALSE
         return functools.reduce(functools.partial(b.op, kind), values, start)
 
-    required = _strongest([goal for options in guard if len(options) == 1 for goal in options[0]])
+    required = strongest([goal for options in guard if len(options) == 1 for goal in options[0]])
     choices = [[required], *(options for options in guard if len(options) != 1)]
-    return fold("and", (fold("or", (fold("and", map(holds, x)) for x in options)) for options in choices))
+    return fold(
+        "and",
+        (
+            fold("or", (fold("and", (holds(ints, b, goal, hoisted) for goal in x)) for x in options))
+            for options in choices
+        ),
+    )
 
 
-def _strongest(goals: Collection[Poly]) -> Conditions:
+def strongest(goals: Collection[Poly]) -> Conditions:
     """Of those that differ by a constant, only the least."""
     least: dict[Poly, int] = {}
     for goal in goals:
@@ -137,7 +156,7 @@ def _strongest(goals: Collection[Poly]) -> Conditions:
     return [key + constant for key, constant in least.items()]
 
 
-def _hoist(nest: Nest, wanted: ir.Value, loop: ir.Loop, rewriter: ir.Rewriter) -> ir.Value:
+def hoist(nest: Nest, wanted: ir.Value, loop: ir.Loop, rewriter: ir.Rewriter) -> ir.Value:
     """Computes before `loop` a value that the loop computes but does not change."""
     needed, pending = set(), [wanted]
     while pending:

@@ -20,6 +20,7 @@ from loopax._src.ir.intervals import Range
 from loopax._src.lower.analysis.nest import Nest, conjuncts
 from loopax._src.lower.analysis.polynomials import Budget, Poly
 
+_STEPS, _STEPS_PER_OP = 60_000, 20
 _MOST_DEPTH, _MOST_TERMS, _MOST_DEGREE = 24, 16, 3
 _MOST_SUBSTITUTIONS = 24  # in the search for one bound
 
@@ -58,6 +59,11 @@ class Integers:
         self._maxima: dict[Poly, int] = {}
         self._facts: dict[int, list[Poly]] = {}
         self._depth = self._substitutions = 0
+
+    @staticmethod
+    def of(program: ir.Program) -> Integers:
+        nest = Nest(program)
+        return Integers(nest, Budget(_STEPS + _STEPS_PER_OP * len(nest.paths)))
 
     def new(self, atom: Atom) -> Poly:
         self.atoms.append(atom)

@@ -17,12 +17,13 @@ from loopax._src.lower.passes.registers import promote
 from loopax._src.lower.passes.reuse import reuse_across_iterations
 from loopax._src.lower.passes.stores import skip_zeroing
 from loopax._src.lower.pipeline import is_wide, run_passes, simplified
-from loopax._src.lower.scheduler import failures, lanes
+from loopax._src.lower.scheduler import failures, lanes, loops
 from loopax._src.lower.transform import serial
 from loopax._src.lower.transform.owners import map_owned
 from loopax._src.lower.transform.placement import Placement
 
 _MANY = 2**20  # stands for a symbolic size
+_SCAN_BLOCK, _SCAN_LEVELS = 128, 2  # the sums of the blocks are scanned in the same way
 
 
 def for_gpu(program: ir.Program) -> ir.Program:
@@ -98,7 +99,10 @@ def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir
     program = skip_zeroing(simplified(program))
     placement = Placement(program, dict(zip(program.params, layouts, strict=True)), None, 1, gpu=False)
     in_blocks = functools.partial(serial.in_blocks, for_threads=True)
-    return run_passes(program, Stage.RUNNABLE, placement.run, promote, in_blocks, ir.prune), placement
+    sweeps = functools.partial(loops.skew_sweeps, tiled=False)
+    scans = [functools.partial(loops.split_scans, block=_SCAN_BLOCK)] * _SCAN_LEVELS
+    program = run_passes(program, Stage.RUNNABLE, placement.run, promote, loops.settle_checks, sweeps, *scans)
+    return run_passes(program, Stage.RUNNABLE, in_blocks, ir.prune), placement
 
 
 def schedule_stage(

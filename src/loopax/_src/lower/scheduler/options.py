@@ -5,18 +5,24 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from loopax._src import ir
+from loopax._src.base import settings
 from loopax._src.ir import Spread, reductions
 from loopax._src.lower.analysis import costs
 from loopax._src.lower.analysis.uniformity import spreads
 from loopax._src.lower.scheduler import lanes
-from loopax._src.lower.transform import products, sharing, staging
+from loopax._src.lower.transform import products, sharing, skipping, staging
 from loopax._src.lower.transform.serial import Tiles
 
 _MOST_MULTIPLIES = 2**13  # of a product that may take its lanes from a map around it
-_ACROSS_LANES = 12  # cycles to combine the lanes of one value
+_ACROSS_LANES, _SEARCH_ACROSS_LANES = 12, 50  # cycles to combine the lanes of one value
+_FEWEST_GATHERED = 6  # iterations; with fewer, nothing hides the latency of a gather
 _ADD_LATENCY = 3
+_GATHER_AFTER_SCATTER = 5  # cycles for each lane: a gather waits until the stores have reached the cache
 _BYTES_PER_CYCLE = 64
 _LIGHT = 40  # cycles of a term, up to which a sum's lanes are its partial sums
+_LEAST_SKIPPED = 16  # iterations
+_BUSY_SHARE = 0.3  # a guess at how many iterations pass a test of the data
+_MOST_WASTED = 64  # cycles
 
 
 class Option(NamedTuple):
@@ -41,11 +47,16 @@ class Options(costs.Model):
         self.counts = ir.affine.counts_of(program.body) | dict(
             zip(program.indices, program.extents, strict=True)
         )
+        self._skips: dict[ir.Loop, skipping.Skipping | None] = {}
         self._found: dict[ir.Map, list[Option]] = {}
 
     def op(self, op: ir.Op) -> float:
         if isinstance(op, ir.Map):
             return min(option.cycles for option in self.of(op))
+        if isinstance(op, ir.Loop) and (how := self.skips(op)):
+            busy = _BUSY_SHARE * costs.trips(op) if op.is_counted else 1
+            asking = costs.trips(op) * how.spreading.cycles / how.spreading.lanes
+            return asking + busy * self.block(op.body) + _ACROSS_LANES
         if isinstance(op, ir.Product):
             op = products.oriented(op)
             return products.cycles(op, products.tiling_for(op, self.vector_bits, False))
@@ -69,6 +80,8 @@ class Options(costs.Model):
         count = wanted or lanes.usual(op.body, op.most or math.inf, self.vector_bits)
         stages = staging.plan(op, count, self.counts, self.strided)
         model = _Lanes(op, count, {access for stage in stages for access in stage.accesses}, self.strided)
+        if not wanted and trips < _FEWEST_GATHERED and any(map(model.scatters, op.body.find(ir.Load))):
+            return None
         cycles = model.block(op.body) + 1 + len(op.kinds)
         if is_ordered and op.width and op.width > 1 and (cycles <= _LIGHT or not sharing.can_store_terms(op)):
             model.lanes = op.width
@@ -83,8 +96,36 @@ class Options(costs.Model):
             return None
         cycles += sum(stage.cycles(model.lanes) for stage in stages)
         cycles *= costs.cache_penalty(nbytes * model.lanes)
-        ending = len(op.kinds) * (trips * _ADD_LATENCY if is_ordered and op.width == 1 else _ACROSS_LANES)
+        across = sum(_SEARCH_ACROSS_LANES if x in reductions.SEARCHES else _ACROSS_LANES for x in op.kinds)
+        ending = len(op.kinds) * trips * _ADD_LATENCY if is_ordered and op.width == 1 else across
         return Option(op, model.lanes, cycles, math.ceil(trips / model.lanes) * cycles + ending + 4, stages)
+
+    def skips(self, op: ir.Loop) -> skipping.Skipping | None:
+        """How lanes would find the iterations that do something, if that pays. See Note [Skipping]."""
+        if op not in self._skips:
+            self._skips[op] = self._skipping(op)
+        return self._skips[op]
+
+    def _skipping(self, op: ir.Loop) -> skipping.Skipping | None:
+        forced = settings.current().spread
+        is_long = costs.likely(op.count, op.bound) >= _LEAST_SKIPPED
+        if not (forced.lanes > 1 if forced else is_long) or (op.origin and op.origin.is_fallback):
+            return None
+        if (probe := skipping.probe_of(op)) is None or not probe.has(ir.Load):
+            return None
+        asked = ir.Map(op.count, (), probe, (), (), bound=op.bound)
+        count = forced.lanes if forced else lanes.usual(probe, op.most or math.inf, self.vector_bits)
+        model = _Lanes(asked, count, set(), self.strided)
+        if not forced and (
+            probe.yields[0] not in model.spreads or any(map(model.scatters, probe.find(ir.Load)))
+        ):
+            return None
+        cycles, group = model.block(probe) + 1, skipping.LARGEST_GROUP
+        # Past the first hit, a search asks in vain.
+        while group > count and (forced or (not op.is_counted and group // count * cycles > _MOST_WASTED)):
+            group //= 2
+        spreading = ir.Spreading(count, False, lanes.mask_bits(probe, self.vector_bits), math.ceil(cycles))
+        return skipping.Skipping(probe, group, spreading)
 
     def _with_tiles(self, op: ir.Map) -> ir.Map:
         tiles = Tiles()
@@ -99,6 +140,7 @@ class _Lanes(costs.Model):
     def __init__(self, op: ir.Map, count: int, staged: set[ir.Access], strided: Collection[ir.Value]) -> None:
         super().__init__(count, spreads([op.body], (), op.counter))
         self.counter, self.staged, self.strided = op.counter, staged, strided
+        self.scattered = {store.buffer for store in op.body.find(ir.Store) if self.scatters(store)}
 
     def _short_step(self, op: ir.Access) -> int | None:
         if op in self.staged or op.buffer in self.spreads or op.buffer in self.strided:
@@ -114,6 +156,8 @@ class _Lanes(costs.Model):
     def op(self, op: ir.Op) -> float:
         if not isinstance(op, ir.Load | ir.Store) or op in self.staged or op.buffer in self.spreads:
             return super().op(op)
+        if isinstance(op, ir.Load) and op.buffer in self.scattered and self.scatters(op):
+            return self.lanes * _GATHER_AFTER_SCATTER
         if op.index not in self.spreads:
             return _ACROSS_LANES if isinstance(op, ir.Store) else 1
         step, buffer = self._short_step(op), op.buffer.buffer

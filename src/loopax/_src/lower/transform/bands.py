@@ -14,17 +14,23 @@ _ROWS = 8  # few enough streams for the prefetcher
 _LEAST_ROWS, _LEAST_ROW_BYTES, _LEAST_BYTES = 128, 2**10, 2**21
 
 
-def reduce_in_bands(program: ir.Program, floats: bool) -> ir.Program:
-    """With `floats` it takes sums, whose order is not fixed yet, and otherwise reductions that have none.
+def sums_in_bands(program: ir.Program) -> ir.Program:
+    """It changes their order, so it runs before that is fixed."""
+    return _in_bands(program, floats=True)
 
-    Those wait until after differentiation, which shares the ties of a maximum evenly.
-    """
+
+def extremes_in_bands(program: ir.Program) -> ir.Program:
+    """Reductions with no order wait for differentiation, which shares the ties of a maximum evenly."""
+    return _in_bands(program, floats=False)
+
+
+def _in_bands(program: ir.Program, floats: bool) -> ir.Program:
     chosen = {
         outer: found
         for outer in program.body.find(ir.Map)
         if (found := [op for op in outer.body.ops if _walks_columns(outer, op, floats)])
     }
-    return reduce_in_bands(ir.prune(_Bands(chosen).run(program)), floats) if chosen else program
+    return _in_bands(ir.prune(_Bands(chosen).run(program)), floats) if chosen else program
 
 
 def _walks_columns(outer: ir.Map, inner: ir.Op, floats: bool) -> bool:

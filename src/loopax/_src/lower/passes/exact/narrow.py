@@ -53,6 +53,7 @@ class _Narrow(ir.Rewriter):
     def __init__(self, program: ir.Program, survey: Survey) -> None:
         super().__init__()
         self.survey, self.wide = survey, _wide_chains(program, survey)
+        self.carried = {x for op in program.body.find(ir.Loop) for x in op.body.params[1:]}
         self.users: defaultdict[ir.Value, list[ir.Op | None]] = defaultdict(list)
         for op in program.body.walk():
             for x in op.operands:
@@ -81,6 +82,10 @@ class _Narrow(ir.Rewriter):
         b, dtype = self.b, op.result.dtype
         if op.kind == "checked" and (op not in self.survey.unproved or self._is_only_an_index(op)):
             return args[1]
+        if op.kind == "distance" and (gap := self._gap(op)) is not None:
+            return ir.Const(dtype, max(gap, 0))
+        if op.kind == "wrap" and (found := self._carried_range(op.args[0])):
+            args = [b.op("assume", args[0], *found), args[1]]
         source = op.args[0].made_by("convert") if op.kind == "assume" else None
         if source and dtypes.is_float(source.args[0].dtype) and self._may_saturate(op.result):
             return b.convert(b.convert(self[source.args[0]], INT32), dtype)
@@ -91,6 +96,23 @@ class _Narrow(ir.Rewriter):
             if has_cause and fits and (dtype != INT64 or self._is_narrow(op.result)):
                 return b.convert(b.apply(op, self._as(INT32, args, [x.dtype == INT64 for x in args])), dtype)
         return b.apply(op, args)
+
+    def _gap(self, op: ir.Apply) -> int | None:
+        """How far apart the ends of a range are, if that is a constant, as in `range(i, i + 4)`."""
+        terms, (start, stop) = ir.linear_form(op.args[1]), self.survey.given[op]
+        terms.subtract(ir.linear_form(op.args[0]))
+        gap = terms.pop(None, 0)
+        if any(terms.values()) or not (start and stop):
+            return None
+        # It is right at least modulo 2 ** 32, and the ranges may leave one way to be so.
+        return gap if gap - 2**32 < stop[0] - start[1] and stop[1] - start[0] < gap + 2**32 else None
+
+    def _carried_range(self, x: ir.Value) -> Range | None:
+        """That of an index which is never negative, if it passes through memory or a loop."""
+        found = self.survey.found.get(x)
+        terms = filter(None, ir.linear_form(x)) if found and found[0] >= 0 else ()
+        is_carried = any(isinstance(z.op, ir.Load | ir.Loop | ir.If) or z in self.carried for z in terms)
+        return found if is_carried else None
 
     def _is_only_an_index(self, mark: ir.Apply) -> bool:
         """Whether it is a sum that fails as an index even if it wraps, as one of its terms is modest."""

@@ -1,7 +1,7 @@
 """The variables that a loop carries, as the reductions of a map. See Note [Chains] in updates.py."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from loopax._src import ir
 from loopax._src.base import dtypes
@@ -101,7 +101,38 @@ def chain_of(nest: Nest, loop: ir.Loop, carry: ir.Carry) -> updates.Chain:
     return updates.follow(nest, carry.param, Use(loop, (carry.param, carry.result)), loop)
 
 
-def simple(nest: Nest, loop: ir.Loop, carry: ir.Carry, chain: updates.Chain) -> Reduction | None:
+def recognise(
+    ints: Integers, loop: ir.Loop, chains: Mapping[ir.Carry, updates.Chain]
+) -> tuple[list[Reduction], list[ir.Carry]]:
+    """The reductions among a loop's carries, and the carries that are in none."""
+    left, found, last = dict(chains), list[Reduction](), []
+    for carry in sorted(chains, key=lambda carry: chains[carry].stray is None):
+        if carry not in left:
+            continue
+        chain = chains[carry]
+        own = _compound(ints, loop, carry) if chain.stray else _simple(ints.nest, loop, carry, chain)
+        if own is None or not all(member in left for member in own.carries):
+            continue
+        for member in own.carries:
+            del left[member]
+        if isinstance(own, Last):
+            last.append(carry)
+        else:
+            found.append(own)
+    return [*found, *([Last(last)] if last else [])], list(left)
+
+
+def has_order(found: Reduction) -> bool:
+    return isinstance(found, Fold) and ir.reductions.rounds(found.kind, found.carries[0].param.dtype)
+
+
+def without_order(ints: Integers, loop: ir.Loop) -> list[Reduction] | None:
+    """All the carries, if they are reductions that no order of the terms can change."""
+    found, left = recognise(ints, loop, {carry: chain_of(ints.nest, loop, carry) for carry in loop.carries})
+    return None if left or any(has_order(x) or isinstance(x, LastSet) for x in found) else found
+
+
+def _simple(nest: Nest, loop: ir.Loop, carry: ir.Carry, chain: updates.Chain) -> Reduction | None:
     """The reduction of a carry that stands alone."""
     if chain.stray:
         return None
@@ -153,7 +184,7 @@ def _arms(x: ir.Value, c: ir.Value | None = None) -> tuple[ir.Value, ...]:
     return ()
 
 
-def compound(ints: Integers, loop: ir.Loop, leader: ir.Carry) -> Reduction | None:
+def _compound(ints: Integers, loop: ir.Loop, leader: ir.Carry) -> Reduction | None:
     """The reduction of a carry that decides branches: a search, or `ok = ok and ...`."""
     tainted = _dependents(ints, loop, [leader.param])
     if tainted is None:

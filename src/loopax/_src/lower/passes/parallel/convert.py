@@ -1,22 +1,20 @@
 """Rewrites the user's loops as maps, by their plans."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from loopax._src import ir
 from loopax._src.base import dtypes, errors
 from loopax._src.base.dtypes import INT64, DType
-from loopax._src.lower.analysis import guards
+from loopax._src.lower.analysis import guards, ragged
 from loopax._src.lower.analysis.integers import Integers, subscript
-from loopax._src.lower.analysis.nest import Nest, bounds_tests
-from loopax._src.lower.analysis.polynomials import Budget
+from loopax._src.lower.analysis.nest import bounds_tests
 from loopax._src.lower.passes.parallel import updates
 from loopax._src.lower.passes.parallel.induction import close_counters
 from loopax._src.lower.passes.parallel.plan import Plan, plan
 
-_STEPS, _STEPS_PER_OP = 60_000, 20
 _MOST_VERSIONED_OPS = 100  # in a longer serial loop, the checks do not matter
 
 
@@ -34,11 +32,16 @@ def find_maps(program: ir.Program) -> ir.Program:
     return program
 
 
-def version_loops(program: ir.Program) -> ir.Program:
-    """Gives each short innermost loop a version without the checks that one test before it can settle."""
-    spread = (op for op in program.body.find(ir.Map) if op.spreading and op.spreading.lanes > 1)
-    on_lanes = {inner for op in spread for inner in op.inner()}
-    loops = {op for op in program.body.find(ir.Loop) if op not in on_lanes and _has_costly_checks(op)}
+def version_loops(program: ir.Program, chosen: Collection[ir.Loop] | None = None) -> ir.Program:
+    """Gives loops a version without the checks that one test before them can settle.
+
+    Unless some are `chosen`, those are the short innermost ones.
+    """
+    if chosen is None:
+        spread = (op for op in program.body.find(ir.Map) if op.spreading and op.spreading.lanes > 1)
+        on_lanes = {inner for op in spread for inner in op.inner()}
+        chosen = [op for op in program.body.find(ir.Loop) if op not in on_lanes and _has_costly_checks(op)]
+    loops = {op for op in chosen if not (op.origin and op.origin.is_fallback)}
     return _VersionLoops(program, loops).run(program) if loops else program
 
 
@@ -49,6 +52,10 @@ def _has_costly_checks(loop: ir.Loop) -> bool:
     return body.has(ir.Check) and sum(1 for _ in body.walk()) <= _MOST_VERSIONED_OPS
 
 
+def _with_origin(op: ir.Loop, **fields: Any) -> ir.Loop:
+    return dataclasses.replace(op, origin=op.origin and dataclasses.replace(op.origin, **fields))
+
+
 class _Versioner(ir.Rewriter):
     """Leaves out the wraps and the bounds tests that `ints` has settled."""
 
@@ -56,8 +63,9 @@ class _Versioner(ir.Rewriter):
 
     def __init__(self, program: ir.Program) -> None:
         super().__init__()
-        self.nest = Nest(program)
-        self.ints = Integers(self.nest, Budget(_STEPS + _STEPS_PER_OP * len(self.nest.paths)))
+        self.ints = Integers.of(program)
+        self.nest = self.ints.nest
+        self.is_fallback = False  # a test has failed, so what is being written gets no further versions
 
     @contextmanager
     def using(self, **fields: Any) -> Iterator[None]:
@@ -71,6 +79,18 @@ class _Versioner(ir.Rewriter):
 
     def fit(self, checks: dict[ir.Apply, guards.Conditions], loop: ir.Loop) -> ir.Value:
         return guards.emit(self.ints, [[conditions] for conditions in checks.values()], loop, self)
+
+    def most(self, op: ir.Loop) -> int | None:
+        """A bound on the count, from the length of an axis that the counter is known to stay within."""
+        if isinstance(self[op.count], ir.Const) or not self.ints.in_range:
+            return None
+        most, (counter,) = self.ints.range(op.count)[1], self.ints.exact(op.counter).atoms
+        for test in (test for x in op.body.ops if isinstance(x, ir.Check) for test in bounds_tests(x)):
+            if test in self.ints.in_range:
+                step = self.ints.form(subscript(test)).split(counter)[0]
+                if step.is_constant and step.constant:
+                    most = min(most, self.ints.range(test.args[1])[1])
+        return max(most, 0)
 
     def settles(self, test: ir.Apply) -> bool:
         return test in self.ints.in_range
@@ -104,15 +124,22 @@ class _VersionLoops(_Versioner):
         self.loops = loops
 
     def loop(self, op: ir.Loop) -> list[ir.Value]:
+        if self.is_fallback:
+            return super().loop(_with_origin(op, is_fallback=True))
         if op not in self.loops or not (checks := guards.settled_checks(self.ints, op)):
             return super().loop(op)
 
-        def version(ints: Integers) -> list[ir.Value]:
-            with self.using(ints=ints):
-                return ir.Rewriter.loop(self, op)
+        def version(**fields: Any) -> list[ir.Value]:
+            with self.using(**fields):
+                if self.is_fallback:
+                    return self.loop(op)
+                most = min(self.most(op) or 2**31, op.bound or 2**31)
+                return ir.Rewriter.loop(self, dataclasses.replace(op, bound=most) if most < 2**31 - 1 else op)
 
         fits = self.fit(checks, op)
-        return self.b.if_(fits, lambda: version(self.assuming(list(checks))), lambda: version(self.ints))
+        return self.b.if_(
+            fits, lambda: version(ints=self.assuming(list(checks))), lambda: version(is_fallback=True)
+        )
 
 
 class _Parallelize(_Versioner):
@@ -121,7 +148,6 @@ class _Parallelize(_Versioner):
         self.plans: dict[tuple[ir.Loop, Integers, frozenset[ir.Value]], Plan | str] = {}
         self.warnings: dict[tuple[str, int], str] = {}
         # These describe the version that is being written.
-        self.is_fallback = False  # a test has failed, so it gets no further versions
         self.in_map = False
         self.unordered: frozenset[ir.Value] = frozenset()
         self.scattered: dict[ir.Op, updates.Update] = {}  # by load and by store
@@ -149,24 +175,36 @@ class _Parallelize(_Versioner):
             return super().loop(op)
         if self.is_fallback:
             found = self._plan(op, self.ints)
-            return self._emit(op, found.untested if isinstance(found, Plan) and found.guard else found)
+            return self._emit(op, found.untested if isinstance(found, Plan) and found.untested else found)
         checks = guards.settled_checks(self.ints, op)
         ints = self.assuming(list(checks))
         found = self._plan(op, ints)
+        outside, goals = ints, []  # what holds outside ragged rows, and what settles the checks within them
+        if isinstance(found, str) and ragged.may_be_ragged(ints, op):
+            more = ragged.Ragged(ints, op).checks()
+            again = self._plan(op, within := self.assuming([*checks, *more])) if more else found
+            if isinstance(again, Plan) and again.rows:
+                found, ints, goals = again, within, [goal for each in more.values() for goal in each]
         if checks and isinstance(found, str) and not self._helps_maps(op, checks, ints):
             checks, ints = {}, self.ints
-        guard = found.guard if isinstance(found, Plan) else []
+        guard, rows = (found.guard, found.rows) if isinstance(found, Plan) else ([], [])
         if isinstance(found, str) and op.origin.is_prange and (where := op.origin.location):
             self.warnings.setdefault((where.file, where.line), found)
-        if not (guard or checks):
+        if not (guard or rows or checks):
             return self._emit(op, found)
-        tested = dataclasses.replace(op.origin, is_tested=bool(guard))
+        tested = dataclasses.replace(op.origin, is_tested=bool(guard or rows))
 
         def version(**fields: Any) -> list[ir.Value]:
             with self.using(**fields):
                 return self.loop(op) if self.is_fallback else self._emit(op, found, tested)
 
         fits = self.b.op("and", self.fit(checks, op), guards.emit(ints, guard, op, self))
+
+        def test_rows() -> list[ir.Value]:
+            are_inside = ragged.Ragged(outside, op).always(self, goals)
+            return [self.b.op("and", are_inside, ragged.Ragged(ints, op).in_order(self, rows))]
+
+        (fits,) = self.b.if_(fits, test_rows, lambda: [ir.FALSE]) if rows else [fits]
         return self.b.if_(fits, lambda: version(ints=ints), lambda: version(is_fallback=True))
 
     def _helps_maps(self, op: ir.Loop, checks: dict[ir.Apply, guards.Conditions], ints: Integers) -> bool:
@@ -179,8 +217,11 @@ class _Parallelize(_Versioner):
         origin = origin or op.origin
         assert origin is not None
         if isinstance(found, str):
-            return super().loop(dataclasses.replace(op, origin=dataclasses.replace(origin, reason=found)))
-        b, count = self.b, self._count(op)
+            origin = dataclasses.replace(origin, reason=found, is_fallback=self.is_fallback)
+            return super().loop(dataclasses.replace(op, origin=origin))
+        b, count = self.b, self[op.count]
+        if (most := self.most(op)) is not None:  # range analysis then knows it
+            count = b.op("min", b.op("max", count, 0), most)
         entries = [x.entries(self, ir.Const(count.dtype, 0)) for x in found.reductions]
         outer = {buffer: self[buffer] for buffer in found.private}
         loads = {update.load: update for update in found.scattered.values() if update.load}
@@ -209,16 +250,3 @@ class _Parallelize(_Versioner):
     def _another(self, buffer: ir.Value) -> ir.Value:
         assert isinstance(buffer.op, ir.Alloc)
         return self.b.local(buffer.buffer, False, *self.values(buffer.op.operands))
-
-    def _count(self, op: ir.Loop) -> ir.Value:
-        """The count, cut to the length of an axis that the counter is known to stay within."""
-        b, count = self.b, self[op.count]
-        if isinstance(count, ir.Const) or not self.ints.in_range:
-            return count
-        most, (counter,) = self.ints.range(op.count)[1], self.ints.exact(op.counter).atoms
-        for test in (test for x in op.body.ops if isinstance(x, ir.Check) for test in bounds_tests(x)):
-            if test in self.ints.in_range:
-                step = self.ints.form(subscript(test)).split(counter)[0]
-                if step.is_constant and step.constant:
-                    most = min(most, self.ints.range(test.args[1])[1])
-        return b.op("min", b.op("max", count, 0), max(most, 0))

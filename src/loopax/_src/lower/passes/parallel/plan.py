@@ -7,7 +7,7 @@ from collections.abc import Container
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.lower.analysis import ownership
+from loopax._src.lower.analysis import ownership, ragged
 from loopax._src.lower.analysis.costs import weighted
 from loopax._src.lower.analysis.dependence import Pair
 from loopax._src.lower.analysis.guards import Guard
@@ -15,7 +15,7 @@ from loopax._src.lower.analysis.integers import Integers
 from loopax._src.lower.analysis.nest import Access
 from loopax._src.lower.passes.parallel import carries, reasons, updates
 
-_COSTLY_TERM = 16  # cycles, beside which adding the terms in order is cheap
+_CYCLES_TO_KEEP_ORDER = 16  # of a term, beside which adding the terms in order is cheap
 _MOST_TESTS = 8
 
 
@@ -27,7 +27,8 @@ class Plan:
     private: list[ir.Value] = dataclasses.field(default_factory=list)  # buffers
     scattered: dict[ir.Op, updates.Update] = dataclasses.field(default_factory=dict)  # by store
     guard: Guard = dataclasses.field(default_factory=list)
-    untested: str = ""  # the reason, where the guard does not hold
+    rows: list[ragged.Rows] = dataclasses.field(default_factory=list)  # of the buffers where they are ragged
+    untested: str = ""  # the reason, where the guard does not hold or the rows are not in order
 
 
 class _Serial(Exception):
@@ -62,32 +63,12 @@ class _Planner:
         nest, loop, plan = self.nest, self.loop, self.plan
         chains = {carry: carries.chain_of(nest, loop, carry) for carry in loop.carries}
         self.ints.budget.spend(sum(len(chain.members) for chain in chains.values()))
-        left, last = dict(chains), []
-        for carry in sorted(chains, key=lambda carry: chains[carry].stray is None):
-            if carry not in left:
-                continue
-            chain = chains[carry]
-            found = (
-                carries.compound(self.ints, loop, carry)
-                if chain.stray
-                else carries.simple(nest, loop, carry, chain)
-            )
-            if found is None or not all(member in left for member in found.carries):
-                continue
-            for member in found.carries:
-                del left[member]
-            if isinstance(found, carries.Last):
-                last.append(carry)
-            else:
-                plan.reductions.append(found)
-        for carry, chain in left.items():
-            raise _Serial(reasons.carried(nest, loop, carry, chain.stray))
+        plan.reductions, left = carries.recognise(self.ints, loop, chains)
+        for carry in left:
+            raise _Serial(reasons.carried(nest, loop, carry, chains[carry].stray))
         for found in plan.reductions:
-            if isinstance(found, carries.Fold) and ir.reductions.rounds(
-                found.kind, found.carries[0].param.dtype
-            ):
+            if carries.has_order(found):
                 self._plan_order(found.carries[0], chains[found.carries[0]])
-        plan.reductions += [carries.Last(last)] if last else []
 
     def _plan_order(self, carry: ir.Carry, chain: updates.Chain) -> None:
         if self.is_prange or carry.param in self.unordered:
@@ -97,7 +78,7 @@ class _Planner:
         is_plain = all(
             x.dtype == carry.param.dtype and not isinstance(x.op, ir.Repeat) for x in chain.members
         )
-        if len(chain.steps) > 1 or not is_plain or _cycles(self.loop.body) < _COSTLY_TERM:
+        if len(chain.steps) > 1 or not is_plain or _cycles(self.loop.body) < _CYCLES_TO_KEEP_ORDER:
             raise _Serial(reasons.ordered_total(chain.steps[0]))
         self.plan.in_order = True
 
@@ -129,6 +110,11 @@ class _Planner:
             plan.private.append(buffer)
         elif is_testable:
             plan.guard += guard
+            plan.untested = plan.untested or reason
+        elif ragged.may_be_ragged(self.ints, self.loop) and (
+            rows := ragged.Ragged(self.ints, self.loop).rows(accesses)
+        ):
+            plan.rows.append(rows)
             plan.untested = plan.untested or reason
         else:
             raise _Serial(reason)
