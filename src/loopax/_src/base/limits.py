@@ -33,6 +33,9 @@ MOST_UNROLLED = 1000
 CPU_TAPES, GPU_TAPES = (2**26, 16), (2**27, 2**17)
 """Reverse mode's default budget in bytes, and the most lanes or GPU threads that it is divided among."""
 
+RESIDUALS = 2**18, 4
+"""What JAX may keep of a launch for its pullback: so many bytes, or so many times the results if more."""
+
 MAX_TAPE_BYTES = 2**30
 """A larger `tape_bytes` counts as this, for a thread's lanes together."""
 

@@ -31,6 +31,15 @@ class Port(NamedTuple):
         return (self.param.buffer.kind == "out") != self.flipped
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Residual:
+    """What the launch of a value hands to that of its pullback, through the last port of each."""
+
+    halves: autodiff.Halves
+    pullback: tuple[tuple[ir.Value, bool], ...]  # the other ports that it is for, and which are flipped
+    result_bytes: int  # of one item's value
+
+
 @dataclasses.dataclass(frozen=True)
 class Launch:
     """Runs `program` at every index of `sizes`, where the axes of `vmap` come before those of `grid`.
@@ -45,6 +54,7 @@ class Launch:
     tape_bytes: int | None
     updates: tuple[tuple[ir.Value, ir.Value], ...] = ()  # outputs that replace an input, each with that input
     is_differentiated: bool = False  # see Note [Merged launches] in merging.py
+    residual: Residual | None = None
 
     def __repr__(self) -> str:
         return f"{self.name}{list(self.sizes)}"
@@ -79,8 +89,21 @@ class Launch:
     def with_ports(self, ports: Iterable[Port]) -> Launch:
         return dataclasses.replace(self, ports=tuple(ports))
 
+    @property
+    def gives_residual(self) -> bool:
+        return self.residual is not None and self.ports[-1].is_result
+
+    def without_residual(self) -> Launch:
+        return dataclasses.replace(self, ports=self.ports[:-1], residual=None) if self.residual else self
+
     def swept(self, budget: autodiff.Budget | None = None) -> ir.Program:
         """The program without the outputs that have no port, and with its backward sweep if it has one."""
+        if self.residual and self.is_transposed:
+            return self.residual.halves.second
+        if self.residual and self.gives_residual:
+            return _forward(
+                _unswept(self.residual.halves.first, tuple(port.param for port in self.ports), ())
+            )
         if not self.is_transposed:
             return _forward(self._unswept())
         found = _swept(self._unswept(), self._flipped(), limits.CPU_TAPES[0] // 2)
@@ -91,7 +114,7 @@ class Launch:
     def rule_programs(self) -> list[ir.Program]:
         """What the backward sweep takes from custom rules. With those, `program` decides all that it does."""
         rules = (op.rule for op in self.program.body.find(ir.Custom))
-        if not (self.is_transposed and any(rule.flip or rule.transpose for rule in rules)):
+        if self.residual or not (self.is_transposed and any(rule.flip or rule.transpose for rule in rules)):
             return []
         return [op.rule.transpose() for op in self._unswept().body.find(ir.Custom) if op.rule.transpose]
 

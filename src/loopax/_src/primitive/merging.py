@@ -5,9 +5,13 @@ them in different programs. They meet again when they are lowered. The value com
 through ops that do nothing, and an unused tuple of its operands and those results marks it. The derivative
 finds that mark among the users of its own operands. Unless it needs the value, it computes that too, and
 takes over as the source of those ops. XLA then drops the first launch, as nothing uses it.
+
+If a pullback does need the value, another launch takes the first one's place, and gives it a residual too.
+Either way, a residual that JAX has carried between the two goes unused. See Note [Residuals].
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +21,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from loopax._src import ir
+from loopax._src.primitive import placement, residuals
 from loopax._src.primitive.launch import Launch, Port, jvp_program
 
 _MARK = "loopax.value"
@@ -38,37 +43,60 @@ def lower(rule: Callable[..., Sequence[Any]], ctx: Any, *operands: Any, launch: 
     context, plain = ctx.module_context.axis_context, dataclasses.replace(launch, is_differentiated=False)
     if not (isinstance(context, mlir.ShardingContext) and context.num_devices == 1):
         return rule(ctx, *operands, launch=plain)
-    sites, given = _marked.setdefault(ctx.module_context.module, []), _by_port(launch.operands, operands)
+    sites, bare = _marked.setdefault(ctx.module_context.module, []), launch.without_residual()
+    given = dict(zip(bare.operands, operands, strict=False))
     types = _by_port([*launch.operands, *launch.results], [*ctx.avals_in, *ctx.avals_out])
-    for mark in _marks(operands):
+    for mark in () if launch.gives_residual else _marks(operands):
         value = sites[mlir_ir.IntegerAttr(mark.attributes[_MARK]).value]
         marked = _by_port([*value.launch.operands, *value.launch.results], list(mark.operands))
         outlets = [marked[port] for port in value.launch.results]
-        if not _can_merge(value.launch, marked, launch, given):
+        if not _can_merge(value.launch, marked, bare, given):
             continue
-        if (users := _dependents(outlets, set(operands))) is None:
+        both, ports = _merged(value.launch, bare)
+        types = {ports[port]: type_ for port, type_ in value.types.items() if port in ports} | types
+        if (users := _dependents(outlets, set(given.values()))) is not None:
+            given = {ports[port]: marked[port] for port in value.launch.operands} | given
+            users = [op for op in users if op != mark]
+            mark.erase()
+            found = _lower_with(functools.partial(lower, rule), ctx, both, given, types)
+            _move_here(users)
+        elif bare.is_transposed and (residual := residuals.find(value.launch, bare, is_sure=True)):
+            first = residuals.attached(
+                dataclasses.replace(value.launch, is_differentiated=False), residual, True
+            )
+            second = residuals.attached(dataclasses.replace(bare, is_differentiated=False), residual, False)
+            words = placement.anywhere(first.type_of(first.ports[-1]))
+            types |= {first.ports[-1]: words, second.ports[-1]: words}
+            with mlir_ir.InsertionPoint(outlets[0].owner):
+                found = _lower_with(rule, ctx, first, marked, types)
+            mark.erase()
+            found |= _lower_with(rule, ctx, second, given | {second.ports[-1]: found[first.ports[-1]]}, types)
+        else:
             continue
-        merged, ports = _merged(value.launch, launch)
-        given = {ports[port]: marked[port] for port in value.launch.operands} | given
-        types = {ports[port]: type_ for port, type_ in value.types.items()} | types
-        users.remove(mark)
-        mark.erase()
-        both = ctx.replace(
-            avals_in=[types[port] for port in merged.operands],
-            avals_out=[types[port] for port in merged.results],
-        )
-        found = _by_port(merged.results, lower(rule, both, *map(given.get, merged.operands), launch=merged))
         for port, outlet in zip(value.launch.results, outlets, strict=True):
             outlet.owner.operands[0] = found[ports[port]]
-        _move_here(users)
         return [found[port] for port in launch.results]
-    results = rule(ctx, *operands, launch=plain)
+    results = list(rule(ctx, *operands, launch=plain))
     if launch.is_differentiated:
-        results = [stablehlo.convert(x.type, x) for x in results]
+        count = len(bare.results)
+        results[:count] = [stablehlo.convert(x.type, x) for x in results[:count]]
         position = mlir_ir.IntegerAttr.get(mlir_ir.IntegerType.get_signless(32), len(sites))
-        stablehlo.TupleOp([*operands, *results]).attributes[_MARK] = position
-        sites.append(_Site(launch, types))
+        stablehlo.TupleOp([*given.values(), *results[:count]]).attributes[_MARK] = position
+        sites.append(_Site(bare, types))
     return results
+
+
+def _lower_with(
+    rule: Callable[..., Sequence[Any]],
+    ctx: Any,
+    launch: Launch,
+    given: dict[Port, Any],
+    types: dict[Port, Any],
+) -> dict[Port, Any]:
+    ctx = ctx.replace(
+        avals_in=[types[port] for port in launch.operands], avals_out=[types[port] for port in launch.results]
+    )
+    return _by_port(launch.results, rule(ctx, *map(given.get, launch.operands), launch=launch))
 
 
 def _by_port(ports: Sequence[Port], values: Sequence[Any]) -> dict[Port, Any]:

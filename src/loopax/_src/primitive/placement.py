@@ -48,6 +48,12 @@ def result_types(launch: Launch, operands: Sequence[Any]) -> list[jax.core.Shape
     ]
 
 
+def zeros(launch: Launch, port: Port, operands: Sequence[Any]) -> jax.Array:
+    """Stands in for a result. It varies over the axes of `shard_map` that the operands do."""
+    type_ = launch.type_of(port)
+    return align([*operands, jax.numpy.zeros(type_.shape, type_.dtype)])[-1]
+
+
 def array_type(like: Any, partitions: Sequence[Any], operands: Sequence[Any]) -> jax.core.ShapedArray:
     """For a result with the shape and dtype of `like`, which lies where the operands do."""
     return jax.core.ShapedArray(

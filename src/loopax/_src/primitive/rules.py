@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -11,8 +11,8 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from loopax._src import ir
 from loopax._src.base import compat, dtypes
-from loopax._src.primitive import compile, merging, placement, sharding
-from loopax._src.primitive.launch import Launch, Port, jvp_program
+from loopax._src.primitive import compile, merging, placement, residuals, sharding
+from loopax._src.primitive.launch import Launch, Port, Residual, jvp_program
 
 launch_p = Primitive("loopax")
 launch_p.multiple_results = True
@@ -49,8 +49,20 @@ def _result_types(*operands: Any, launch: Launch) -> list[jax.core.ShapedArray]:
 
 def _batch(
     operands: Sequence[Any], dims: Sequence[int | None], *, launch: Launch
-) -> tuple[list[Any], list[int]]:
-    return bind(batched(launch, operands, dims), operands), [0] * len(launch.results)
+) -> tuple[list[Any], list[int | None]]:
+    mapped, new_dims = batched(launch, operands, dims), list[int | None]([0] * len(launch.results))
+    if launch.gives_residual and not residuals.still_pays(mapped):
+        nothing = placement.zeros(launch, launch.ports[-1], operands)
+        found = bind(mapped.without_residual(), operands) if launch.results[:-1] else []
+        return [*found, nothing], [*new_dims[:-1], None]
+    if launch.residual and not launch.gives_residual:
+        inputs = launch.residual.halves.first.params
+        is_mapped = any(
+            dim is not None for port, dim in zip(launch.operands, dims, strict=True) if port.param in inputs
+        )
+        if is_mapped and (dims[-1] is None or not residuals.still_pays(mapped)):
+            return bind(mapped.without_residual(), operands[:-1]), new_dims
+    return bind(mapped, operands), new_dims
 
 
 def batched(launch: Launch, operands: Sequence[Any], dims: Sequence[int | None]) -> Launch:
@@ -65,15 +77,56 @@ def batched(launch: Launch, operands: Sequence[Any], dims: Sequence[int | None])
     return dataclasses.replace(launch, ports=tuple(map(mapped, launch.ports)), sizes=(size, *launch.sizes))
 
 
+class _Tangents(NamedTuple):
+    """The launch that gives them, unless all are zero."""
+
+    launch: Launch | None
+    arrays: dict[ir.Value, Any]  # for each of its operands
+    twins: dict[ir.Value, ir.Value]
+
+    def of(self, launch: Launch, results: Sequence[Any]) -> list[Any]:
+        found = _run(self.launch, self.arrays) if self.launch else {}
+        keys = (port.param if port.flipped else self.twins.get(port.param) for port in launch.results)
+        return [
+            found[key] if key in found else ad.Zero(jax.typeof(result).to_tangent_aval())
+            for key, result in zip(keys, results, strict=True)
+        ]
+
+
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[list[Any], list[Any]]:
-    results = bind(dataclasses.replace(launch, is_differentiated=True), operands)
-    return results, tangents_of(launch, operands, tangents, results)
+    value, plain = dataclasses.replace(launch, is_differentiated=True), launch.without_residual()
+    count = len(plain.operands)
+    derivative = _differentiate(plain, operands[:count], tangents[:count])
+    if derivative.launch and not launch.residual and (residual := _residual_for(launch, derivative)):
+        *results, words = bind(residuals.attached(value, residual, is_result=True), operands)
+        taking = residuals.attached(derivative.launch, residual, is_result=False)
+        derivative = _Tangents(taking, derivative.arrays | {taking.ports[-1].param: words}, derivative.twins)
+    else:
+        results = bind(value, operands)
+    return results, derivative.of(launch, results)
+
+
+def _residual_for(launch: Launch, derivative: _Tangents) -> Residual | None:
+    """Only tangents that partial evaluation traces can be transposed later."""
+    linear = [x for x in derivative.twins.values() if x.buffer.kind == "in"]
+    if launch.is_transposed or not (derivative.launch and derivative.launch.results):
+        return None
+    if any(type(derivative.arrays[x]).__name__ != "JaxprTracer" for x in linear):
+        return None
+    ports = (
+        port._replace(flipped=port.is_result or port.param in linear) for port in derivative.launch.ports
+    )
+    return residuals.find(launch, derivative.launch.with_ports(ports), is_sure=False)
 
 
 def tangents_of(
     launch: Launch, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]
 ) -> list[Any]:
-    """A second launch gives the tangents, so the only residuals of reverse mode are the operands.
+    return _differentiate(launch, operands, tangents).of(launch, results)
+
+
+def _differentiate(launch: Launch, operands: Sequence[Any], tangents: Sequence[Any]) -> _Tangents:
+    """A second launch gives the tangents, from the operands alone.
 
     A transposed launch computes the gradient of <c, y> by its flipped inputs, where y are its flipped
     outputs. Its tangent is the gradient of <dc, y> + <c, dy>, which is again a transposed launch.
@@ -98,15 +151,13 @@ def tangents_of(
         if param in twins:
             ports.append(port._replace(param=twins[param]))
             given[twins[param]] = moving[param] if is_input else arrays.get(param)
-    found = _run(dataclasses.replace(launch, program=program, ports=tuple(ports)), given) if moving else {}
-    keys = (port.param if port.flipped else twins.get(port.param) for port in launch.results)
-    return [
-        found[key] if key in found else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for key, result in zip(keys, results, strict=True)
-    ]
+    derived = dataclasses.replace(launch, program=program, ports=tuple(ports))
+    return _Tangents(derived if moving else None, given, twins)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> list[Any]:
+    if launch.gives_residual:  # a launch that is itself linear
+        return _transpose(cotangents[:-1], *operands, launch=launch.without_residual())
     arrays = {**_by_param(launch.operands, operands), **_by_param(launch.results, cotangents)}
     ports = []
     for port in launch.ports:
@@ -122,12 +173,27 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> lis
         flips = port.is_result or ad.is_undefined_primal(array)
         ports.append(port._replace(flipped=port.flipped != flips))
     transposed = launch.with_ports(ports)
+    # Traced operands and constant cotangents are `jax.grad` under `jit`, where one launch does all.
+    if launch.residual and (
+        not _is_foreseen(transposed) or _is_traced(operands[-1:]) > _is_traced(cotangents)
+    ):
+        transposed = transposed.without_residual()
     compile.check_transposable(transposed)  # now, while the user's call is on the stack
     found = _run(transposed, arrays)
     return [
         placement.like(found[port.param], x.aval) if port.param in found else None
         for port, x in zip(launch.operands, operands, strict=True)
     ]
+
+
+def _is_traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _is_foreseen(launch: Launch) -> bool:
+    """Whether it is the pullback that its residual was made for."""
+    assert launch.residual is not None
+    return launch.residual.pullback == tuple((port.param, port.flipped) for port in launch.ports[:-1])
 
 
 def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
@@ -138,6 +204,7 @@ def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     kept = [is_used or port.flipped for port, is_used in zip(launch.results, used, strict=True)]
     dropped = {port for port, keep in zip(launch.results, kept, strict=True) if not keep}
     outvars = [var for var, keep in zip(equation.outvars, kept, strict=True) if keep]
+    launch = launch.without_residual() if launch.gives_residual and not kept[-1] else launch
     launch = launch.with_ports(port for port in launch.ports if port not in dropped)
     return [True] * len(equation.invars), equation.replace(outvars=outvars, params={"launch": launch})
 

@@ -60,6 +60,8 @@ def _only_checks(sweep: Sweep, op: ir.Map) -> bool:
     nesting = sweep.nesting
     if nesting.home(op) is not nesting.body or not op.body.has(ir.Check) or sweep.parts.gives_primals(op):
         return False
+    if any(x.buffer.kind == "out" and x not in sweep.linear for x in sweep.parts.program.params):
+        return False  # the forward sweep may become a launch of its own: see Note [Residuals]
     *_, last = nesting.body.find(ir.Check)
     read = (x for inner in op.inner() for x in inner.reads if x not in sweep.linear and nesting.sees(op, x))
     return op.body in nesting.blocks(last) and all(nesting.is_settled(x, op) for x in read)

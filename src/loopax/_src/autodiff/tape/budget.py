@@ -42,6 +42,7 @@ class Budget(NamedTuple):
     # A loop with no bound takes little of it. A further derivative would pay for the room that goes unused.
     is_frugal: bool = False
     lanes: int = 1  # items that share a cache
+    is_outer_only: bool = False  # the tapes of maps are left for later
 
 
 class Segments(NamedTuple):
@@ -72,11 +73,11 @@ class _Bytes(NamedTuple):
 class Plan:
     def __init__(self, program: ir.Program, budget: Budget) -> None:
         self.budget, self.nesting = budget, Nesting(program.body)
-        loops = [op for op in program.body.find(ir.Loop) if op.label is not None]
+        loops = [op for op in program.body.find(ir.Loop) if op.label is not None and self._covers(op)]
         self.backward = {op.label: op for op in loops if op.reverse}
         self.forward = {op.label: op for op in loops if not op.reverse and op.label in self.backward}
         readers = [(x, op) for op in program.body.walk() for x in op.reads if x.buffer.kind == "local"]
-        self.kept = dict.fromkeys(x for x, op in readers if not self.nesting.sees(op, x))
+        self.kept = dict.fromkeys(x for x, op in readers if not self.nesting.sees(op, x) and self._covers(x))
         # The arrays that only the backward sweep reads.
         self.saved = self.kept.keys() - {x for x, op in readers if self.nesting.sees(op, x)}
         self.segments: dict[int | None, Segments] = {}
@@ -84,6 +85,13 @@ class Plan:
         self.meters: dict[int | None, Meter] = {}
         self.costs, self._needs = Costs(self.nesting), functools.cache(self._find_needs)
         self._fit_root(program.body, budget.item, budget.lanes)
+
+    def _covers(self, x: ir.Op | ir.Value) -> bool:
+        return not self.budget.is_outer_only or self.nesting.root(x) is self.nesting.body
+
+    def is_left(self, op: ir.Op) -> bool:
+        """Whether a later plan must see it as it is."""
+        return isinstance(op, ir.Loop | ir.Push | ir.Pop) and not self._covers(op)
 
     def is_forward(self, op: ir.Op) -> bool:
         return isinstance(op, ir.Loop) and self.forward.get(op.label) is op

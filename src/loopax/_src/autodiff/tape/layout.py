@@ -97,6 +97,8 @@ class Layout(ir.Rewriter):
         return place._replace(records=Position(index, meter.capacity, meter.grows), is_metered=True)
 
     def loop(self, op: ir.Loop) -> list[ir.Value]:
+        if self.plan.is_left(op):
+            return super().loop(op)
         if not self.plan.has_records(op):
             return super().loop(dataclasses.replace(op, label=None))
         b, place, most = self.b, self.place, self.plan.forward[op.label].most or 1
@@ -122,7 +124,8 @@ class Layout(ir.Rewriter):
                 return self.block(op.body, i)
 
         count, inits = self[op.count], self.values(op.inits)
-        if op.most == 1 and set(op.kinds) <= {"add"}:  # it was a map only to be run again
+        # One that runs once was a map only to be run again.
+        if op.most == 1 and set(op.kinds) <= {"add"} and not self.plan.budget.is_outer_only:
             return b.if_(
                 b.op("lt", 0, count),
                 lambda: [
@@ -135,6 +138,8 @@ class Layout(ir.Rewriter):
     def rewrite(self, op: ir.Op) -> Sequence[ir.Value]:
         b = self.b
         match op:
+            case _ if self.plan.is_left(op):
+                return super().rewrite(op)
             case ir.Push():
                 self.push(op.label, self.values(op.values))
             case ir.Pop():

@@ -16,7 +16,7 @@ def _item(cx: Context, a: Array, layout: ir.Layout, place: Index) -> Array:
 
 
 def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
-    launch = e["launch"]
+    launch = e["launch"].without_residual()
     program = launch.inlined() if launch.is_transposed else launch.program
     params = program.params if launch.is_transposed else [port.param for port in launch.ports]
     own_params = dict(zip(launch.ports, params, strict=True))
@@ -29,7 +29,7 @@ def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
     add = functools.partial(elements.combine, cx.b, "add")
 
     def run(place: Index) -> None:
-        operands = zip(launch.operands, xs, strict=True)
+        operands = zip(launch.operands, xs, strict=False)
         buffers = {
             own_params[port]: custom.buffer_of(cx, _item(cx, x, port.layout, place)) for port, x in operands
         }
@@ -50,7 +50,10 @@ def _launch(cx: Context, e: Equation, *xs: Array) -> list[Array]:
 
     is_summed = any(port.layout.is_shared for port in launch.results)
     (loops.in_order if is_summed else loops.each)(cx, launch.sizes, run)
-    return [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=False)]
+    found = [maps.convert(cx, x, aval.dtype) for x, aval in zip(by_port.values(), e.avals, strict=False)]
+    if e["launch"].gives_residual:  # see Note [Residuals] in autodiff/residuals.py
+        found.append(lazy.full(cx, e.avals[-1].shape, e.avals[-1].dtype, ir.Const(e.avals[-1].dtype, 0)))
+    return found
 
 
 def _prints(cx: Context, e: Equation, *xs: Array) -> list[Array]:
