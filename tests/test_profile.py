@@ -53,7 +53,7 @@ def test_the_slow_line_comes_first_with_its_sweeps_and_its_memory():
     assert min(slowest.value_seconds, slowest.backward_seconds) > line_with(report, "x * 0.5").seconds
     assert (slowest.lanes, slowest.threads) == (1, False)
     assert line_with(report, "np.zeros").allocated_bytes == 4 * 50_000
-    assert sum(x.taped_bytes for x in report.lines) == 4 * 20_000  # the one carry
+    assert sum(x.taped_bytes for x in report.lines) == 8 * 20_000  # the carry, and the inner lgamma
     assert {"tracing", "passes", "derivatives", "code generation", "LLVM", "run"} <= set(report.first_call)
     assert repr(report).splitlines()[4].endswith(slowest.text.strip())
     assert (signal.getsignal(signal.SIGPROF), signal.getitimer(signal.ITIMER_PROF)) == before

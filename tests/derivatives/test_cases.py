@@ -241,6 +241,9 @@ def test_memory_does_not_grow_with_the_pairs():
     f, targets = jax.vmap(jax.grad(nearest), (0, None)), np.arange(1.0, 20_001)
     with jax.default_device(jax.devices("cpu")[0]):
         temporary = jax.jit(f).lower(np.zeros(20_000), targets).compile().memory_analysis().temp_size_in_bytes
-    (few,), (many,) = (loopax.inspect(f, np.zeros(points), targets) for points in (2000, 20_000))
+    few, many = (
+        max(launch.scratch_bytes for launch in loopax.inspect(f, np.zeros(points), targets))
+        for points in (2000, 20_000)
+    )
     assert temporary < 2**20
-    assert few.scratch_bytes == many.scratch_bytes < 2**24
+    assert few == many < 2**24

@@ -27,10 +27,10 @@ def launches(jaxpr):
 
 
 def backward(f, *args, platform="cpu"):
-    """The program of the gradient of `f`, before it is scheduled."""
+    """The program of the gradient of `f` as one launch, before it is scheduled."""
     argnums = tuple(k for k, x in enumerate(args) if x.dtype.kind == "f")
     jaxpr = jax.make_jaxpr(jax.grad(lambda *args: f(*args).sum(), argnums))(*args).jaxpr
-    return list(launches(jaxpr))[-1].runnable(platform).body
+    return list(launches(jaxpr))[-1].without_residual().runnable(platform).body
 
 
 def local_elements(body):

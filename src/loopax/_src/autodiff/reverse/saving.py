@@ -50,7 +50,7 @@ class _Need(NamedTuple):
 
     buffer: ir.Value
     readers: list[ir.Op]
-    rows: list[ir.affine.Row | None]
+    rows: list[ir.footprint.Row | None]
     each: float  # elements, if each value is stored
     is_early: bool  # the map has not changed what they read, so a window will do
 
@@ -184,7 +184,7 @@ class _Planner:
             if op in needed and not isinstance(op, ir.Custom):
                 indices = [op.index] if isinstance(op, ir.Load) else []
                 # With the buffer in the counter's place, no counter is set apart.
-                row = ir.affine.row_of(indices, buffer, inside, self.nesting.counts)
+                row = ir.footprint.row_of(indices, buffer, inside, self.nesting.counts)
                 moves = any(ir.linear_form(index)[self.op.counter] for index in indices)
                 groups[buffer, self._precedes_writes(op, buffer), row and row.base, moves].append((op, row))
         for (buffer, is_early, *_), members in groups.items():
