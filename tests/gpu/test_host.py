@@ -176,6 +176,10 @@ def damped(s, n):
     return y
 
 
+def test_the_reverse_of_a_long_loop_runs_on_the_host():
+    assert devices(jax.grad(damped), f32(1), np.array(N)) == ["host"]
+
+
 def check_a_whole_launch():
     f, x = jax.jit(loopax.kernel(last_of_decay)), normal(N)
     for _ in range(2):

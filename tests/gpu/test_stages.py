@@ -152,6 +152,21 @@ def test_large_products_go_to_xla_unless_they_decide_a_branch():
     assert "XLA's" not in summary(deciding, b) and 256 * 256 in points(deciding, b)
 
 
+def test_a_pullback_takes_no_residual_and_does_not_wait():
+    def layers(w, x, xp=np):
+        return xp.tanh(xp.tanh(x @ w) @ w)
+
+    def slope(f):
+        return lambda w, x: jax.vjp(f, w, x)[1](x)
+
+    w, x, ours = normal(1024, 1024) / 8, normal(1024, 1024, seed=1), slope(loopax.kernel(layers))
+    assert "XLA's matrix product" in summary(ours, w, x) and "wait:" not in summary(ours, w, x)
+    text = jax.jit(ours).trace(w, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.case" not in text
+    w, x = w[:40, :40], x[:200, :40]
+    same(ours(w, x), slope(lambda w, x: layers(w, x, jnp))(w, x), 1e-4, 1e-4)
+
+
 def batched(a, b):
     return a @ b, a[0] @ b
 

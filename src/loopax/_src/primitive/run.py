@@ -24,6 +24,11 @@ def _gpu_runtime(platform: str) -> Any:
     return gpu if platform == "cuda" else settings.current().gpu_stand_in
 
 
+def on_platform(launch: Launch, platform: str) -> Launch:
+    """A GPU takes no residual: it computes faster than it packs words, and would wait to test the first."""
+    return launch.without_residual() if _gpu_runtime(platform) else launch
+
+
 def is_empty(launch: Launch) -> bool:
     return any(isinstance(size, int) and size == 0 for size in launch.sizes)
 

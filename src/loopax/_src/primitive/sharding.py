@@ -6,6 +6,7 @@ import hashlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from loopax._src.base import partitioner, platforms, settings
@@ -13,7 +14,7 @@ from loopax._src.base.shards import Shards
 from loopax._src.primitive import placement
 from loopax._src.primitive.launch import Launch
 from loopax._src.primitive.peers import Peers
-from loopax._src.primitive.run import fingerprint, is_empty, run, uses_host
+from loopax._src.primitive.run import fingerprint, is_empty, on_platform, run, uses_host
 from loopax._src.runtime import host
 
 
@@ -25,8 +26,17 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
 
 
 def _lower_for(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:
+    launch = on_platform(launch, platform)
+    given, wanted = len(launch.operands), len(launch.results)
+    words = [_zeros(ctx, type_) for type_ in ctx.avals_out[wanted:]]  # which are always a right residual
+    ctx = ctx.replace(avals_in=ctx.avals_in[:given], avals_out=ctx.avals_out[:wanted])
     with host.for_kernel(platform, ctx):
-        return _lower_here(launch, peers, platform, ctx, *operands)
+        return [*(_lower_here(launch, peers, platform, ctx, *operands[:given]) if wanted else ()), *words]
+
+
+def _zeros(ctx: Any, type_: Any) -> Any:
+    rule = mlir.lower_fun(lambda: [jnp.zeros(type_.shape, type_.dtype)])
+    return rule(ctx.replace(avals_in=[], avals_out=[placement.anywhere(type_)]))[0]
 
 
 def _lower_here(launch: Launch, peers: Peers | None, platform: str, ctx: Any, *operands: Any) -> Any:

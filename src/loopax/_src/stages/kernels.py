@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.base import abi, dtypes
+from loopax._src.ir.footprint import Footprint
 from loopax._src.lower import gpu
 from loopax._src.lower.analysis import costs
 from loopax._src.lower.gpu.costs import Costs
-from loopax._src.lower.transform import sharing
 from loopax._src.stages import host
 from loopax._src.stages.split import Split
 from loopax._src.stages.steps import Guard, Path, Stage, maps_of, walk
@@ -50,7 +50,7 @@ class Kernels:
         if self.failed:
             split.paths[self.failed] = ()
         counts = ir.affine.counts_of(program.body)
-        self._collisions = functools.cache(lambda op: sharing.collisions(op, counts))
+        self._collisions = functools.cache(lambda op: Footprint(op, counts).collisions())
         # From the last to the first, so that each knows which of its values later ones load.
         stages = [step for step in walk(split.steps) if isinstance(step, Stage)]
         self.of = {stage: self._kernel(stage) for stage in reversed(stages)}

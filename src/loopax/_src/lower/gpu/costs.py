@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from loopax._src import ir
 from loopax._src.base import limits, settings
 from loopax._src.ir import reductions
+from loopax._src.ir.footprint import Footprint
 from loopax._src.lower.analysis.costs import local_bytes
 from loopax._src.lower.gpu import counts
 from loopax._src.lower.transform import sharing
@@ -29,6 +30,7 @@ _NEAR, _FAR = 2, 4  # an access to a small local, and to any other array
 _APART, _CONTENDED = 4, 16  # how much slower it is if a warp's threads reach many sectors, or one address
 _NEAR_BYTES, _OWN_BYTES = 2**15, 512  # of a small local: for a team, and for a thread that has its own
 _WARP_SYNC, _BLOCK_SYNC, _REDUCE = 5, 25, 50
+_PARTIAL = 4  # for one thread to keep a partial sum, and add it to the others
 _TEAM_START = 300  # less than this is not worth a team
 _TEAM_WASTE = 1.15  # on a full device, a team must gain this much
 _SHARED_BYTES = 228 * 2**10  # of a processor
@@ -120,7 +122,7 @@ class Costs:
     def collisions(self, op: ir.Map) -> Collection[ir.Value]:
         """The buffers of which two iterations may update one element."""
         if op not in self._collisions:
-            self._collisions[op] = sharing.collisions(op, self.bounds)
+            self._collisions[op] = Footprint(op, self.bounds).collisions()
         return self._collisions[op]
 
     def can_share(self, op: ir.Map) -> bool:
@@ -143,7 +145,8 @@ class Costs:
             case ir.Product():
                 return (1 + _NEAR) * math.prod(counts.lengths(op))
             case ir.Repeat():
-                return self.trips[op] * (2 + self.serial(op.body.ops, lane))
+                partials = (op.width or 1) - 1 if isinstance(op, ir.Map) else 0
+                return self.trips[op] * (2 + self.serial(op.body.ops, lane)) + _PARTIAL * partials
         return 1 + max((self.serial(region.ops, lane) for region in op.regions), default=0)
 
     def _access(self, op: ir.Access, lane: Lane) -> float:

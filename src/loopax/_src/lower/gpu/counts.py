@@ -52,6 +52,11 @@ def is_rare(op: ir.Op) -> bool:
     return any(y.made_by("rarely") for x in tested for y in _ancestors(x))
 
 
+def _is_over_segments(op: ir.Repeat) -> bool:
+    """Whether checkpointing has made it. The reverse of a user's loop has an origin."""
+    return isinstance(op, ir.Loop) and op.reverse and op.origin is None and op.body.has(ir.Loop)
+
+
 def _clocks(op: ir.Repeat) -> list[ir.Value]:
     """The carries that rise steadily until they end the loop, as in `while t < end: t += dt`."""
     if not isinstance(op, ir.Loop):
@@ -89,7 +94,7 @@ def trips(op: ir.Repeat, runs: float, batch: float) -> float:
     """Of a loop that starts so many times for each item of a `batch`."""
     if op.static_count is not None:
         return max(op.static_count, 0)
-    if op.is_open and isinstance(op, ir.Loop) and op.reverse:
+    if op.is_open and _is_over_segments(op):
         return _SEGMENTS
     clocks = _clocks(op) if op.is_open else []
     most = _swept(op, clocks) if op.is_open else op.most or 0

@@ -37,7 +37,7 @@ class Unrolled(Serial):
         rounds = b.op("floordiv", b.op("max", count, 0), width)
         inits = [x for x, own in zip(empty, ordered, strict=True) for _ in range(width if own else 1)]
         values = b.loop(rounds, ir.TRUE, inits, step, bound=op.most and op.most // width, origin=op.origin)
-        for place in range(width - 1):
+        for place in range(min(width - 1, op.most or width)):
             add(values, b.op("mul", rounds, width), place, guarded=True)
         state = [
             expand.tree(b, kind, values[start : start + width]) if own else values[start]
