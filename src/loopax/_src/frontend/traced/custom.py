@@ -112,7 +112,7 @@ def keeping_derivative(rule: Rule, applies: Callable[[Equation], bool]) -> Rule:
 def _has_transpose(e: Equation) -> bool:
     """Whether the primitive may be linear though its steps are not, as an iterative solver is."""
     if e.name in interpreter.RULES:
-        return e.name == "custom_linear_solve"
+        return e.name in ("custom_linear_solve", "triangular_solve")
     return e.eqn.primitive in ad.primitive_transposes
 
 
