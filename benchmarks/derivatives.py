@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import importlib
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import gradients
 import jax
@@ -14,7 +17,7 @@ import objectives_jax
 import objectives_structures as structures
 import report
 from peer_jax import bind
-from programs import ARRAYS, KALMAN, NESTS
+from programs import ARRAYS, IRREGULAR, KALMAN, NESTS
 from report import megabytes, ms, ratio, table
 from workloads import Workload
 
@@ -238,16 +241,53 @@ def objective_derivatives(choose, peers):
         )
 
 
+def finite_elements(choose, peers, height=70):
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    topology = importlib.import_module("topology")
+    mesh, density = (
+        topology.cantilever(height),
+        np.random.default_rng(0).uniform(0.4, 1, (2 * height, height)),
+    )
+
+    @loopax.kernel
+    def through_iterations(density, mesh):
+        return mesh.load @ topology.conjugate_gradients(topology.assemble(density, mesh), mesh, mesh.load)
+
+    with jax.enable_x64():
+        given = jax.device_put((density, mesh))
+        ways = {
+            "The value": topology.compliance,
+            "The gradient, by the implicit rule": jax.grad(topology.compliance),
+            "The gradient, through the iterations": jax.grad(through_iterations),
+        }
+        calls = {name: lambda f=jax.jit(f): np.asarray(f(*given)) for name, f in ways.items()}  # noqa: B008
+        calls["SciPy's `cg`, with an adjoint solve"] = lambda: topology.gradient_by_scipy(density, mesh)
+        _, *ours, theirs = (call() for call in calls.values())
+        np.testing.assert_allclose(ours, [theirs] * 2, atol=1e-4 * np.abs(theirs).max())
+        t = measure.best_times(calls)
+    value, *_, scipy = t.values()
+    table(
+        "Finite elements",
+        f"The compliance of `examples/topology.py`, with {len(mesh.load):,} unknowns and random densities.\n"
+        "All use conjugate gradients with Jacobi's preconditioner and one tolerance. Times are in ms.",
+        ["What", "Time", "Over the value", "SciPy / this"],
+        [
+            [name, ms(x), ratio(x / value), ratio(scipy / x if "gradient" in name else None)]
+            for name, x in t.items()
+        ],
+    )
+
+
 def _floats(results):
     return [x for x in jax.tree.leaves(results) if x.dtype.kind == "f"]
 
 
 def over_value(choose, peers):
     rows, costs = [], []
-    for w in choose(ARRAYS + KALMAN + NESTS + STRUCTURES):
+    for w in choose(ARRAYS + KALMAN + NESTS + IRREGULAR + STRUCTURES):
         with w.precision(), measure.reported(w.name):
             args = w.arguments()
-            if not (cotangents := _floats(w.function(*args))):
+            if not (_floats(args) and (cotangents := _floats(w.function(*args)))):
                 continue
 
             def pull(cotangents, *args, f=w.function):

@@ -112,6 +112,7 @@ SECTIONS = {
     "long-gradients": derivatives.long_programs,
     "objectives": derivatives.objective_derivatives,
     "whole-gradients": derivatives.over_value,
+    "finite-elements": derivatives.finite_elements,
     "jax-calls": jax_calls,
     "libraries": libraries.section,
     "library-growth": libraries.growth,

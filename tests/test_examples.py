@@ -18,6 +18,7 @@ CASES = {
     "barrier_option": ([], "closed form   9.11"),
     "lennard_jones": ([], "match NumPy"),
     "barnes_hut": ([], "match plain Python"),
+    "topology": (["scipy"], "matches SciPy's adjoint solve"),
     "ode_ensemble": (["diffrax", "scipy"], "gravity of 9.81"),
     "cuda_source": (["cuda.bindings"], "match jax.nn.softmax"),
     "numba_in_gpu_program": (["numba", "scipy"], "SciPy finds"),
@@ -34,7 +35,9 @@ def restore_x64():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in ("barnes_hut", "ode_ensemble") else [])
+        pytest.param(
+            name, marks=[pytest.mark.slow] if name in ("barnes_hut", "ode_ensemble", "topology") else []
+        )
         for name in CASES
     ],
 )

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from loopax._src import ir
 from loopax._src.base import jaxprs
 from loopax._src.base.dtypes import INT64
+from loopax._src.primitive import hoisting
 from loopax._src.primitive.launch import Launch, Port
 from loopax._src.primitive.rules import bind, launch_p
 
@@ -52,6 +53,11 @@ def _fixed(op):
 
 
 def _launch(launch, operands, totals):
+    if halves := hoisting.split(launch):
+        given = {port.param: x for port, x in zip(launch.operands, operands, strict=True)}
+        kept = _launch(halves[0], [given[port.param] for port in halves[0].operands], totals)
+        operands = [*(given[port.param] for port in launch.without_residual().operands), *kept]
+        launch = halves[1]
     counts, program = ir.Value(ir.Buffer(INT64, 3, "out")), launch.runnable("cpu")
     ports = [Port(x, port.layout) for x, port in zip(program.params, launch.ports, strict=True)]
     ports.append(Port(counts, ir.Layout((3,), (None,) * len(launch.sizes))))
@@ -88,7 +94,7 @@ def counted(f, *args):
 
 
 def check_cost(f, *args, times=12, spare=0):
-    """A pullback by the floats takes at most so many `times` the value's work, and 8 bytes for each op."""
+    """A pullback by the floats does at most so many `times` the ops, and writes 4 bytes for each."""
     moving = [k for k, x in enumerate(args) if np.asarray(x).dtype.kind == "f"]
 
     def floats(*values):

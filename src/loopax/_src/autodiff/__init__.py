@@ -1,6 +1,7 @@
 """IR to IR: derivatives. Every order is `transpose(jvp(...jvp(program)))`, so no tape is differentiated."""
 
 from loopax._src.autodiff.custom import check_runnable, drop_rules
+from loopax._src.autodiff.hoisting import hoist
 from loopax._src.autodiff.inline import as_traced
 from loopax._src.autodiff.jvp import jvp
 from loopax._src.autodiff.residuals import Halves, may_pay, split
@@ -15,6 +16,7 @@ __all__ = [
     "as_traced",
     "check_runnable",
     "drop_rules",
+    "hoist",
     "jvp",
     "lay_out_tape",
     "may_pay",

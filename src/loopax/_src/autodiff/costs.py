@@ -6,7 +6,19 @@ from loopax._src import ir
 from loopax._src.autodiff.nesting import Nesting
 from loopax._src.ir.fold import number
 
+COSTLY_OP = 15
+"""Cycles, from which a record is cheaper than the op."""
+
+LEAST_CYCLES = 10_000
+"""What repays another array and another launch."""
+
 _UNKNOWN_LENGTH = 64
+_CACHED_BYTES = 2**18
+
+
+def moving(nbytes: int) -> float:
+    """To hand so much from one launch to the next."""
+    return nbytes / 2 if nbytes <= _CACHED_BYTES else nbytes
 
 
 class Costs:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loopax._src import ir
 
@@ -14,6 +14,10 @@ _SIZE_BY_DATA = 2**16  # and at an unbounded local
 
 def likely_size(buffer: ir.Value) -> int:
     return _SIZE_BY_DATA if buffer.buffer.is_unbounded else buffer.buffer.size
+
+
+def capacity(repeats: Iterable[ir.Repeat]) -> float:
+    return math.prod(math.inf if op.is_open else op.most or 0 for op in repeats)
 
 
 class Nesting:
@@ -40,6 +44,12 @@ class Nesting:
         yield (block := self.home(x))
         while block is not self.body:
             yield (block := self.homes[self.owners[block]])
+
+    def end(self, op: ir.Op) -> int:
+        """The position of the last op inside it, or its own."""
+        while inner := [x for region in op.regions for x in region.ops[-1:]]:
+            op = inner[-1]
+        return self.order[op]
 
     def sees(self, op: ir.Op, x: ir.Value) -> bool:
         return self.home(x) in self.blocks(op)

@@ -13,14 +13,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from loopax._src import ir
-from loopax._src.autodiff.costs import Costs
+from loopax._src.autodiff.costs import LEAST_CYCLES, Costs, moving
 from loopax._src.autodiff.nesting import Nesting
 from loopax._src.autodiff.tape import Budget, lay_out_tape
 from loopax._src.base import dtypes
 from loopax._src.base.dtypes import UINT32
-
-_LEAST_CYCLES = 10_000  # that repay another array and another launch
-_CACHED_BYTES = 2**18
 
 
 class Halves(NamedTuple):
@@ -37,21 +34,17 @@ class Halves(NamedTuple):
 
     def pays(self, items: int, most_bytes: int) -> bool:
         saved, nbytes = _saved(self.cycles, self.cycles_on_lanes, items), 4 * self.words * items
-        return nbytes <= most_bytes and saved >= max(_moving(nbytes), _LEAST_CYCLES)
+        return nbytes <= most_bytes and saved >= max(moving(nbytes), LEAST_CYCLES)
 
 
 def _saved(cycles: float, cycles_on_lanes: float, items: int) -> float:
     return items * (cycles_on_lanes if items >= Costs.LANES else cycles)
 
 
-def _moving(nbytes: int) -> float:
-    return nbytes / 2 if nbytes <= _CACHED_BYTES else nbytes
-
-
 def may_pay(program: ir.Program, items: int) -> bool:
     """Whether the value takes long enough."""
     costs = Costs(Nesting(program.body))
-    return items * costs.block(program.body, on_lanes=items >= Costs.LANES) >= _LEAST_CYCLES
+    return items * costs.block(program.body, on_lanes=items >= Costs.LANES) >= LEAST_CYCLES
 
 
 class _Choice(NamedTuple):
@@ -126,7 +119,7 @@ def _choose(program: ir.Program, swept: Collection[ir.Value], items: int, most_b
             continue
         nbytes, alone, on_lanes = 4 * items * sum(map(_words, given)), costs.op(op), costs.op(op, True)
         can_keep = (op.regions or isinstance(op, ir.Product)) and not has_tape and nbytes <= left
-        if can_keep and _saved(alone, on_lanes, items) >= _moving(nbytes):
+        if can_keep and _saved(alone, on_lanes, items) >= moving(nbytes):
             kept[op], left = given, left - nbytes
             cycles, cycles_on_lanes = cycles + alone, cycles_on_lanes + on_lanes
             needed.difference_update(given)

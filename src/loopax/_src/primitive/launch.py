@@ -25,6 +25,7 @@ class Port(NamedTuple):
     param: ir.Value
     layout: ir.Layout
     flipped: bool = False
+    is_tangent: bool = False
 
     @property
     def is_result(self) -> bool:
@@ -105,10 +106,10 @@ class Launch:
                 _unswept(self.residual.halves.first, tuple(port.param for port in self.ports), ())
             )
         if not self.is_transposed:
-            return _forward(self._unswept())
-        found = _swept(self._unswept(), self._flipped(), limits.CPU_TAPES[0] // 2)
+            return _forward(self.unswept())
+        found = _swept(self.unswept(), self._flipped(), limits.CPU_TAPES[0] // 2)
         if budget and found.optional > budget.item // 2:
-            found = _swept(self._unswept(), self._flipped(), budget.item // 2)
+            found = _swept(self.unswept(), self._flipped(), budget.item // 2)
         return found.program
 
     def rule_programs(self) -> list[ir.Program]:
@@ -116,12 +117,13 @@ class Launch:
         rules = (op.rule for op in self.program.body.find(ir.Custom))
         if self.residual or not (self.is_transposed and any(rule.flip or rule.transpose for rule in rules)):
             return []
-        return [op.rule.transpose() for op in self._unswept().body.find(ir.Custom) if op.rule.transpose]
+        return [op.rule.transpose() for op in self.unswept().body.find(ir.Custom) if op.rule.transpose]
 
     def _flipped(self) -> tuple[ir.Value, ...]:
         return tuple(port.param for port in self.ports if port.flipped)
 
-    def _unswept(self) -> ir.Program:
+    def unswept(self) -> ir.Program:
+        """The program without the outputs that have no port, and without the rules that it has no use for."""
         return _unswept(self.program, tuple(port.param for port in self.ports), self._flipped())
 
     def budget(self, platform: str) -> autodiff.Budget | None:
@@ -141,6 +143,10 @@ class Launch:
         return autodiff.Budget(
             given, given if is_gpu else min(given, limits.MAX_TAPE_BYTES // most), not is_gpu
         )
+
+    def kept_bytes(self, items: int) -> int:
+        """What one launch may hand to the next, for so many items together."""
+        return min(limits.CPU_TAPES[0], (self.tape_bytes or limits.MAX_TAPE_BYTES) * items)
 
     def runnable(self, platform: str) -> ir.Program:
         budget = self.budget(platform)

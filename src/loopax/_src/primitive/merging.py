@@ -16,12 +16,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.mlir import ir as mlir_ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from loopax._src import ir
-from loopax._src.primitive import placement, residuals
+from loopax._src.primitive import hoisting, placement, residuals
 from loopax._src.primitive.launch import Launch, Port, jvp_program
 
 _MARK = "loopax.value"
@@ -76,7 +77,10 @@ def lower(rule: Callable[..., Sequence[Any]], ctx: Any, *operands: Any, launch: 
         for port, outlet in zip(value.launch.results, outlets, strict=True):
             outlet.owner.operands[0] = found[ports[port]]
         return [found[port] for port in launch.results]
-    results = list(rule(ctx, *operands, launch=plain))
+    if tuple(ctx.module_context.platforms) == ("cpu",) and (halves := hoisting.split(plain)):
+        results = _lower_halves(rule, ctx, *halves, given, types)
+    else:
+        results = list(rule(ctx, *operands, launch=plain))
     if launch.is_differentiated:
         count = len(bare.results)
         results[:count] = [stablehlo.convert(x.type, x) for x in results[:count]]
@@ -84,6 +88,24 @@ def lower(rule: Callable[..., Sequence[Any]], ctx: Any, *operands: Any, launch: 
         stablehlo.TupleOp([*given.values(), *results[:count]]).attributes[_MARK] = position
         sites.append(_Site(bare, types))
     return results
+
+
+def _lower_halves(
+    rule: Callable[..., Sequence[Any]],
+    ctx: Any,
+    first: Launch,
+    second: Launch,
+    given: dict[Port, Any],
+    types: dict[Port, Any],
+) -> list[Any]:
+    """The last operands of the second are the results of the first. See Note [One pass]."""
+    kept, named = second.operands[-len(first.results) :], {port.param: port for port in given}
+    types = types | {port: types[named[port.param]] for port in first.operands}
+    for ours, theirs in zip(first.results, kept, strict=True):
+        types[ours] = types[theirs] = placement.anywhere(first.type_of(ours))
+    with jax.enable_x64():  # for Python's integers
+        found = _lower_with(rule, ctx, first, {x: given[named[x.param]] for x in first.operands}, types)
+        return list(_lower_with(rule, ctx, second, given | _by_port(kept, [*found.values()]), types).values())
 
 
 def _lower_with(

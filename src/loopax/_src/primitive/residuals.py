@@ -20,13 +20,9 @@ def _items(launch: Launch) -> int | None:
     return math.prod(launch.sizes) if all(isinstance(size, int) for size in launch.sizes) else None
 
 
-def _budget(launch: Launch, items: int) -> int:
-    return min(limits.CPU_TAPES[0], (launch.tape_bytes or limits.MAX_TAPE_BYTES) * items)
-
-
 def _small(launch: Launch, result_bytes: int, items: int) -> int:
     least, times = limits.RESIDUALS
-    return min(max(least, times * result_bytes * items), _budget(launch, items))
+    return min(max(least, times * result_bytes * items), launch.kept_bytes(items))
 
 
 @functools.lru_cache(maxsize=128)
@@ -35,7 +31,7 @@ def find(value: Launch, pullback: Launch, is_sure: bool) -> Residual | None:
     if not (items := _items(value)) or value.is_transposed or value.updates:
         return None
     result_bytes = sum(port.param.buffer.nbytes for port in value.results)
-    most = _budget(value, items) if is_sure else _small(value, result_bytes, items)
+    most = value.kept_bytes(items) if is_sure else _small(value, result_bytes, items)
     both = pullback.with_ports([*pullback.ports, *value.results])
 
     @phases.of("derivatives")

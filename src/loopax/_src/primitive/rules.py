@@ -149,7 +149,7 @@ def _differentiate(launch: Launch, operands: Sequence[Any], tangents: Sequence[A
             ports.append(port)
             given[param] = arrays.get(param) if is_input else moving[param]
         if param in twins:
-            ports.append(port._replace(param=twins[param]))
+            ports.append(port._replace(param=twins[param], is_tangent=True))
             given[twins[param]] = moving[param] if is_input else arrays.get(param)
     derived = dataclasses.replace(launch, program=program, ports=tuple(ports))
     return _Tangents(derived if moving else None, given, twins)

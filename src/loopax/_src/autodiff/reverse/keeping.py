@@ -5,18 +5,15 @@ long reduction, what a search has found, a product, or a solver's result. saving
 """
 
 import math
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from loopax._src import ir
 from loopax._src.autodiff.costs import Costs
+from loopax._src.autodiff.nesting import capacity
 from loopax._src.autodiff.reverse.linearity import Parts
 from loopax._src.ir.prune import contents
 
 _MOST_UNUSED = 8  # places in an array, for each that is likely to be filled
-
-
-def capacity(repeats: Iterable[ir.Repeat]) -> float:
-    return math.prod(math.inf if op.is_open else op.most or 0 for op in repeats)
 
 
 def _is_checkpoint(op: ir.Op) -> bool:
@@ -51,7 +48,7 @@ class Keeping:
 
     def _given(self, op: ir.Op) -> list[ir.Value]:
         """Its results, and the locals of its block that it is the last to write and that later ops read."""
-        nesting, last = self.nesting, self.nesting.order[[op, *op.inner()][-1]]
+        nesting, last = self.nesting, self.nesting.end(op)
         written = dict.fromkeys(x for inner in (op, *op.inner()) for x in inner.writes)
         filled = (
             x

@@ -25,12 +25,12 @@ from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 from loopax._src import ir
+from loopax._src.autodiff.costs import COSTLY_OP
 from loopax._src.autodiff.reverse.linearity import Parts
 from loopax._src.autodiff.reverse.saving import Saves
 from loopax._src.base import dtypes
 
 T = TypeVar("T")
-_COSTLY = 15  # cycles, from which a record is cheaper than the op
 
 
 @dataclasses.dataclass
@@ -125,7 +125,7 @@ class Primals:
             return self._is_reloaded(op)
         if not isinstance(op, ir.Apply):
             return False
-        if ir.ELEMENTWISE[op.kind].cost >= _COSTLY and op.result in self._on_the_way:
+        if ir.ELEMENTWISE[op.kind].cost >= COSTLY_OP and op.result in self._on_the_way:
             return False
         # A comparison takes one bit of the tape, where the floats that it compares take many.
         is_comparison = op.result.dtype == dtypes.BOOL and dtypes.is_float(op.args[-1].dtype)

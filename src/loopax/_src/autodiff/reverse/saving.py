@@ -20,8 +20,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loopax._src import ir
-from loopax._src.autodiff.nesting import likely_size
-from loopax._src.autodiff.reverse.keeping import Keeping, capacity
+from loopax._src.autodiff.nesting import capacity, likely_size
+from loopax._src.autodiff.reverse.keeping import Keeping
 from loopax._src.autodiff.reverse.linearity import Parts
 from loopax._src.base.dtypes import INT64
 from loopax._src.ir.prune import contents, dependences
