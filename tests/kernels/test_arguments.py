@@ -102,3 +102,21 @@ def test_a_second_call_is_dispatched_by_cpp(extra):
         sys.setprofile(None)
     assert "__call__" in seen and "cache_miss" not in seen
     assert ("_call_with_care" in seen) == isinstance(extra, dict | str)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_python_numbers_travel_together(is_wide, monkeypatch):
+    def f(a, x, n, b, m):
+        return a * x + b, n * m, np.copysign(1.0, b)
+
+    k, x, made, frombuffer = loopax.kernel(f), np.float16([1, 2]), [], np.frombuffer
+    with jax.enable_x64(is_wide):
+        k(0.5, x, 1, 1.0, 1)
+        monkeypatch.setattr(np, "frombuffer", lambda *args: made.append(args) or frombuffer(*args))
+        for args in ((0.5, x, -3, -0.0, 7), (0.25, x, 2**31 - 1, 1.5, 1)):
+            assert k(*args)[0].dtype == np.float16
+            same(k(*args)[1:], f(*args)[1:])
+            same(k(*args), jax.jit(k)(*args))
+        assert len(made) >= 6
+        with pytest.raises(OverflowError):
+            k(0.5, x, 2**63, 1.0, 1)

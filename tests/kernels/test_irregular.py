@@ -120,7 +120,7 @@ def test_a_running_count_runs_on_threads():
     x = np.tile(X, 4)
     assert has_threads(maps(ranks, x, np.int32(len(x) - 5)), ranks)
     with fails(f"index {len(x)} is out of bounds"):
-        loopax.kernel(ranks)(x, np.int32(len(x) + 1))
+        loopax.kernel(ranks)(x, np.int32(len(x) + 1)).block_until_ready()
 
 
 @pytest.mark.parametrize("shape", [(70_000,), (700, 100)])
@@ -171,7 +171,7 @@ def test_ragged_rows_are_shared_after_one_test():
         same(k(X, other), scale_rows(X, other))
     starts[-1] = len(X) + 1
     with fails("IndexError"):
-        k(X, starts)
+        jax.block_until_ready(k(X, starts))
 
 
 def warp(x, y):

@@ -11,7 +11,7 @@ from support.payloads import double, payload, total
 
 from loopax._src.base.abi import SUMMED, WRITTEN, ZEROED
 from loopax._src.runtime import cpu
-from loopax._src.runtime.handler import cores
+from loopax._src.runtime.cores import cores
 
 Shape = jax.ShapeDtypeStruct
 RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)

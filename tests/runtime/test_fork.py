@@ -10,7 +10,8 @@ from support.payloads import forking, payload
 
 from loopax._src.base.abi import WRITTEN
 from loopax._src.runtime import cpu, memory
-from loopax._src.runtime.handler import HANDLER, cores
+from loopax._src.runtime.cores import cores
+from loopax._src.runtime.handler import HANDLER
 
 RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 HEAVY = 10**9

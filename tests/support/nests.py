@@ -40,7 +40,7 @@ class _Writer:
         return self.rng.random() < chance
 
     def function(self, name):
-        idioms = self.sweep, self.packing, self.ragged, self.first_hit
+        idioms = self.sweep, self.packing, self.ragged, self.first_hit, self.stencils
         body = self.pick(*idioms)() if self.rarely(0.4) else self.loop()
         body += self.loop() if self.rarely() else []
         if self.rarely():
@@ -239,6 +239,32 @@ class _Writer:
         inner = [f"for j in range({columns}):", *_indented([f"{own} = {value}", *also])]
         nest = [f"for i in range({rows}):", *_indented([*before, *inner])]
         return ["u = np.outer(x[:20], x[20:])", *nest, "z[:20] += u.sum(axis=0)"]
+
+    def stencils(self):
+        """Sweeps over whole grids, each of which may read the others' rows."""
+
+        def window(rows):
+            first, left = self.pick(0, 1, 1, 2, 3), self.pick(0, 1, 2)
+            return f"{self.pick(*'uuvq')}[{first}:{first + rows}, {left}:{left + 6}]"
+
+        def sweep():
+            rows, (target, source, other) = self.pick(19, 19, 18, 17), self.rng.sample("uvq", 3)
+            cell = f"{source}[i + {self.pick(0, 1, 3)}, j + {self.pick(0, 1)}]"
+            term = self.pick(f"{other}[k, j] * {source}[i, k]", f"{source}[i + k, j]", f"{other}[j, k] * i")
+            nest = self.pick(
+                [f"{target}[i + 1, j] = 0.5 * ({cell} + {self.pick(other, target)}[i + 1, j])"],
+                [f"for k in range({self.pick(3, 'w', 'n - 3')}):", f"    {target}[i, j] += 0.1 * {term}"],
+            )
+            return self.pick(
+                *[[f"{window(rows)} = 0.5 * ({window(rows)} + {window(rows)})"]] * 3,
+                [f"{window(rows)} -= 0.5 * {window(rows)}"],
+                [f"for i in range({rows}):", f"    for j in range({self.pick(7, 6, 'n')}):"]
+                + _indented(_indented(nest)),
+            )
+
+        sweeps = [line for _ in range(self.pick(1, 2, 3, 4)) for line in sweep()]
+        grids = ["u = np.outer(x[:22], x[22:30])", "v, q = np.sin(u), np.cos(u)", "for _ in range(w):"]
+        return [*grids, *_indented(sweeps), "z[:22] += (u + 2 * v + 3 * q) @ x[:8]"]
 
     def packing(self):
         self.counters.append("i")

@@ -19,7 +19,7 @@ from loopax._src.foreign.cuda import inputs, nvrtc
 from loopax._src.foreign.kernel_call import kernel_call
 from loopax._src.foreign.numba.api import numba_call
 from loopax._src.primitive.api import kernel
-from loopax._src.runtime.handler import cores
+from loopax._src.runtime.cores import cores
 from loopax._src.runtime.machine import host_features, vector_bits
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "llvmlite")

@@ -6,7 +6,7 @@ Whether two accesses can meet at all is another question, for `lower/analysis/de
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from loopax._src.ir import ops
 from loopax._src.ir.affine import Terms, evaluate, linear_form
@@ -100,10 +100,13 @@ def row_of(indices: Iterable[Value], counter: Value, inside: Container[object], 
     return Row(found[0].base, low, stride, high - low + 1)
 
 
-class Footprint:
+_Repeat = TypeVar("_Repeat", bound=ops.Repeat)
+
+
+class Footprint(Generic[_Repeat]):
     """What an iteration of `op` touches of the arrays from outside it."""
 
-    def __init__(self, op: ops.Repeat, counts: Counts) -> None:
+    def __init__(self, op: _Repeat, counts: Counts) -> None:
         self.op, self.counts, self.inside = op, counts, homes(op.body)
         self.users: defaultdict[Value, list[Op]] = defaultdict(list)
         self.written: dict[Value, None] = {}  # in order, so that passes repeat

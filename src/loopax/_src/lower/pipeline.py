@@ -1,5 +1,7 @@
 """The order of the passes. With `settings.override(show_passes=True)`, each prints the IR that it leaves."""
 
+from loopax._src.lower.passes.held import hold_elements
+from loopax._src.lower.scheduler.caches import lag_stencils, tile_nests
 import dataclasses
 from collections.abc import Callable, Collection
 
@@ -52,7 +54,7 @@ SIMPLIFY_ON_CPU: list[Pass] = [extremes_in_bands, *SIMPLIFY]
 SAVE_WORK: list[Pass] = [reuse_across_iterations, skip_zeroing]
 
 # For an item that has a CPU's lanes to itself: before its maps are spread, and after.
-RESHAPE: list[Pass] = [settle_checks, skew_sweeps, peel_edges]
+RESHAPE: list[Pass] = [settle_checks, skew_sweeps, hold_elements, lag_stencils, tile_nests, peel_edges]
 RESHAPE_FOR_THREADS: list[Pass] = [*RESHAPE, split_scans]
 TIGHTEN: list[Pass] = [version_loops, unroll_short]
 

@@ -30,6 +30,7 @@ from loopax._src.base.errors import KernelError, Location
 from loopax._src.primitive import arguments, direct, in_place
 from loopax._src.primitive.arguments import Leaf, Slot
 from loopax._src.primitive.direct import Outcome
+from loopax._src.primitive.packing import Packing
 from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.interrupts import raise_interrupt
 
@@ -79,6 +80,7 @@ class Dispatcher:
         self._needed: frozenset[Leaf] = frozenset()
         self._plain, self._direct = self._jit(_run_plain), self._jit(_run_direct)
         self._keyed, self._probe = self._jit(_run_keyed, True), self._jit(_probe, True)
+        self._call_direct, self._call_keyed = Packing(self._direct), Packing(self._keyed, statics=1)
         functools.update_wrapper(self, self._plain, updated=())
         self.attempt: Callable[..., Any] = self._call_fast  # with what is known to be needed so far
 
@@ -166,9 +168,9 @@ class Dispatcher:
         if kwargs or self._declared:
             named = (*enumerate(args), *kwargs.items())
             narrowing.check([x for slot, x in named if slot not in self._declared], self._target.name)
-        else:
-            narrowing.check(args, self._target.name)
-        return self._direct(*args, **kwargs)
+            return self._direct(*args, **kwargs)
+        narrowing.check(args, self._target.name)
+        return self._call_direct(*args)
 
     def _call_with_care(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -184,7 +186,7 @@ class Dispatcher:
             if key.is_direct and "prints" in key.needs:
                 outcome = self._step_by_step(key, operands)
             else:
-                outcome = self._keyed(key, *operands)
+                outcome = self._call_keyed(key, *operands)
         if key.is_direct and type(outcome) is Outcome:
             outcome.raise_failure()
             in_place.write_back(written, key.written, outcome.written)

@@ -18,7 +18,8 @@ from loopax._src.base import phases, settings, tracebacks
 from loopax._src.codegen.probes import Probe, Site
 from loopax._src.primitive import direct
 from loopax._src.primitive.profile_report import Line, Profile
-from loopax._src.runtime.handler import HANDLER, cores
+from loopax._src.runtime.cores import cores
+from loopax._src.runtime.handler import HANDLER
 from loopax._src.runtime.sampler import MOST_SAMPLES, Sample, Sampler
 
 SECONDS = 1.0  # of sampling

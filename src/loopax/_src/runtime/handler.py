@@ -6,7 +6,6 @@ entries, and a process has one `Handler` however often this package is imported.
 
 import contextlib
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import jax
 
 from loopax._src.base import registries
 from loopax._src.runtime import machine, payload, sites, xla
+from loopax._src.runtime.cores import cores
 from loopax._src.runtime.interrupts import Interrupts
 from loopax._src.runtime.loaded import Libraries, Watcher
 from loopax._src.runtime.plugin import Plugin
@@ -29,10 +29,6 @@ _Function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _payload_of(frame: Any) -> bytes:

@@ -8,6 +8,7 @@ has them.
 
 The shared chunks lie in one stretch for each thread. A thread takes its own from the front, and then steals
 from the backs of the others. So a core meets the same data in each step of a simulation, still in its cache.
+Whoever takes a stretch's last chunk marks it, so that the others pass it by with no atomic and no clock.
 If a chunk may wait for an earlier one, that could leave every thread waiting for a chunk that none has
 started. Such a job is `in_order`, and has a single stretch.
 
@@ -76,25 +77,30 @@ def _run_chunk(module: Module) -> None:
 
 
 def _drain(module: Module) -> None:
-    """drain(Team*, Job*, seat, Worker*): runs chunks of a shared job until none is left. Gives its time."""
+    """drain(Team*, Job*, seat, Worker*): runs a shared job's chunks until none is left. Gives their time."""
     c = Code(module, "drain", 4)
     members, job, seat, own = c.args[0], c.args[1].view(Job), c.args[2], c.args[3]
-    start = c.call("now", CLOCK)
+    marks, busy_ns = members.view(team.Team)["marks"], c.variable(0)
     stretches, done = job["stretches"], job["next"]
     shared = job["chunks"] - done
-    with c.range(seat, seat + stretches) as turn:
-        stretch = turn % stretches
+    with c.range(seat, seat + stretches) as turn, c.when((marks + turn % stretches).load(bits=8) == 0):
+        stretch, is_own, start = turn % stretches, turn == seat, c.variable(0)
         first, stop = (done + shared * k // stretches for k in (stretch, stretch + 1))
         claimed = team.seat_at(members, stretch).at("claimed")
-        is_own = turn == seat
-        with c.loop() as empty:
+        with c.loop(lambda: (marks + stretch).load(bits=8) == 0) as empty:
             before = claimed.atomic("add", c.select(is_own, 1, _STOLEN))
             front, back = first + (before & (_STOLEN - 1)), stop - 1 - (before >> 32)
             c.leave_if(front > back, empty)
+            with c.when(front == back):
+                (marks + stretch).store(1, bits=8)
+            with c.when(start.load() == 0):
+                start.store(c.call("now", CLOCK))
             chunk = c.select(is_own, front, back)
             with c.when(chunk < job.at("failed_chunk").atomic_load()):
                 c.call("run_chunk", job.address, chunk, own)
-    c.ret(c.call("now", CLOCK) - start)
+        with c.when(start.load() != 0):
+            busy_ns.store(busy_ns.load() + c.call("now", CLOCK) - start.load())
+    c.ret(busy_ns.load())
 
 
 def _share(module: Module) -> None:
@@ -107,6 +113,7 @@ def _share(module: Module) -> None:
     job["stretches"] = c.select(job["in_order"] != 0, 1, threads)
     with c.range(0, threads) as stretch:
         team.seat_at(members.address, stretch)["claimed"] = 0
+    c.call("memset", members["marks"], 0, threads)
     team.open_job(caller, job.address, threads)
     own_ns = c.call("drain", members.address, job.address, members["callers_seat"], own)
     job["stalled_ns"] = team.close_job(members) - own_ns

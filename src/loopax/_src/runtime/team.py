@@ -9,6 +9,8 @@ reference-counted, and a helper touches the job and the caller only from inside 
 word, which counts the helpers inside in its low half, and the openings and closings in its high half. The
 caller closes it once every chunk is claimed, and waits only for those inside, so it cannot deadlock.
 
+Waking costs the waker too. So the caller wakes a few, and each that enters the gate wakes a few more.
+
 Each thread keeps a seat, which says where it starts in every job. It tries first the one that its core picks,
 so that a core starts at the same place in the next call too.
 """
@@ -28,12 +30,13 @@ YIELD_NS = 20_000  # how long a thread spins before it offers its core to others
 IDLE_NS = 200_000  # how long a helper waits for a job before it leaves
 SPIN_NS = 2_000_000  # how long the caller waits for helpers before it starts to sleep
 NAP_US = 50
+FAN_OUT = 4  # the most helpers that a thread wakes for one job
 LINE_BYTES = 64
 _OPEN = 1 << 32  # the gate's bit
 
 _FloatEnvironment = c_int64 * 8  # room for any system's fenv_t
 
-# It starts a cache line, and is followed by a seat for each thread and a spare one.
+# It starts a cache line, and is followed by a seat for each thread, a spare one, and the `marks`.
 Team = layout(
     "Team",
     gate=c_int64,
@@ -49,7 +52,9 @@ Team = layout(
     caller=c_int64,
     grows_tape=c_int64,
     spare_seat=c_int64,
-    padding=c_int64 * 4,
+    stop=c_int64,
+    marks=c_int64,  # points to a byte for each seat, which says that its stretch has been claimed
+    padding=c_int64 * 2,
 )
 Seat = layout("Seat", claimed=c_int64, is_taken=c_int64, padding=c_int64 * 6)
 
@@ -96,13 +101,15 @@ def _form_team(module: Module) -> None:
     """form_team(Caller*, threads): gives the caller a team with no helpers yet, or else gives null."""
     c = Code(module, "form_team", 2)
     caller = c.args[0].view(Caller)
-    size = (caller["threads"] + 1) * ctypes.sizeof(Seat) + ctypes.sizeof(Team)
+    marks = (caller["threads"] + 1) * ctypes.sizeof(Seat) + ctypes.sizeof(Team)
+    size = marks + caller["threads"]
     block = c.call("malloc", size + LINE_BYTES)
     with c.when(block == 0):
         c.ret(0)
     team = c.call("memset", block.round_up(LINE_BYTES), 0, size).view(Team)
     team.set(block=block, references=1, threads=c.args[1], spare_seat=caller["threads"])
     team.set(caller=caller.address, grows_tape=caller["site"].view(Site)["grows_tape"])
+    team.set(stop=caller["stop"], marks=team.address + marks)
     team["callers_seat"] = c.call("take_seat", team.address)
     c.call_int("fegetenv", team.at("float_environment"))
     caller["team"] = team.address
@@ -130,8 +137,10 @@ def _serve(c: Code, team: Record, seat: Word, own: Record) -> None:
                 entered = gate.atomic("add", 1)
                 with c.when((entered & _OPEN) != 0):
                     seen.store(entered & -_OPEN)
+                    c.call("wake", team.address)
                     busy_ns = c.call("drain", team.address, team["job"], seat, own.address)
-                    team.at("busy_ns").atomic("add", busy_ns)
+                    with c.when(busy_ns > 0):
+                        team.at("busy_ns").atomic("add", busy_ns)
                 gate.atomic("sub", 1)
                 since.store(c.call("now", CLOCK))
         with c.when(c.call("spin", since.load()) > IDLE_NS):
@@ -146,7 +155,8 @@ def _help(module: Module) -> None:
     c = Code(module, "help", 1)
     team = c.args[0].view(Team)
     with c.when(team.at("is_dismissed").atomic_load() == 0):
-        own, seat = worker.start(c, team["caller"], team["grows_tape"]), c.call("take_seat", team.address)
+        own = worker.start(c, team["caller"], team["grows_tape"], team["stop"])
+        seat = c.call("take_seat", team.address)
         own_environment = c.stack(ctypes.sizeof(_FloatEnvironment))
         c.call_int("fegetenv", own_environment)
         c.call_int("fesetenv", team.at("float_environment"))
@@ -158,14 +168,18 @@ def _help(module: Module) -> None:
 
 
 def _wake(module: Module) -> None:
-    """wake(Caller*, count): asks the pool for more helpers."""
-    c = Code(module, "wake", 2)
-    caller = c.args[0].view(Caller)
-    frame, team = caller["frame"].view(xla.CallFrame), caller["team"].view(Team)
-    caller["unshared_ns"] = 0
-    with c.range(0, c.args[1]):
+    """wake(Team*): asks the pool for a few of the helpers that the job lacks. Only from inside the gate."""
+    c = Code(module, "wake", 1)
+    team = c.args[0].view(Team)
+    helpers, wanted = team.at("helpers"), team["threads"] - 1
+    with c.range(0, c.word(FAN_OUT)):
+        with c.when(helpers.atomic_load() >= wanted):
+            c.ret()
+        with c.when(helpers.atomic("add", 1) >= wanted):  # another thread has just asked for it
+            helpers.atomic("sub", 1)
+            c.ret()
         team.at("references").atomic("add", 1)
-        team.at("helpers").atomic("add", 1)
+        frame = team["caller"].view(Caller)["frame"].view(xla.CallFrame)
         task = c.address_of("help")
         error, _ = xla.emit_call(frame, "ThreadPool_Schedule", ctx=frame["ctx"], task=task, data=team.address)
         with c.when(error != 0):  # it still counts as a helper, so that the pool is not asked again
@@ -184,13 +198,13 @@ def helpers(caller: Record) -> Word:
 
 
 def open_job(caller: Record, job: Word, threads: Word) -> None:
-    """Lets helpers drain a job, and wakes enough of them to make `threads` with the caller."""
+    """Lets helpers drain a job, and starts to wake enough of them to make `threads` with the caller."""
     c, team = job.code, caller["team"].view(Team)
     team.set(job=job, threads=threads, busy_ns=0)
     team.at("gate").atomic("add", _OPEN)
-    missing = threads - 1 - team.at("helpers").atomic_load()
-    with c.when(missing > 0):
-        c.call("wake", caller.address, missing)
+    with c.when(team.at("helpers").atomic_load() < threads - 1):
+        caller["unshared_ns"] = 0
+        c.call("wake", team.address)
 
 
 def close_job(team: Record) -> Word:

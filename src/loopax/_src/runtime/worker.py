@@ -84,11 +84,11 @@ def _give_back(module: Module) -> None:
     c.ret()
 
 
-def start(c: Code, caller: Word, grows_tape: Word) -> Record:
-    """A worker on the stack."""
+def start(c: Code, caller: Word, grows_tape: Word, stop: Word | None = None) -> Record:
+    """A worker on the stack. Given the flag that may `stop` it, this reads nothing of the caller."""
     worker = c.local(Worker, scratch=c.stack(STACK_BYTES, memory.ALIGNMENT), scratch_bytes=STACK_BYTES)
     worker.set(tape=0, tape_bytes=0, fork=c.address_of("fork_join"), caller=caller)
-    worker.set(stop=caller.view(Caller)["stop"], arena=0, reserve=c.address_of("reserve"))
+    worker.set(stop=stop or caller.view(Caller)["stop"], arena=0, reserve=c.address_of("reserve"))
     with c.when(grows_tape != 0):
         c.call("take_tape", worker.address)
     return worker

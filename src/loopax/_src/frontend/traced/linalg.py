@@ -1,38 +1,91 @@
-"""Dense linear algebra. Each algorithm works in place on one matrix, in steps that are maps."""
+"""Dense linear algebra. Each algorithm works in place on one matrix, in steps that are maps.
+
+A large matrix is taken in blocks of a few columns. One product first brings a block up to date with all that
+came before it, which is nearly all of the work, and the steps then touch the block alone.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from loopax._src import ir
 from loopax._src.frontend import layouts, pairs
-from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, views
+from loopax._src.frontend.arrays import elements, folds, indices, lazy, loops, maps, products, views
 from loopax._src.frontend.context import Context
 from loopax._src.frontend.traced import elementwise, interpreter
 from loopax._src.frontend.traced.equation import Equation, Rule, dtype_of
-from loopax._src.frontend.values import Array, At, Element, Index, Int
+from loopax._src.frontend.values import Array, At, Element, Extent, Index, Int, most
 
 _MOST_UNROLLED = 4  # steps
 _MANY_COLUMNS = 8  # of a right-hand side, which can then fill lanes
+_BLOCK, _MOST_UNBLOCKED = 32, 96  # columns
 
 
-def _steps(cx: Context, n: int, step: Callable[..., Any], *start: Element) -> Sequence[Element]:
+def _steps(cx: Context, n: Extent, step: Callable[..., Any], *start: Element) -> Sequence[Element]:
     """Runs `totals = step(k, *totals)` for each k below n."""
-    if n > _MOST_UNROLLED:
+    if not isinstance(n, int) or n > _MOST_UNROLLED:
         return loops.serial(cx, n, step, start)
     return functools.reduce(lambda totals, k: step(k, *totals) or (), range(n), start)
+
+
+class _Block(NamedTuple):
+    """Neighbouring positions of an axis."""
+
+    cx: Context
+    first: Int
+    width: Extent
+
+    @property
+    def is_all(self) -> bool:
+        return isinstance(self.first, int)
+
+    def before(self, a: Array, axis: int) -> Array:
+        return views.along(self.cx, a, axis, 0, indices.extent(self.first, most(a.shape[axis])))
+
+    def within(self, a: Array, axis: int) -> Array:
+        return views.along(self.cx, a, axis, self.first, self.width)
+
+    def onward(self, a: Array, axis: int) -> Array:
+        return _from(self.cx, a, self.first, axis)
+
+    def after(self, a: Array, axis: int) -> Array:
+        return _from(self.cx, a, indices.op(self.cx, "add", self.first, indices.count(self.width)), axis)
+
+
+def has_blocks(e: Equation) -> bool:
+    """Whether its matrices are so large that JAX's derivative, in products, beats that of the steps."""
+    a, x = e.eqn.invars[0].aval, e.eqn.invars[-1].aval
+    if e.name == "triangular_solve":
+        return a.shape[-1] > _MOST_UNBLOCKED and x.shape[-1 if e["left_side"] else -2] >= _MANY_COLUMNS
+    return min(a.shape[-2:]) > _MOST_UNBLOCKED
+
+
+def _blocks(cx: Context, n: int, dtype: Any, run: Callable[..., Any], *start: Element) -> Sequence[Element]:
+    """Runs `totals = run(block, *totals)` for each block of n positions."""
+    if n <= _MOST_UNBLOCKED or pairs.is_complex(dtype):
+        return run(_Block(cx, 0, n), *start)
+
+    def step(k: Int, *totals: Element) -> Any:
+        first = indices.op(cx, "mul", k, _BLOCK)
+        width = indices.op(cx, "min", indices.op(cx, "sub", n, first), _BLOCK) if n % _BLOCK else _BLOCK
+        return run(_Block(cx, first, indices.extent(width, _BLOCK)), *totals)
+
+    return loops.serial(cx, -(-n // _BLOCK), step, start)
+
+
+def _from(cx: Context, a: Array, first: Int, axis: int, least: int = 0) -> Array:
+    """The part of `a` from position `first` on, which is `least` or more."""
+    length = indices.op(cx, "sub", indices.count(a.shape[axis]), first)
+    return views.along(cx, a, axis, first, indices.extent(length, most(a.shape[axis]) - least))
 
 
 def _after(cx: Context, a: Array, k: Int, *axes: int) -> Array:
     """The part of `a` that comes after position `k` of these axes."""
     for axis in axes:
-        last = a.shape[axis] - 1
-        a = views.along(
-            cx, a, axis, indices.op(cx, "add", k, 1), indices.extent(indices.op(cx, "sub", last, k), last)
-        )
+        a = _from(cx, a, indices.op(cx, "add", k, 1), axis, 1)
     return a
 
 
@@ -60,13 +113,42 @@ def _eliminate(cx: Context, rows: Array, factors: Array, row: Array) -> None:
     _update(cx, rows, "sub", product)
 
 
+def _subtract_product(cx: Context, a: Array, left: Array, right: Array) -> None:
+    """a -= left @ right.T"""
+    product = products.contract(cx, left, right, 0, 1, a.dtype)
+    _update(cx, a, "sub", functools.partial(lazy.read, cx, product))
+
+
 def _conjugate(cx: Context, x: Element) -> Element:
     return elementwise.apply(cx, "conj", x) if isinstance(x, tuple) else x
 
 
 def _cholesky(cx: Context, e: Equation, matrix: Array) -> list[Array]:
     """It reads the lower triangle. A matrix that is not positive definite gives NaN."""
-    b, a, n = cx.b, lazy.evaluate(cx, matrix), matrix.shape[0]
+    b, a = cx.b, lazy.evaluate(cx, matrix)
+
+    def run(block: _Block, positive: ir.Value) -> Sequence[Element]:
+        columns, done = block.onward(block.within(a, 1), 0), block.before(a, 1)
+        if block.is_all:
+            return _factor_square(cx, a, positive)
+        _subtract_product(cx, columns, block.onward(done, 0), block.within(done, 0))
+        square = block.within(block.within(a, 0), 1)
+        found = _factor_square(cx, square, positive)
+        _solve_columns(cx, square, views.transpose(cx, block.after(block.within(a, 1), 0), (1, 0)), False)
+        return found
+
+    (positive,) = _blocks(cx, matrix.shape[0], a.dtype, run, ir.TRUE)
+
+    def entry(x: Element, i: ir.Value, j: ir.Value) -> Element:
+        x = elements.select(b, positive, x, elements.constant(a.dtype, float("nan")))
+        return elements.select(b, b.op("lt", i, j), elements.constant(a.dtype, 0), x)
+
+    return [maps.elementwise(cx, entry, a, maps.iota(cx, a.shape, 0), maps.iota(cx, a.shape, 1))]
+
+
+def _factor_square(cx: Context, a: Array, positive: ir.Value) -> Sequence[Element]:
+    """Cholesky's steps. Gives whether all is still positive."""
+    b, n = cx.b, most(a.shape[0])
 
     def column(j: Int, positive: ir.Value) -> list[ir.Value]:
         def reduced(row: Array) -> Element:
@@ -91,13 +173,7 @@ def _cholesky(cx: Context, e: Equation, matrix: Array) -> list[Array]:
         loops.each(cx, below.shape[:1], solve)
         return [b.op("and", positive, b.op("lt", 0, square))]
 
-    (positive,) = _steps(cx, n, column, ir.TRUE)
-
-    def entry(x: Element, i: ir.Value, j: ir.Value) -> Element:
-        x = elements.select(b, positive, x, elements.constant(a.dtype, float("nan")))
-        return elements.select(b, b.op("lt", i, j), elements.constant(a.dtype, 0), x)
-
-    return [maps.elementwise(cx, entry, a, maps.iota(cx, a.shape, 0), maps.iota(cx, a.shape, 1))]
+    return _steps(cx, a.shape[0], column, positive)
 
 
 def _lu(cx: Context, e: Equation, matrix: Array) -> list[Array]:
@@ -115,7 +191,9 @@ def _lu(cx: Context, e: Equation, matrix: Array) -> list[Array]:
         lazy.write(cx, z, [i, *rest], y)
         lazy.write(cx, z, [k, *rest], x)
 
-    def step(k: Int) -> None:
+    def step(columns: Array, j: Int, k: Int) -> None:
+        """Eliminates column k of `a`, which is column j of these."""
+
         def search(index: Index, pivot: ir.Value, largest: ir.Value) -> list[ir.Value]:
             i = indices.advance(cx, first, index[0], 1)
             size = magnitude(i, k)
@@ -141,9 +219,21 @@ def _lu(cx: Context, e: Equation, matrix: Array) -> list[Array]:
             b, b.op("ne", largest, 0), lazy.read(cx, a, [k, k]), elements.constant(a.dtype, 1)
         )
         _update(cx, factors, "div", lambda _: divisor)
-        _eliminate(cx, _after(cx, a, k, 0, 1), factors, _after(cx, views.row(cx, a, [k]), k, 0))
+        rest = _after(cx, columns, j, 1)
+        _eliminate(cx, _after(cx, rest, k, 0), factors, views.row(cx, rest, [k]))
 
-    _steps(cx, min(m, n), step)
+    def run(block: _Block) -> None:
+        if block.is_all:
+            _steps(cx, block.width, lambda k: step(a, k, k))
+            return
+        columns, rows, lower = block.within(a, 1), block.within(a, 0), block.before(a, 1)
+        upper = views.transpose(cx, block.before(a, 0), (1, 0))
+        _subtract_product(cx, block.onward(columns, 0), block.onward(lower, 0), block.within(upper, 0))
+        _steps(cx, block.width, lambda j: step(columns, j, indices.op(cx, "add", block.first, j)))
+        _subtract_product(cx, block.after(rows, 1), block.within(lower, 0), block.after(upper, 0))
+        _solve_columns(cx, block.within(rows, 1), block.after(rows, 1), True)
+
+    _blocks(cx, min(m, n), a.dtype, run)
     return [a, pivots, order]
 
 
@@ -156,12 +246,16 @@ def _solve_column(cx: Context, lower: Array, x: Array, is_unit: bool) -> None:
             term = elements.term(cx.b, lazy.read(cx, lower, [i, k]), lazy.read(cx, found, [k]))
             return [elementwise.apply(cx, "sub", rest, term)]
 
-        (rest,) = loops.serial(cx, indices.extent(i, n - 1), subtract, [lazy.read(cx, found, [i])])
+        (rest,) = loops.serial(cx, indices.extent(i, most(n) - 1), subtract, [lazy.read(cx, found, [i])])
         rest = rest if is_unit else elementwise.apply(cx, "div", rest, lazy.read(cx, lower, [i, i]))
         lazy.write(cx, found, [i], rest)
 
     loops.serial(cx, n, step)
     lazy.fill(cx, x, found)
+
+
+def _solve_columns(cx: Context, lower: Array, x: Array, is_unit: bool) -> None:
+    loops.map_(cx, x.shape[1], lambda j: _solve_column(cx, lower, views.fixed(cx, x, {1: j}), is_unit))
 
 
 def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[Array]:
@@ -175,10 +269,16 @@ def _triangular_solve(cx: Context, e: Equation, a: Array, right: Array) -> list[
     if e["lower"] == flipped:
         a, x = views.flip(cx, a, (0, 1)), views.flip(cx, x, (0,))
     n = x.shape[0]
+
+    def run(block: _Block) -> None:
+        rows = block.within(a, 0)
+        if not block.is_all:
+            known = views.transpose(cx, block.before(x, 0), (1, 0))
+            _subtract_product(cx, block.within(x, 0), block.before(rows, 1), known)
+        _solve_columns(cx, block.within(rows, 1), block.within(x, 0), e["unit_diagonal"])
+
     if n > _MOST_UNROLLED and x.shape[1] >= _MANY_COLUMNS:
-        loops.map_(
-            cx, x.shape[1], lambda j: _solve_column(cx, a, views.fixed(cx, x, {1: j}), e["unit_diagonal"])
-        )
+        _blocks(cx, n, x.dtype, run)
         return [result]
     by_rows = x.shape[1] == 1 and layouts.order_of(a)[0] == 0  # either way, the inner loop is contiguous
 

@@ -37,6 +37,8 @@ _OWN_DERIVATIVE = {
 
 
 def _has_own_derivative(e: Equation) -> bool:
+    if e.name in ("lu", "triangular_solve"):
+        return linalg.has_blocks(e)
     if e.name in ("reduce_max", "reduce_min"):  # one map shares a tie as JAX does, and nested ones do not
         (x,) = (atom.aval for atom in e.eqn.invars)
         return x.size > limits.SMALL and sum(x.shape[axis] > 1 for axis in e["axes"]) > 1

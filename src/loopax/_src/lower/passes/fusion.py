@@ -4,6 +4,7 @@ The frontend fuses an expression into what reads it. What is left are stages tha
 as in a softmax. Joined, they meet each row while it is in the first cache, and threads fork once.
 """
 
+from loopax._src.ir.footprint import Counts, Footprint, Row
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,8 +14,6 @@ from loopax._src.lower.transform import sharing
 
 _ROUNDS = 3  # each joins one more level of a nest
 _MOST_OPS = 1000  # of a joined map
-
-Counts = Mapping[ir.Value | None, int]
 
 
 def fuse_maps(program: ir.Program) -> ir.Program:
@@ -30,34 +29,15 @@ def fuse_maps(program: ir.Program) -> ir.Program:
     return _contract(program)
 
 
-class _Footprint:
-    """The arrays from outside that a map touches."""
-
-    def __init__(self, op: ir.Map, counts: Counts) -> None:
-        self.op, self.counts, self.inside = op, counts, ir.homes(op.body)
-        self.users: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
-        self.written: set[ir.Value] = set()
-        for inner in op.inner():
-            for buffer in {*inner.reads, *inner.writes}.difference(self.inside):
-                self.users[buffer].append(inner)
-            self.written.update(buffer for buffer in inner.writes if buffer not in self.inside)
-
-    def row(self, buffer: ir.Value) -> affine.Row | None:
-        indices = [x.index for x in self.users[buffer] if isinstance(x, ir.Load | ir.Store)]
-        is_known = len(indices) == len(self.users[buffer])
-        return affine.row_of(indices, self.op.counter, self.inside, self.counts) if is_known else None
-
-
-def _chains(block: ir.Block, counts: Counts) -> Iterable[list[_Footprint]]:
+def _chains(block: ir.Block, counts: Counts) -> Iterable[list[Footprint[ir.Map]]]:
     """Runs of maps that can all move down to the last one, and become one with it."""
-    chain: list[_Footprint] = []
+    chain: list[Footprint[ir.Map]] = []
     for op in block.ops if sum(isinstance(op, ir.Map) for op in block.ops) > 1 else ():
         results = {result for member in chain for result in member.op.results}
         if (ir.is_pure(op) or isinstance(op, ir.Alloc)) and results.isdisjoint(op.operands):
             continue
-        new = (
-            _Footprint(op, counts) if isinstance(op, ir.Map) and not sharing.collisions(op, counts) else None
-        )
+        new = Footprint(op, counts) if isinstance(op, ir.Map) else None
+        new = None if new and new.collisions() else new
         if new and results.isdisjoint([*op.operands, *ir.free_values(new.op.body)]) and _joins(chain, new):
             chain.append(new)
             continue
@@ -68,7 +48,7 @@ def _chains(block: ir.Block, counts: Counts) -> Iterable[list[_Footprint]]:
         yield chain
 
 
-def _joins(chain: Sequence[_Footprint], new: _Footprint) -> bool:
+def _joins(chain: Sequence[Footprint[ir.Map]], new: Footprint[ir.Map]) -> bool:
     ops = [member.op for member in (*chain, new)]
     widths = {op.width for op in ops if reductions.has_order(op)}
     if len({op.count for op in ops}) > 1 or len(widths) > 1 or 1 in widths:
@@ -88,7 +68,7 @@ def _joins(chain: Sequence[_Footprint], new: _Footprint) -> bool:
     )
 
 
-def _is_one_row(x: affine.Row | None, y: affine.Row | None) -> bool:
+def _is_one_row(x: Row | None, y: Row | None) -> bool:
     if x is None or y is None or (x.base, x.stride) != (y.base, y.stride):
         return False
     return max(x.start + x.size, y.start + y.size) - min(x.start, y.start) <= abs(x.stride)
@@ -120,9 +100,9 @@ class _Fuse(ir.Rewriter):
 def _contract(program: ir.Program) -> ir.Program:
     """A local that only one map uses, with a row for each iteration, becomes that row."""
     counts, uses, homes = affine.counts_of(program.body), ir.use_counts(program.body), ir.homes(program.body)
-    rows: dict[ir.Value, tuple[ir.Map, affine.Row]] = {}
+    rows: dict[ir.Value, tuple[ir.Map, Row]] = {}
     for op in program.body.find(ir.Map):
-        footprint = _Footprint(op, counts)
+        footprint = Footprint(op, counts)
         for buffer in footprint.written:
             is_own = homes.get(buffer) is homes[op] and len(footprint.users[buffer]) == uses[buffer]
             if is_own and (row := footprint.row(buffer)) and row.is_private and row.size < buffer.buffer.size:
@@ -131,7 +111,7 @@ def _contract(program: ir.Program) -> ir.Program:
 
 
 class _Contract(ir.Rewriter):
-    def __init__(self, rows: dict[ir.Value, tuple[ir.Map, affine.Row]]) -> None:
+    def __init__(self, rows: dict[ir.Value, tuple[ir.Map, Row]]) -> None:
         super().__init__()
         self.rows = rows
 

@@ -41,7 +41,7 @@ class _Unroll(ir.Rewriter):
                 sources += op.results
             if isinstance(op, ir.Repeat):
                 graph.link([op.count], [op.counter])
-                is_short = op.is_counted and (op.static_count or 0) <= limits.SMALL
+                is_short = op.is_counted and (op.most or 0) <= limits.SMALL
                 sources += op.body.params[1:] if is_short else op.body.params
         unknown, accesses = graph.reach(sources), _accesses(program.body)
         self.hopeless = {op.buffer for op in accesses if op.index in unknown}

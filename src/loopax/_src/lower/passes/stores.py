@@ -1,5 +1,6 @@
 """Buffers that loops fill once, element by element. They need no zeroing, and no copy on the way out."""
 
+from loopax._src.ir.footprint import Counts, Reach, reach
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -64,7 +65,7 @@ def _first_addition(block: ir.Block, buffer: ir.Value) -> ir.Store | None:
 
 def overwrites(block: ir.Block, buffer: ir.Value, size: int) -> bool:
     """Whether `block` surely stores to `size` neighbouring elements of `buffer`, before it reads any."""
-    runs: list[_Run] = []
+    runs: list[Reach] = []
     for op in block.ops:
         uses = [inner for inner in (op, *op.inner()) if buffer in inner.operands]
         if any(not isinstance(use, ir.Store) or use.combine for use in uses):
@@ -75,11 +76,11 @@ def overwrites(block: ir.Block, buffer: ir.Value, size: int) -> bool:
         runs += filter(None, (_run_of(*nest) for nest in nests))
     if len({run.base for run in runs}) != 1:
         return False
-    runs.sort(key=lambda run: run.start)
-    end = runs[0].start
+    runs.sort(key=lambda run: run.low)
+    end = runs[0].low
     for run in runs:
-        end = max(end, run.start + run.length) if run.start <= end else end
-    return end - runs[0].start == size
+        end = max(end, run.high + 1) if run.low <= end else end
+    return end - runs[0].low == size
 
 
 def _writes(body: ir.Block) -> defaultdict[ir.Value, list[tuple[ir.Store, list[ir.Repeat]]]]:
@@ -96,30 +97,17 @@ def _writes(body: ir.Block) -> defaultdict[ir.Value, list[tuple[ir.Store, list[i
     return found
 
 
-class _Run(NamedTuple):
-    """Neighbouring elements, from the sum of `base` and `start` on."""
-
-    base: frozenset[tuple[ir.Value | None, int]]
-    start: int
-    length: int
-
-
-def _run_of(store: ir.Store, loops: list[ir.Repeat]) -> _Run | None:
-    """What the store covers, if its index counts through a run as the digits of a number do."""
+def _run_of(store: ir.Store, loops: list[ir.Repeat]) -> Reach | None:
+    """What the store covers, if that is a run of neighbouring elements, each once."""
     terms = ir.linear_form(store.index)
-    digits = [(terms.pop(loop.counter, 0), loop.static_count or 0) for loop in loops]
-    lowest, span = terms.pop(None, 0), 1
-    for step, count in sorted(digits, key=lambda digit: abs(digit[0])):
-        if abs(step) != span and count > 1:
-            return None
-        lowest, span = lowest + min(step, 0) * (count - 1), span * count
-    base = frozenset(term for term in terms.items() if term[1])
-    inside = ir.homes(loops[0].body) if loops and base else {}
-    return None if any(x in inside for x, _ in base) else _Run(base, lowest, span)
+    counts: Counts = {loop.counter: loop.static_count or 0 for loop in loops}
+    found = reach(terms, ir.homes(loops[0].body) if loops else (), counts)
+    return found if found.is_dense and all(terms[x] or n == 1 for x, n in counts.items()) else None
 
 
 def _fills(store: ir.Store, loops: list[ir.Repeat]) -> bool:
-    return _run_of(store, loops) == (frozenset(), 0, store.buffer.buffer.size)
+    run = _run_of(store, loops)
+    return run is not None and not run.base and (run.low, run.high + 1) == (0, store.buffer.buffer.size)
 
 
 class _Forward(ir.Rewriter):

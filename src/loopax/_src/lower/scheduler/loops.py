@@ -1,4 +1,4 @@
-"""Chooses the serial loops that become maps after all, and the nests that are cut to fit the cache."""
+"""Chooses the serial loops that become maps after all."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _BLOCK, _LEAST_BLOCKS = 4096, 16
 _FORCED_TILES, _FORCED_BLOCK = skew.Tiles(rows=4, steps=3, band=2), 4
 
 
-def _is_forced() -> bool:
+def is_forced() -> bool:
     forced = settings.current().spread
     return forced is not None and forced.threads
 
@@ -35,7 +35,7 @@ def _may_be_sweep(op: ir.Loop) -> bool:
     if inner is None or not inner.body.has(ir.Store):
         return False
     sides = costs.trips(op), costs.trips(inner)
-    return _is_forced() or (min(sides) >= _LEAST_SIDE and sides[0] * sides[1] >= _LEAST_CELLS)
+    return is_forced() or (min(sides) >= _LEAST_SIDE and sides[0] * sides[1] >= _LEAST_CELLS)
 
 
 def _may_be_scan(op: ir.Loop, least: int = _LEAST_BLOCKS * _BLOCK) -> bool:
@@ -43,7 +43,7 @@ def _may_be_scan(op: ir.Loop, least: int = _LEAST_BLOCKS * _BLOCK) -> bool:
         return False
     sizes = (store.buffer.buffer.size for store in op.body.find(ir.Store) if not costs.is_guessed(op.count))
     return (
-        _is_forced() or (max(sizes, default=0) if op.is_open else costs.trips(op) * _inner_trips(op)) >= least
+        is_forced() or (max(sizes, default=0) if op.is_open else costs.trips(op) * _inner_trips(op)) >= least
     )
 
 
@@ -63,13 +63,13 @@ def skew_sweeps(program: ir.Program, tiled: bool = True) -> ir.Program:
     ints = Integers.of(program)
     sweeps = filter(None, (skew.sweep_of(ints, op) for op in loops))
     chosen = {x.outer: (x, _tiles(x.inner) if tiled else None) for x in sweeps}
-    return skew.skew(program, ints, chosen, 1 if _is_forced() else _LEAST_SIDE)
+    return skew.skew(program, ints, chosen, 1 if is_forced() else _LEAST_SIDE)
 
 
 def _tiles(inner: ir.Loop) -> skew.Tiles:
     """Eight rows hide the latency of a light cell. A costly one repays lanes, which want more."""
     band = 8 if costs.Model().block(inner.body) < _COSTLY_CELL else 32
-    return _FORCED_TILES if _is_forced() else skew.Tiles(rows=64, steps=256, band=band)
+    return _FORCED_TILES if is_forced() else skew.Tiles(rows=64, steps=256, band=band)
 
 
 def split_scans(program: ir.Program, block: int = _BLOCK) -> ir.Program:
@@ -78,5 +78,5 @@ def split_scans(program: ir.Program, block: int = _BLOCK) -> ir.Program:
     for op in _outside_maps(program.body):
         is_free = _may_be_scan(op, _LEAST_BLOCKS * block) and not any(op in x.inner() for x in blocks)
         if is_free and scans.is_scan(op, counts):
-            blocks[op] = _FORCED_BLOCK if _is_forced() else max(int(block / _inner_trips(op)), 1)
+            blocks[op] = _FORCED_BLOCK if is_forced() else max(int(block / _inner_trips(op)), 1)
     return scans.in_two_passes(program, blocks)

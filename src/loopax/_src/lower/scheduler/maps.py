@@ -4,6 +4,7 @@ Threads go to the outermost map that has enough work, and lanes to the map where
 changes a program: `transform/spread.py` does.
 """
 
+from loopax._src.ir.footprint import Footprint
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -17,7 +18,7 @@ from loopax._src.lower.scheduler import lanes
 from loopax._src.lower.scheduler.options import Option, Options
 from loopax._src.lower.transform import columns, products, sharing
 from loopax._src.lower.transform.spread import Choice, Spread, Tiled
-from loopax._src.lower.transform.staging import Stage, contended
+from loopax._src.lower.transform.staging import Stage
 
 _MOST_OPS_TWICE = 400  # a second body, for short runs, takes as long to compile as the first
 _LEAST_REPEATS = 8
@@ -84,7 +85,10 @@ class _Chooser:
             colliding,
         )
         if option.lanes == 1:
-            self.block(op.body, _Place(False, 1, contended(op, self.options.counts).difference(colliding)))
+            # A staged row is written back whole, so it would undo what other threads store within it.
+            footprint = Footprint(op, self.options.counts)
+            contended = {x for x in footprint.written if not (x in colliding or footprint.is_private(x))}
+            self.block(op.body, _Place(False, 1, contended))
 
     def _option(self, op: ir.Map, place: _Place) -> Option:
         loop, *others = options = self.options.of(op)
@@ -120,7 +124,7 @@ class _Chooser:
         is_light = op.kinds and option.group_cycles < costs.CYCLES_TO_SHARE_A_TERM * option.lanes
         if not self.forced and (is_few or is_light):
             return 1, {}
-        colliding = sharing.collisions(op, self.options.counts)
+        colliding = Footprint(op, self.options.counts).collisions()
         if not colliding:
             return None, {}
         if holds_a_fork and costs.cache_penalty(sum(x.buffer.nbytes for x in colliding)) > 2:

@@ -56,12 +56,7 @@ def _is_own(op: ir.Op, strides: dict[ir.Value, int], counts: dict[ir.Value | Non
     terms = ir.linear_form(op.index)
     if any(terms.pop(index, 0) != stride for index, stride in strides.items()):
         return False
-    low = high = terms.pop(None, 0)
-    for x, factor in terms.items():
-        if x not in counts:
-            return False
-        low, high = low + min(factor, 0) * (counts[x] - 1), high + max(factor, 0) * (counts[x] - 1)
-    return low >= 0 and high < size
+    return ir.footprint.reach(terms, terms, counts).lies_within(size)
 
 
 class _Narrow(ir.Rewriter):

@@ -18,7 +18,7 @@ from loopax._src.ir.expand import ceiling
 from loopax._src.ir.reductions import DEPTH
 from loopax._src.lower.analysis import costs
 
-_BAND = 192  # rows of the left factor, which stay in the second cache while the columns pass
+_BAND = 384  # rows of the left factor, which stay in the second cache while the columns pass
 _THIN_BAND = 32  # the fewest rows that repay packing the right factor
 
 

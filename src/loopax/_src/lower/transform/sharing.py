@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from loopax._src import ir
-from loopax._src.ir import affine, reductions
+from loopax._src.ir import reductions
 from loopax._src.ir.expand import Terms, ceiling
 
 MOST_TERMS = 4096
@@ -52,40 +52,6 @@ def through_terms(
     if op.most is not None and op.most <= size:
         return piece(ir.Const(count.dtype, 0), count, inits)
     return b.loop(ceiling(b, count, size), ir.TRUE, inits, step, bound=op.most and math.ceil(op.most / size))
-
-
-def collisions(op: ir.Map, counts: Mapping[ir.Value | None, int]) -> dict[ir.Value, str]:
-    """The buffers of which two iterations may update one element, with how they combine."""
-    inside = ir.homes(op.body)
-    stores: defaultdict[ir.Value, list[ir.Store]] = defaultdict(list)
-    read = {buffer for inner in op.inner() for buffer in inner.reads}
-    found = {}
-    for inner in op.inner():
-        if isinstance(inner, ir.Store) and inner.combine and inner.buffer not in inside:
-            stores[inner.buffer].append(inner)
-        elif isinstance(inner, ir.Product) and inner.adds and inner.target.buffer not in inside:
-            found[inner.target.buffer] = "add"
-    for buffer, updates in stores.items():
-        indices = [store.index for store in updates]
-        row = affine.row_of(indices, op.counter, inside, counts)
-        if not (row and row.is_private) and not _owns_column(op, indices, inside):
-            found[buffer] = "+".join({store.combine or "" for store in updates})
-    plain = {store.buffer for store in op.body.find(ir.Store) if not store.combine}
-    # A copy cannot stand in for a buffer that is also read or stored to.
-    return {buffer: "" if buffer in read or buffer in plain else kind for buffer, kind in found.items()}
-
-
-def _owns_column(
-    op: ir.Map, indices: Sequence[ir.Value], inside: Mapping[ir.Value | ir.Op, ir.Block]
-) -> bool:
-    """Whether the counter's part of the indices is less than a number that divides all that else moves."""
-    fixed, period = set(), 0
-    for terms in map(ir.linear_form, indices):
-        moving = {x for x in terms if x in inside and x is not op.counter}
-        period = math.gcd(period, *(terms[x] for x in moving))
-        fixed.add(frozenset((x, factor) for x, factor in terms.items() if x not in moving and factor))
-    step = abs(dict(next(iter(fixed))).get(op.counter, 0))
-    return len(fixed) == 1 and step > 0 and (period == 0 or step * ((op.most or math.inf) - 1) < period)
 
 
 def copies_for(colliding: Mapping[ir.Value, str], cycles: float, groups: float) -> int:

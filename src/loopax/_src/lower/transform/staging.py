@@ -3,6 +3,7 @@
 Such a row is staged: moved to or from a local, whose lanes are interleaved, in transposed tiles.
 """
 
+from loopax._src.ir.footprint import Counts, Footprint, Row, row_of
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +19,7 @@ MOST_STAGED_BYTES = 2**21
 
 class Stage(NamedTuple):
     buffer: ir.Value
-    row: affine.Row
+    row: Row
     accesses: list[ir.Access]
     inward: bool
     outward: bool
@@ -28,10 +29,11 @@ class Stage(NamedTuple):
 
 
 def plan(
-    op: ir.Map, lanes: int, counts: Mapping[ir.Value | None, int], strided: Container[ir.Value]
+    op: ir.Map, lanes: int, counts: Counts, strided: Container[ir.Value]
 ) -> list[Stage]:
     """The rows worth staging. `counts` bounds counters, and `strided` buffers are not in one piece."""
-    inside = ir.homes(op.body)
+    footprint = Footprint(op, counts)
+    inside = footprint.inside
     groups: defaultdict[ir.Value, dict[ir.Access, float]] = defaultdict(dict)
     for access, weight in costs.weighted(op.body):
         if (
@@ -44,31 +46,17 @@ def plan(
     for buffer, weights in groups.items():
         is_written = any(isinstance(access, ir.Store) for access in weights)
         accesses = [x for x in weights if is_written or ir.linear_form(x.index)[op.counter] > 1]
-        row = affine.row_of((x.index for x in accesses), op.counter, inside, counts)
+        row = row_of((x.index for x in accesses), op.counter, inside, counts)
         if row is None or row.stride < 2 or row.size < 2 or (is_written and not row.is_private):
             continue
         pays = sum(weights[x] for x in accesses) >= row.size / 2
         if (
             pays
             and row.size * buffer.dtype.itemsize * lanes <= MOST_STAGED_BYTES
-            and (_always_run(op.body).issuperset(accesses) or _fits(row, op, buffer, counts))
+            and (_always_run(op.body).issuperset(accesses) or footprint.holds(row, buffer))
         ):
             stages.append(Stage(buffer, row, accesses, not overwrites(op.body, buffer, row.size), is_written))
     return stages
-
-
-def contended(op: ir.Map, counts: Mapping[ir.Value | None, int]) -> set[ir.Value]:
-    """The buffers in which the elements that one iteration writes may lie between those of another.
-
-    A staged row is written back whole, so while threads share `op`, it would undo what others have stored.
-    """
-    inside, accesses = ir.homes(op.body), [x for x in op.inner() if isinstance(x, ir.Load | ir.Store)]
-    found = {product.target.buffer for product in op.body.find(ir.Product)}
-    for buffer in {store.buffer for store in op.body.find(ir.Store)}.difference(inside):
-        row = affine.row_of((x.index for x in accesses if x.buffer is buffer), op.counter, inside, counts)
-        if not (row and row.is_private):
-            found.add(buffer)
-    return found.difference(inside)
 
 
 def _always_run(body: ir.Block) -> set[ir.Op]:
@@ -78,16 +66,6 @@ def _always_run(body: ir.Block) -> set[ir.Op]:
         is_fixed = isinstance(op, ir.Repeat) and op.is_counted and op.static_count
         found |= _always_run(op.regions[0]) if is_fixed else {op}
     return found
-
-
-def _fits(row: affine.Row, op: ir.Map, buffer: ir.Value, counts: Mapping[ir.Value | None, int]) -> bool:
-    """Whether each iteration's whole row exists. A branch might keep accesses from a part that does not."""
-    terms = [*row.base, (op.counter, row.stride)]
-    if buffer.buffer.is_unbounded or any(x not in counts for x, _ in terms):
-        return False
-    ends = [factor * (counts[x] - 1) for x, factor in terms]
-    low, high = (row.start + sum(side(end, 0) for end in ends) for side in (min, max))
-    return low >= 0 and high + row.size <= buffer.buffer.size
 
 
 class Staging:
