@@ -74,8 +74,8 @@ def test_factorisations_and_solves_in_blocks():
     a, k = b @ b.T + np.eye(110), loopax.kernel(factor)
     lower = np.linalg.cholesky(a)
     same(k(a, b), (lower, np.linalg.solve(lower.T, b), *scipy.linalg.lu_factor(b)), 1e-9, 1e-9)
-    prepared = compiled(k, a, b, lanes=None).launch.program.body
-    assert len(list(prepared.find(ir.Product))) == 4
+    loops = compiled(k, a, b, lanes=None).schedule.program.body.find(ir.Loop)
+    assert sum(len(op.carries) >= 6 for op in loops) == 4  # the tiles of as many products
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """The order of the passes. With `settings.override(show_passes=True)`, each prints the IR that it leaves."""
 
-from loopax._src.lower.passes.held import hold_elements
-from loopax._src.lower.scheduler.caches import lag_stencils, tile_nests
 import dataclasses
 from collections.abc import Callable, Collection
 
@@ -12,6 +10,7 @@ from loopax._src.lower.passes.calls import remove_calls, simplify_calls
 from loopax._src.lower.passes.exact import make_exact
 from loopax._src.lower.passes.flatten import flatten_branches, flatten_integer_branches
 from loopax._src.lower.passes.fusion import fuse_maps
+from loopax._src.lower.passes.held import hold_elements
 from loopax._src.lower.passes.nests import reshape_nests
 from loopax._src.lower.passes.parallel import find_maps, version_loops
 from loopax._src.lower.passes.prints import order_prints
@@ -22,6 +21,7 @@ from loopax._src.lower.passes.reuse import reuse_across_iterations
 from loopax._src.lower.passes.rounding import fix_widths, fuse
 from loopax._src.lower.passes.stores import forward_stores, skip_zeroing
 from loopax._src.lower.passes.sums import forward_sums
+from loopax._src.lower.scheduler.caches import lag_stencils, tile_nests
 from loopax._src.lower.scheduler.loops import settle_checks, skew_sweeps, split_scans
 from loopax._src.lower.transform.bands import extremes_in_bands, sums_in_bands
 from loopax._src.lower.transform.edges import peel_edges

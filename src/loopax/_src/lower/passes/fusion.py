@@ -4,13 +4,11 @@ The frontend fuses an expression into what reads it. What is left are stages tha
 as in a softmax. Joined, they meet each row while it is in the first cache, and threads fork once.
 """
 
-from loopax._src.ir.footprint import Counts, Footprint, Row
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from loopax._src import ir
 from loopax._src.ir import affine, reductions
-from loopax._src.lower.transform import sharing
+from loopax._src.ir.footprint import Counts, Footprint, Row
 
 _ROUNDS = 3  # each joins one more level of a nest
 _MOST_OPS = 1000  # of a joined map

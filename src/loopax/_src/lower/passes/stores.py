@@ -1,12 +1,11 @@
 """Buffers that loops fill once, element by element. They need no zeroing, and no copy on the way out."""
 
-from loopax._src.ir.footprint import Counts, Reach, reach
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.base import limits
+from loopax._src.ir.footprint import Counts, Reach, reach
 
 _MOST_LOCALS = 64  # each takes a walk through the program
 

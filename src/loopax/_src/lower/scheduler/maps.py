@@ -4,7 +4,6 @@ Threads go to the outermost map that has enough work, and lanes to the map where
 changes a program: `transform/spread.py` does.
 """
 
-from loopax._src.ir.footprint import Footprint
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from loopax._src import ir
 from loopax._src.base import settings
 from loopax._src.ir import reductions
+from loopax._src.ir.footprint import Footprint
 from loopax._src.lower.analysis import costs
 from loopax._src.lower.scheduler import lanes
 from loopax._src.lower.scheduler.options import Option, Options

@@ -88,7 +88,11 @@ def _rooted(x: ir.Value) -> tuple[ir.Value, int]:
 
 
 def _packs(
-    loop: ir.Loop, carry: ir.Carry, chain: Container[ir.Value], buffer: ir.Value, footprint: Footprint[ir.Loop]
+    loop: ir.Loop,
+    carry: ir.Carry,
+    chain: Container[ir.Value],
+    buffer: ir.Value,
+    footprint: Footprint[ir.Loop],
 ) -> bool:
     """Whether the total only grows, and one block stores a row of `buffer` at it and then adds to it."""
     stores = set(footprint.users[buffer])

@@ -1,7 +1,6 @@
 """What a map needs before threads can share it: no reductions, and no updates that collide."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from loopax._src import ir

@@ -3,13 +3,13 @@
 Such a row is staged: moved to or from a local, whose lanes are interleaved, in transposed tiles.
 """
 
-from loopax._src.ir.footprint import Counts, Footprint, Row, row_of
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.ir import affine
+from loopax._src.ir.footprint import Counts, Footprint, Row, row_of
 from loopax._src.lower.analysis import costs
 from loopax._src.lower.passes.stores import overwrites
 
@@ -28,9 +28,7 @@ class Stage(NamedTuple):
         return (self.inward + self.outward) * costs.transfer_cycles(self.row.size, lanes)
 
 
-def plan(
-    op: ir.Map, lanes: int, counts: Counts, strided: Container[ir.Value]
-) -> list[Stage]:
+def plan(op: ir.Map, lanes: int, counts: Counts, strided: Container[ir.Value]) -> list[Stage]:
     """The rows worth staging. `counts` bounds counters, and `strided` buffers are not in one piece."""
     footprint = Footprint(op, counts)
     inside = footprint.inside

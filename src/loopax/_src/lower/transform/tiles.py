@@ -4,13 +4,13 @@ What one outer iteration shares with the next is then still in the cache. What t
 into one piece, with the inner iterations side by side, so that lanes find it there with no gather.
 """
 
-from typing import NamedTuple
-from loopax._src.ir.footprint import Counts, reach
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from loopax._src import ir
 from loopax._src.ir.expand import ceiling
+from loopax._src.ir.footprint import Counts, reach
 
 
 def inner_map(outer: ir.Map) -> ir.Map | None:
@@ -19,7 +19,9 @@ def inner_map(outer: ir.Map) -> ir.Map | None:
     if not isinstance(inner, ir.Map) or outer.kinds or inner.kinds or inner.count in ir.homes(outer.body):
         return None
     written, own = {buffer for op in inner.inner() for buffer in op.writes}, ir.homes(inner.body)
-    can_repeat = all(ir.is_pure(op) or (isinstance(op, ir.Load) and op.buffer not in written) for op in before)
+    can_repeat = all(
+        ir.is_pure(op) or (isinstance(op, ir.Load) and op.buffer not in written) for op in before
+    )
     simple = (ir.Repeat, ir.If, ir.Apply, ir.Load, ir.Store, ir.Alloc)
     is_plain = all(isinstance(op, simple) for op in inner.inner())
     adds = any(store.combine and store.buffer not in own for store in inner.body.find(ir.Store))
