@@ -255,11 +255,11 @@ class _Writer:
                 [f"{target}[i + 1, j] = 0.5 * ({cell} + {self.pick(other, target)}[i + 1, j])"],
                 [f"for k in range({self.pick(3, 'w', 'n - 3')}):", f"    {target}[i, j] += 0.1 * {term}"],
             )
+            columns = [f"for j in range({self.pick(7, 6, 'n')}):", *_indented(nest)]
             return self.pick(
                 *[[f"{window(rows)} = 0.5 * ({window(rows)} + {window(rows)})"]] * 3,
                 [f"{window(rows)} -= 0.5 * {window(rows)}"],
-                [f"for i in range({rows}):", f"    for j in range({self.pick(7, 6, 'n')}):"]
-                + _indented(_indented(nest)),
+                [f"for i in range({rows}):", *_indented(columns)],
             )
 
         sweeps = [line for _ in range(self.pick(1, 2, 3, 4)) for line in sweep()]

@@ -1,14 +1,12 @@
-"""Indices as sums of multiples of other values, and the elements that they can reach."""
+"""Indices as sums of multiples of other values."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable
 
 from loopax._src.base.dtypes import INT32, INT64, DType
 from loopax._src.ir.builder import Builder
 from loopax._src.ir.core import Block, Const, Value
 from loopax._src.ir.ops import Access, Repeat
-from loopax._src.ir.rewrite import Rewriter
 
 Terms = Counter[Value | None]
 """The factor of each value. The constant is under None."""
@@ -73,51 +71,3 @@ def short_step(op: Access, terms: Terms, counter: Value, varying: Container[obje
 def counts_of(block: Block) -> dict[Value | None, int]:
     """For each counter in `block`, a number that it stays below, where one is known."""
     return {op.counter: op.most for op in block.find(Repeat) if op.most}
-
-
-class Row(NamedTuple):
-    """The `size` elements from base + start + stride * counter on. The base is a sum of outer values."""
-
-    base: frozenset[tuple[Value | None, int]]
-    start: int
-    stride: int
-    size: int
-
-    @property
-    def is_private(self) -> bool:
-        """Whether the rows of different iterations are apart."""
-        return self.size <= abs(self.stride)
-
-    def offset(self, rewriter: Rewriter, index: Value, counter: Value) -> Value:
-        """Emits the place within the row of an old index into it."""
-        terms = linear_form(index)
-        terms.subtract({counter: self.stride, None: self.start, **dict(self.base)})
-        return evaluate(rewriter.b, ((x and rewriter[x], n) for x, n in terms.items() if n), index.dtype)
-
-
-def row_of(
-    indices: Iterable[Value], counter: Value, inside: Container[object], counts: Mapping[Value | None, int]
-) -> Row | None:
-    """The row that holds all these indices of loads and stores, in one iteration of a loop.
-
-    `inside` has the values that the loop's body defines, and `counts` bounds the counters among them.
-    """
-    found, ends = set(), []
-    for index in indices:
-        terms = linear_form(index)
-        stride, base = terms.pop(counter, 0), []
-        low = high = terms.pop(None, 0)
-        for x, factor in terms.items():
-            assert x is not None
-            if x not in inside or not factor:
-                base += [(x, factor)] if factor else []
-            elif (count := counts.get(x)) is not None:
-                low, high = low + min(factor, 0) * (count - 1), high + max(factor, 0) * (count - 1)
-            else:
-                return None
-        found.add((frozenset(base), stride))
-        ends += [low, high]
-    if len(found) != 1:
-        return None
-    ((outer, stride),) = found
-    return Row(outer, min(ends), stride, max(ends) - min(ends) + 1)

@@ -15,7 +15,7 @@ from loopax._src import ir
 from loopax._src.base import platforms, sections
 from loopax._src.codegen import cpu as cpu_codegen
 from loopax._src.codegen.scratch import thread_bytes
-from loopax._src.primitive import compile, gpu_report, loop_report, printing
+from loopax._src.primitive import compile, gpu_report, loop_report, printing, run
 from loopax._src.primitive.api import Kernel
 from loopax._src.primitive.direct import direct_p
 from loopax._src.primitive.launch import Launch
@@ -120,7 +120,9 @@ def _is_array(x: Any) -> bool:
 def _reports(jaxpr: Any, platform: str) -> Iterator[LaunchReport]:
     for equation in jaxpr.eqns:
         if equation.primitive in (launch_p, direct_p):
-            yield _report(equation.params["launch"], platform)
+            launch = run.on_platform(equation.params["launch"], platform)
+            if launch.results or not equation.params["launch"].residual:
+                yield _report(launch, platform)
         elif equation.primitive is printing.print_p and equation.params["rest"]:
             yield _report(
                 (printing.live if platform == "cpu" else printing.silent)(equation.params["launch"]), platform

@@ -106,7 +106,11 @@ def _scan_in_blocks(
     """
     wide, n, bound = elements.dtype_of(start), indices.count(a.shape[0]), capacity(a.shape) // _BLOCK
     result, blocks = lazy.new(cx, wide, a.shape), indices.extent(indices.op(cx, "floordiv", n, _BLOCK), bound)
-    target, before = views.flip(cx, result, [0] * reverse), lazy.new(cx, wide, (blocks,))
+    # The totals of an unbounded array are unbounded too, and so take only the memory that they use.
+    totals = (
+        indices.extent(indices.count(blocks), capacity(a.shape)) if layouts.is_packed(a.shape) else blocks
+    )
+    target, before = views.flip(cx, result, [0] * reverse), lazy.new(cx, wide, (totals,))
 
     def run(block: Int, length: Extent, total: Element) -> None:
         def step(i: Int, total: Element) -> list[Element]:

@@ -57,6 +57,8 @@ class Pair:
         """
         atoms = self.ints.atoms
         is_row = all(atoms[a].level < self.depth for a in equation.atoms)
+        if not is_row and all(atoms[a].is_counter and atoms[a].level >= self.depth for a in equation.atoms):
+            return False  # a constant shift, which only a loop of a few turns escapes
         return is_row or all(atoms[a].level == 0 for goal in conditions for a in goal.atoms)
 
     def _by_axis(self, gap: Poly) -> list[Poly] | None:

@@ -44,9 +44,9 @@ def _outgrows(chain: list[lagging.Member]) -> bool:
 def tile_nests(program: ir.Program) -> ir.Program:
     counts, widths = ir.affine.counts_of(program.body), dict[ir.Op, int]()
     for op in (op for block in _blocks_outside_maps(program.body) for op in block.ops):
-        if isinstance(op, ir.Map) and (inner := tiles.inner_map(op)):
-            if width := 3 if is_forced() else _width(op, inner, counts):
-                widths[op] = width
+        inner = tiles.inner_map(op) if isinstance(op, ir.Map) else None
+        if isinstance(op, ir.Map) and inner and (width := 3 if is_forced() else _width(op, inner, counts)):
+            widths[op] = width
     return tiles.in_tiles(program, widths, counts)
 
 

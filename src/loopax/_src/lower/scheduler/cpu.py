@@ -70,13 +70,16 @@ def schedule(
 def _is_mostly_serial(plan: ir.Schedule) -> bool:
     body = plan.program.body
     wide = [op for op in body.find(ir.Map) if op.spreading and op.spreading.lanes > 1]
-    if not wide or sum(1 for _ in body.walk()) > _MOST_OPTIMISED_OPS:
-        return not wide
+    if not wide:
+        return True
     lanes = {inner: op.spreading.lanes for op in wide for inner in op.inner() if op.spreading}
     work = [(weight / lanes.get(op, 1), op in lanes) for op, weight in costs.weighted(body)]
+    share = sum(n for n, on_lanes in work if not on_lanes) / (sum(n for n, _ in work) or 1)
+    if sum(1 for _ in body.walk()) > _MOST_OPTIMISED_OPS:
+        return share > 0.99
     # A `while` on one lane may run far longer than the model can guess.
     has_while = any(not op.is_counted and op not in lanes for op in body.find(ir.Loop))
-    return has_while or sum(n for n, on_lanes in work if not on_lanes) > sum(n for n, _ in work) / 2
+    return has_while or share > 1 / 2
 
 
 def schedule_in_order(

@@ -82,6 +82,9 @@ class Options(costs.Model):
         model = _Lanes(op, count, {access for stage in stages for access in stage.accesses}, self.strided)
         if not wanted and trips < _FEWEST_GATHERED and any(map(model.scatters, op.body.find(ir.Load))):
             return None
+        updates = (x for x in op.body.find(ir.Store) if x.combine)
+        if not wanted and costs.is_guessed(op.count) and any(map(model.scatters, updates)):
+            return None  # lanes take turns at such an update, and a short row leaves most of them idle
         cycles = model.block(op.body) + 1 + len(op.kinds)
         if is_ordered and op.width and op.width > 1 and (cycles <= _LIGHT or not sharing.can_store_terms(op)):
             model.lanes = op.width

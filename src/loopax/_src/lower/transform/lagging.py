@@ -1,8 +1,8 @@
 """Runs neighbouring maps over the rows of a grid in one pass, as for the sweeps of a stencil.
 
 Note [Lagging]. A map that needs its neighbours' rows cannot be fused with the one before. But it can follow
-a few rows behind, while those are still in the cache. Threads take blocks of rows. In each block, a map with a
-lag of n leaves out the first n rows and the last n, which depend on other blocks, and does them afterwards.
+a few rows behind, while those are still in the cache. Threads take blocks of rows. In each, a map with a lag
+of n leaves out the first n rows and the last n, which depend on other blocks, and does them afterwards.
 A local that only passes each row on to a later map shrinks to the rows that are under way.
 """
 

@@ -10,6 +10,7 @@ from loopax._src.ir.expand import Terms, ceiling
 MOST_TERMS = 4096
 _MOST_COPIES = 16
 _CYCLES_PER_ELEMENT = 2  # of work that it takes to pay for each element of a copy
+_CACHED_BYTES = 2**20  # a larger copy is zeroed, filled and merged at the pace of a slower cache
 
 Body = Callable[[ir.Value], Sequence[ir.Value] | None]
 Emit = Callable[[ir.Value, Body], object]
@@ -57,7 +58,8 @@ def copies_for(colliding: Mapping[ir.Value, str], cycles: float, groups: float) 
     """How many parts to cut a map into, if each needs a copy of these buffers. One means none pays."""
     if not set(colliding.values()) <= set(reductions.FOLDS):
         return 1
-    affordable = cycles / (_CYCLES_PER_ELEMENT * sum(buffer.buffer.size for buffer in colliding) + 200)
+    each = _CYCLES_PER_ELEMENT * (1 if sum(x.buffer.nbytes for x in colliding) <= _CACHED_BYTES else 4)
+    affordable = cycles / (each * sum(buffer.buffer.size for buffer in colliding) + 200)
     return 1 << int(math.log2(max(min(affordable, groups, _MOST_COPIES), 1)))
 
 

@@ -110,8 +110,12 @@ class _Tiles(ir.Rewriter):
 
             def row(i: ir.Value) -> None:
                 self.block(ir.Block(op.body.params, tuple(before), ()), i)
-                fields = {"bound": width, "origin": inner.origin}
-                b.map(length, lambda j: self.block(inner.body, tile.enter(self, j)), **fields)
+                b.map(
+                    length,
+                    lambda j: self.block(inner.body, tile.enter(self, j)),
+                    bound=width,
+                    origin=inner.origin,
+                )
 
             b.map(self[op.count], row, **ir.fields_of(op))
 
