@@ -121,6 +121,8 @@ def _intrinsic(name: str) -> Rule:
 
 def _float_extreme(order: str) -> Rule:
     def rule(b: ll.IRBuilder, x: ll.Value, y: ll.Value) -> ll.Value:
+        if isinstance(x, ll.Constant) and x.constant == float("inf" if order == "<" else "-inf"):
+            return y  # the start of a reduction
         # The second select folds away when y is a constant, which leaves one instruction.
         is_nan, plain = b.fcmp_unordered("uno", y, y), b.select(b.fcmp_ordered(order, y, x), y, x)
         if llvm.lanes_of(y.type) > 1:

@@ -56,7 +56,7 @@ SAVE_WORK: list[Pass] = [reuse_across_iterations, skip_zeroing]
 # For an item that has a CPU's lanes to itself: before its maps are spread, and after.
 RESHAPE: list[Pass] = [settle_checks, skew_sweeps, hold_elements, lag_stencils, tile_nests, peel_edges]
 RESHAPE_FOR_THREADS: list[Pass] = [*RESHAPE, split_scans]
-TIGHTEN: list[Pass] = [version_loops, unroll_short]
+TIGHTEN: list[Pass] = [version_loops, unroll_short, promote]
 
 
 def run_passes(program: ir.Program, stage: ir.Stage, *passes: Pass) -> ir.Program:
