@@ -28,7 +28,7 @@ CUTS = {"v": "[:k].copy()", "w": "[:k].copy()", "m": "[: k - 1, :k].copy()", "s"
 ODD_WHEN_EMPTY = ("sum(", "np.average(m, 0", "np.nanquantile(m", "np.polyval(")
 # By the lengths, and by the kind of dtype.
 REFUSED = {
-    "run-time": r"linalg\.(?!norm)|norm\(s|einsum|squeeze\(m?\)|ravel|reshape|cov\([ms][,)]|corrcoef\(s|"
+    "run-time": r"matrix_power|norm\(s|einsum|squeeze\(m?\)|ravel|reshape|cov\([ms][,)]|corrcoef\(s|"
     r"tuple\(|list\(|enumerate|math\.prod",
     "c": r"min|max|ptp|clip|histogram|bincount|float32|interp|modf|frexp|hypot|sum\(m\)",
 }
@@ -190,6 +190,7 @@ def check(folder, rows, dtypes, lengths, mode):
     [
         ("np.nanvar(m, 1, ddof=1)", "complex64 run-time x32"),
         ("np.vdot(v, w)", "complex64 run-time x32"),
+        ("np.linalg.solve(s, m[:, :2])", "float32 run-time x32"),
         ("np.std(m, where=w > 0, correction=1)", "int32 run-time x64"),
         ("np.nanquantile(m, [0, 0.6], 1)", "float16 fixed x32"),
         ("np.digitize(w, np.sort(v[v == v]))", "uint32,int32 fixed x32"),
@@ -217,3 +218,12 @@ SWEEP = library_rows.lines("""
 @pytest.mark.parametrize("case", SWEEP)
 def test_every_function(tmp_path, case, part):
     check(tmp_path, ROWS[part::3], *case.split())
+
+
+def test_a_singular_matrix_of_run_time_size_has_its_determinants_slope():
+    a = np.float32([[0, 1, 2, 9], [0, 3, 5, 9], [0, 4, 1, 9], [9, 9, 9, 9]])
+    k = loopax.kernel(lambda a, n: np.linalg.det(a[:n, :n]))
+    value, slope = jax.value_and_grad(k)(a, np.int32(3))
+    cofactors = [(-1) ** i * np.linalg.det(np.delete(a[:3, 1:3], i, 0)) for i in range(3)]
+    assert value == 0
+    np.testing.assert_allclose(slope, np.pad(np.c_[cofactors], ((0, 1), (0, 3))), atol=1e-5)

@@ -173,6 +173,7 @@ OPTIONS = lines("""
     np.percentile(v, [20, 60], method='higher'); np.nanpercentile(m, 50, 0); np.linalg.norm(m, -1)
     np.linalg.norm(m, np.inf, keepdims=True); np.linalg.norm(m, 0, 1); np.linalg.norm(s, 2)
     np.linalg.norm(m, 'fro', (1, 0)); np.linalg.norm(v, -np.inf); np.linalg.norm(s, 'nuc')
+    np.linalg.solve(s, m[:, :2]); np.linalg.inv(s[::-1]); np.linalg.slogdet(-s[::-1])
     np.linalg.norm(v, 3); np.cov(m, rowvar=False, bias=True); np.cov(v, w); np.corrcoef(v, w)
     np.trapezoid(v, w); np.trapezoid(m, dx=2); np.diff(m, 2, 0); np.diff(m, 0); np.diff(m, 1, 1, a, m[:, :1])
     np.ediff1d(v, v[:1], v[:2]); np.sort(m, None); np.sort(m, 0); np.argsort(m, 0, stable=True)

@@ -37,6 +37,7 @@ from loopax._src.frontend.values import (
     describe,
     extents_of,
     has_pairs,
+    is_known,
     is_static,
 )
 
@@ -171,6 +172,10 @@ def as_source(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tup
         return None
     elif _is_key(callee) and callee in prelude.FUNCTIONS:
         function = prelude.FUNCTIONS[callee]
+    elif _is_key(callee) and callee in prelude.OF_RUN_TIME_SIZES:
+        shapes = [x.shape for x in args if isinstance(x, Array)]
+        is_one = bool(args) and isinstance(args[0], Array) and len(shapes[0]) == max(map(len, shapes)) == 2
+        function = prelude.OF_RUN_TIME_SIZES[callee] if is_one and not all(map(is_known, shapes)) else None
     else:
         function, args = prelude.of_ufunc(callee, args, keywords)
     if function is not None:

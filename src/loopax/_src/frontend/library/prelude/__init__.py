@@ -17,6 +17,7 @@ from loopax._src.frontend.library.prelude import (
     padding,
     products,
     shapes,
+    solving,
     statistics,
     ufuncs,
 )
@@ -26,6 +27,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     for module in (shapes, padding, products, ordering, statistics, distributions)
     for name, function in vars(module).items()
     if isinstance(function, types.FunctionType) and (hasattr(np, name) or name == "norm")
+}
+
+OF_RUN_TIME_SIZES: dict[Any, Callable[..., Any]] = {
+    getattr(np.linalg, name): getattr(solving, name)
+    for name in ("solve", "inv", "det", "slogdet", "cholesky")
 }
 
 _METHODS = "argpartition repeat std swapaxes take trace var"
