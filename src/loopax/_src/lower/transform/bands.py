@@ -1,16 +1,19 @@
 """Reductions down the columns of a large matrix, as in `m.sum(axis=0)` or `x @ m`.
 
 Lanes take neighbouring columns, but a walk down those meets a new page of memory at each row. So a few rows
-at a time are first reduced along their whole length, which streams, and the columns then reduce what is left.
+at a time are reduced along their whole length, which streams, into one row of totals for each band of rows.
+The columns then reduce those totals.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 from loopax._src import ir
 from loopax._src.ir import reductions
 from loopax._src.ir.expand import ceiling
 
 _ROWS = 8  # few enough streams for the prefetcher
+_MOST_STEPS, _ENOUGH_BANDS = 16, 16  # a band takes so many steps of those rows, if that leaves enough bands
 _LEAST_ROWS, _LEAST_ROW_BYTES, _LEAST_BYTES = 128, 2**10, 2**21
 
 
@@ -75,9 +78,14 @@ def _inputs(outer: ir.Map, inner: ir.Map) -> list[ir.Op] | None:
     return found[::-1] if are_simple and all(map(can_move, inner.inner())) else None
 
 
+def _steps(inner: ir.Map) -> int:
+    assert inner.most
+    return max(min(-(-inner.most // (_ROWS * _ENOUGH_BANDS)), _MOST_STEPS), 1)
+
+
 def _bands(inner: ir.Map) -> int:
     assert inner.most
-    return -(-inner.most // _ROWS)
+    return -(-inner.most // (_ROWS * _steps(inner)))
 
 
 class _Bands(ir.Rewriter):
@@ -98,7 +106,8 @@ class _Bands(ir.Rewriter):
             return [b.load(x, self._place(x, outer, band, self[outer.counter])) for x in totals]
 
         pairs = list(zip(op.kinds, self.values(op.inits), strict=True))
-        return b.map(ceiling(b, self[op.count], _ROWS), terms, pairs, bound=_bands(op), origin=op.origin)
+        bands = ceiling(b, self[op.count], _ROWS * _steps(op))
+        return b.map(bands, terms, pairs, bound=_bands(op), origin=op.origin)
 
     def _place(self, totals: ir.Value, outer: ir.Map, band: ir.Value, column: ir.Value) -> ir.Value:
         assert outer.most
@@ -112,24 +121,34 @@ class _Bands(ir.Rewriter):
         before = ir.Block(outer.body.params, tuple(_inputs(outer, inner) or ()), ())
         empty = list(zip(inner.kinds, reductions.empty_state(inner), strict=True))
 
-        def column(band: ir.Value, rows: ir.Value, j: ir.Value) -> None:
+        steps, rows = _steps(inner), b.op("max", count, 0)
+        whole, rest = b.op("floordiv", rows, _ROWS), b.op("mod", rows, _ROWS)
+
+        def columns(body: Callable[[ir.Value], None]) -> None:
+            b.map(self[outer.count], body, bound=outer.most)
+
+        def clear(band: ir.Value, j: ir.Value) -> None:
+            for x, (_, identity) in zip(totals, empty, strict=True):
+                b.store(x, self._place(x, outer, band, j), identity)
+
+        def gather(band: ir.Value, step: ir.Value, rows: ir.Value, j: ir.Value) -> None:
             self.block(before, j)
-            start = b.op("mul", band, _ROWS)
+            start = b.op("mul", step, _ROWS)
+            found = b.map(rows, lambda k: self.block(inner.body, b.op("add", k, start)), empty, bound=_ROWS)
+            for x, kind, total in zip(totals, inner.kinds, found, strict=True):
+                b.store(x, self._place(x, outer, band, j), total, kind)
 
-            def terms(k: ir.Value) -> Sequence[ir.Value]:
-                return self.block(inner.body, b.op("add", k, start))
+        def run(band: ir.Value) -> None:
+            # Whole steps have a constant count, so they are unrolled.
+            first, height = b.op("mul", band, steps), ir.Const(count.dtype, _ROWS)
+            columns(partial(clear, band))
+            b.repeat(
+                b.op("min", b.op("sub", whole, first), steps),
+                lambda k: columns(partial(gather, band, b.op("add", k, first), height)),
+                bound=steps,
+            )
 
-            for x, total in zip(totals, b.map(rows, terms, empty, bound=_ROWS), strict=True):
-                b.store(x, self._place(x, outer, band, j), total)
-
-        def columns(band: ir.Value, rows: ir.Value) -> None:
-            b.map(self[outer.count], lambda j: column(band, rows, j), bound=outer.most)
-
-        # Whole bands have a constant count, so they are unrolled.
-        whole, rest = (
-            b.op("floordiv", b.op("max", count, 0), _ROWS),
-            b.op("mod", b.op("max", count, 0), _ROWS),
-        )
-        b.map(whole, lambda band: columns(band, ir.Const(count.dtype, _ROWS)), bound=bands)
-        b.if_(b.op("ne", rest, 0), lambda: columns(whole, rest), list)
+        b.map(ceiling(b, rows, _ROWS * steps), run, bound=bands)
+        last = b.op("floordiv", whole, steps)
+        b.if_(b.op("ne", rest, 0), lambda: columns(partial(gather, last, whole, rest)), list)
         return totals
