@@ -174,6 +174,7 @@ def test_one_row_of_a_large_local_saves_one_row():
     check_gradient(rows, rng.normal(size=(30, 50)))
 
 
+@pytest.mark.slow
 def test_a_map_of_unknown_length_in_a_loop_is_taped():
     """Nothing bounds what it reads, and copying the array at each step would cost far more than the step."""
 
@@ -350,3 +351,48 @@ def test_stages_share_a_saved_array_and_zero_no_other():
     assert local_elements(body) < 29 * 100
     assert not any(op.zeroed for loop in body.find(ir.Loop) for op in loop.body.find(ir.Alloc))
     check_gradient(stepped, rng.random(100))
+
+
+def warping(x, y):
+    cost = np.zeros((len(x) + 1, len(y) + 1))
+    for _ in range(2):
+        for i in range(len(x)):
+            for j in range(len(y)):
+                cost[i + 1, j + 1] += x[i] * y[j] + math.sin(
+                    min(cost[i, j + 1], cost[i + 1, j] + 0.1, cost[i, j])
+                )
+    return cost[-1]
+
+
+@pytest.mark.parametrize(("name",), backends.in_turn(()))
+def test_a_table_is_recorded_so_that_it_can_run_along_diagonals(name):
+    x, y = rng.normal(size=33), rng.normal(size=40)
+    body = backward(k := loopax.kernel(warping), x, y)
+    assert not body.has(ir.Push) and [op.static_count for op in body.find(ir.Loop) if op.reverse] == [2]
+    with backends.use(name):
+        check_gradient(k, x, y)
+
+
+def test_a_stencil_stores_a_scaled_share_once():
+    @loopax.kernel
+    def weighted(u, c):
+        return c * (u[:-2] + u[2:] - 3 * u[1:-1] - 2 * u[:-2])
+
+    u, c = rng.normal(size=1002), rng.normal(size=1000)
+    assert local_elements(backward(weighted, u, c)) < 1.5 * u.size
+    check_gradient(weighted, u, c)
+
+
+def test_a_segment_fits_the_cache_if_each_can_have_a_slot():
+    @loopax.kernel
+    def stepped(y):
+        for _ in range(100):
+            a, b, c = np.empty_like(y), np.empty_like(y), np.empty_like(y)
+            a[0], a[1:] = 1, y[:-1] * y[1:]
+            b[0], b[1:] = 1, y[:-1] * a[:-1]
+            c[0], c[1:] = 1, a[:-1] * b[:-1]
+            y += b * c
+        return y
+
+    body = backward(stepped, np.ones(40_000))
+    assert 0 < min(op.most or 100 for op in body.find(ir.Loop) if op.reverse) <= 4

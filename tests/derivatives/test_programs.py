@@ -84,6 +84,7 @@ def test_other_lane_counts(lanes, f, size):
         check_derivatives(loopax.kernel(f), *items(size, 45))
 
 
+@pytest.mark.slow
 def test_third_order():
     @loopax.kernel
     def relax(x):

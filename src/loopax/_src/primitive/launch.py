@@ -136,13 +136,13 @@ class Launch:
         if not is_gpu and ir.growth.is_used_in(self.program.body):  # which never lie across lanes
             sharers = 1
         if self.tape_bytes is None:
+            lanes = 1 if is_gpu else sharers
             return autodiff.Budget(
-                shared // sharers, shared // most, not is_gpu, lanes=1 if is_gpu else sharers
+                shared // sharers, shared // most, not is_gpu, lanes=lanes, is_alone=items == 1
             )
         given = min(self.tape_bytes, limits.MAX_TAPE_BYTES // (1 if is_gpu else sharers))
-        return autodiff.Budget(
-            given, given if is_gpu else min(given, limits.MAX_TAPE_BYTES // most), not is_gpu
-        )
+        iteration = given if is_gpu else min(given, limits.MAX_TAPE_BYTES // most)
+        return autodiff.Budget(given, iteration, not is_gpu, is_alone=items == 1)
 
     def kept_bytes(self, items: int) -> int:
         """What one launch may hand to the next, for so many items together."""

@@ -22,6 +22,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from loopax._src import ir
+from loopax._src.base import settings
 from loopax._src.primitive import hoisting, placement, residuals
 from loopax._src.primitive.launch import Launch, Port, jvp_program
 
@@ -77,7 +78,8 @@ def lower(rule: Callable[..., Sequence[Any]], ctx: Any, *operands: Any, launch: 
         for port, outlet in zip(value.launch.results, outlets, strict=True):
             outlet.owner.operands[0] = found[ports[port]]
         return [found[port] for port in launch.results]
-    if tuple(ctx.module_context.platforms) == ("cpu",) and (halves := hoisting.split(plain)):
+    on_cpu = tuple(ctx.module_context.platforms) == ("cpu",) and settings.current().gpu_stand_in is None
+    if on_cpu and (halves := hoisting.split(plain)):
         results = _lower_halves(rule, ctx, *halves, given, types)
     else:
         results = list(rule(ctx, *operands, launch=plain))

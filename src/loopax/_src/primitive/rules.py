@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from loopax._src import ir
 from loopax._src.base import compat, dtypes
@@ -111,7 +111,7 @@ def _residual_for(launch: Launch, derivative: _Tangents) -> Residual | None:
     linear = [x for x in derivative.twins.values() if x.buffer.kind == "in"]
     if launch.is_transposed or not (derivative.launch and derivative.launch.results):
         return None
-    if any(type(derivative.arrays[x]).__name__ != "JaxprTracer" for x in linear):
+    if not all(isinstance(derivative.arrays[x], partial_eval.JaxprTracer) for x in linear):
         return None
     ports = (
         port._replace(flipped=port.is_result or port.param in linear) for port in derivative.launch.ports

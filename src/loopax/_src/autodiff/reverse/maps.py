@@ -68,5 +68,5 @@ def _only_checks(sweep: Sweep, op: ir.Map) -> bool:
 
 
 def _width(most: int | None, sums: int) -> int | None:
-    """Many sums keep the adders busy by themselves, and their partial sums must fit in registers."""
-    return min(ir.reductions.width_for(most), 32 if sums <= 4 else 16 if sums <= 10 else 8) if sums else None
+    """Many sums keep the adders busy by themselves, and their partial sums should fit in registers."""
+    return min(ir.reductions.width_for(most), 32 if sums <= 4 else 16) if sums else None

@@ -111,6 +111,9 @@ def _share(nesting: Nesting, op: ir.Store) -> _Share | None:
 def _unscaled(nesting: Nesting, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """`x` as a product, whose second factor is a constant, an outer value or a fixed element of an input."""
     if op := x.made_by("neg"):
+        source, factor = _unscaled(nesting, op.args[0])
+        if isinstance(factor, ir.Const):
+            return source, ir.Const(x.dtype, -factor.value)
         return op.args[0], ir.Const(x.dtype, -1)
     guard = guard_of(x)
     if op := (guard.args[2] if guard else x).made_by("mul"):

@@ -26,11 +26,13 @@ FEWEST_SLOTS = 8
 
 _MOST_SLOTS = 128
 _SHORT_SEGMENT_BYTES = 2**16  # a shorter one saves no cache misses
+_NEAR_BYTES = 2**20  # of a core's own cache
 _LARGE_STATE_BYTES = 2**12
 _FRUGAL_TRIPS = 200
 _CACHE_BYTES, _CYCLES_PER_BYTE = 2**23, 0.25  # past the one, a byte costs the other to write and read again
 _UNEVEN = 4  # times more than is likely, that a loop may record
 _SHELF_BYTES = 64
+_LEAST_SIDE = 32  # of a sweep
 
 
 class Budget(NamedTuple):
@@ -43,6 +45,7 @@ class Budget(NamedTuple):
     is_frugal: bool = False
     lanes: int = 1  # items that share a cache
     is_outer_only: bool = False  # the tapes of maps are left for later
+    is_alone: bool = False  # the item has all lanes and threads
 
 
 class Segments(NamedTuple):
@@ -85,6 +88,22 @@ class Plan:
         self.meters: dict[int | None, Meter] = {}
         self.costs, self._needs = Costs(self.nesting), functools.cache(self._find_needs)
         self._fit_root(program.body, budget.item, budget.lanes)
+        self.sweeps = {x for op in loops if budget.is_alone and not self.segments for x in self._sweep(op)}
+
+    def _sweep(self, op: ir.Loop) -> list[int | None]:
+        """The labels of `op` and the loop in it, if they fill a table, and so may run along its diagonals.
+
+        The scheduler can do that only if they count up, and keep their records in arrays.
+        """
+        nest = [op, *op.body.find(ir.Repeat)]
+        if len(nest) != 2 or not isinstance(inner := nest[1], ir.Loop) or not inner.body.has(ir.Store):
+            return []
+        is_table = all(x.is_counted and (x.static_count or 0) >= _LEAST_SIDE for x in nest)
+        is_free = inner.label is not None and self.nesting.root(op) is self.nesting.body
+        return [op.label, inner.label] if is_table and is_free else []
+
+    def is_stacked(self, label: int) -> bool:
+        return self.budget.has_stack and label not in self.sweeps
 
     def _covers(self, x: ir.Op | ir.Value) -> bool:
         return not self.budget.is_outer_only or self.nesting.root(x) is self.nesting.body
@@ -193,9 +212,8 @@ class Plan:
         online = (slots // 2 - 1) | 1
         if most < math.inf:
             # Shorter segments stay in the cache, and cost no more while each has a slot.
-            enough = max(
-                most / (slots - 2), math.sqrt(most * state_bytes / each), _SHORT_SEGMENT_BYTES / lanes / each
-            )
+            leanest = min(math.sqrt(most * state_bytes / each), _NEAR_BYTES / 2 / lanes / each)
+            enough = max(most / (slots - 2), leanest, _SHORT_SEGMENT_BYTES / lanes / each)
             longest = min(longest, 2 * enough)
         length = 1 << int(math.log2(max(longest, 1)))
         if has_slot_each := most / length <= slots + 1:

@@ -99,11 +99,15 @@ class Layout(ir.Rewriter):
     def loop(self, op: ir.Loop) -> list[ir.Value]:
         if self.plan.is_left(op):
             return super().loop(op)
-        if not self.plan.has_records(op):
+        has_records, is_turned = self.plan.has_records(op), op.reverse and op.label in self.plan.sweeps
+        if not (has_records or is_turned):
             return super().loop(dataclasses.replace(op, label=None))
-        b, place, most = self.b, self.place, self.plan.forward[op.label].most or 1
+        b, place, most = self.b, self.place, self.plan.forward.get(op.label, op).most or 1
 
         def step(i: ir.Value, carries: list[ir.Value]) -> list[ir.Value]:
+            i = b.op("sub", most - 1, i) if is_turned else i
+            if not has_records:
+                return self.block(op.body, i, *carries)
             if op.label in self.plan.meters:
                 inner = self.metered(op, place)
             else:
@@ -113,7 +117,7 @@ class Layout(ir.Rewriter):
             with self.at(inner, op):
                 return self.block(op.body, i, *carries)
 
-        fields = ir.fields_of(dataclasses.replace(op, label=None))
+        fields = ir.fields_of(dataclasses.replace(op, label=None, reverse=op.reverse and not is_turned))
         return b.loop(self[op.count], self[op.go], self.values(op.inits), step, **fields)
 
     def map(self, op: ir.Map) -> list[ir.Value]:
@@ -179,7 +183,7 @@ class Layout(ir.Rewriter):
         b, index, capacity = self.b, self.place.records.index, self.place.records.capacity
 
         def record() -> None:
-            if self.plan.budget.has_stack:
+            if self.plan.is_stacked(label):
                 most = capacity if not self.place.is_metered else max(capacity // len(self.plan.meters), 1)
                 b.emit(
                     ir.Push(
@@ -194,7 +198,7 @@ class Layout(ir.Rewriter):
 
     def pop(self, label: int, dtypes: Sequence[DType]) -> Sequence[ir.Value]:
         b, index, capacity = self.b, self.place.records.index, self.place.records.capacity
-        if self.plan.budget.has_stack:
+        if self.plan.is_stacked(label):
             return b.emit(ir.Pop(label, tuple(map(ir.Value, dtypes)), location=b.location))
         return [b.load(self.array((label, k), dtype, capacity), index) for k, dtype in enumerate(dtypes)]
 
