@@ -27,17 +27,19 @@ PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection
 WORKERS = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") else []
 BENCHMARK = [*PYTHON, "benchmarks/run.py", "--fill-gpu", "--peers", "CUDA", "JAX", "--"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
-# Only sums have barriers and shuffles.
-SUMS = ["tests/gpu/test_kernels.py", "-m", "", "-k", "sum and not ptx"]
+# Only teams and sums have barriers and shuffles.
+BARRIERS = ["tests/gpu/test_teams.py", "tests/gpu/test_kernels.py", "-m", "", "-k"]
+BARRIERS += ["(test_teams or sum) and not (ptx or forward or reverse or shuffled)"]
 
 PARTS = {
     "self-test": [*PYTHON, "-m", "loopax"],
     "suite": [*PYTEST, *WORKERS, "-k", "gpu"],
     "benchmark": [*BENCHMARK, "speed"],
+    "natural": [*PYTHON, "benchmarks/natural.py"],
     "scan": [*PYTHON, "benchmarks/checked_scan.py"],
     "memcheck": [*SANITIZER, "memcheck", *PYTEST, "tests/gpu", "-k", "not ptx"],
-    "racecheck": [*SANITIZER, "racecheck", *PYTEST, *SUMS],
-    "synccheck": [*SANITIZER, "synccheck", *PYTEST, *SUMS],
+    "racecheck": [*SANITIZER, "racecheck", *PYTEST, *BARRIERS],
+    "synccheck": [*SANITIZER, "synccheck", *PYTEST, *BARRIERS],
     "styles": [*BENCHMARK, "styles"],
     "gradients": [*BENCHMARK, "gradients"],
     "rest-of-suite": [*PYTEST, *WORKERS, "-k", "not (gpu or ptx or scalar or simd)"],

@@ -17,6 +17,7 @@ import derivatives  # noqa: E402
 import gpu_check  # noqa: E402
 import libraries  # noqa: E402
 import measure  # noqa: E402
+import natural  # noqa: E402
 import programs  # noqa: E402
 import run  # noqa: E402
 import whole  # noqa: E402
@@ -73,6 +74,16 @@ def test_a_checked_launch_inside_scan_raises_and_recovers(capsys):
 def test_a_part_that_hangs_is_stopped_and_has_a_last_word():
     outcome, output = gpu_check.run(["sh", "-c", "trap 'echo so far; exit' INT; sleep 60"], 1)
     assert (outcome, output) == ("stopped after 1 s", "so far")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", natural.ALL)
+def test_natural_functions_agree_with_jnp(name):
+    w, rng = natural.ALL[name], np.random.default_rng(0)
+    args = w.inputs(
+        lambda shape: rng.standard_normal([n if n == 64 else min(n, 70) for n in shape], np.float32)
+    )
+    assert set(natural.calls(w, args)) == {"loopax", "XLA"}
 
 
 def test_the_report_keeps_other_parts(monkeypatch, tmp_path):

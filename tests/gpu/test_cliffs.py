@@ -16,7 +16,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
-from support import pages
+from support import gpu_free, pages
 
 import loopax
 from loopax._src import frontend, ir, stages
@@ -39,17 +39,26 @@ UNBOUNDED = 30  # trips of a loop that has no bound
 ELEMENTS = 2**22  # of an array that fills an H100
 
 
+def is_long(op):
+    return isinstance(op, ir.Loop) and (op.most or math.inf) > ir.reductions.SHORT
+
+
 def alone(block, threads):
-    """The operations of one thread, in the parts of `block` that fewer than BUSY threads run."""
+    """The operations of one thread, in the parts of `block` that fewer than BUSY threads run.
+
+    All of a team's threads go through a loop around maps, so only the long serial loops inside it count.
+    """
     total = 0
     for op in () if threads >= BUSY else (op for op in block.ops if not is_rare(op)):
         trips = 1 if not isinstance(op, ir.Repeat) else UNBOUNDED if op.is_open else op.most
         lanes = min(op.spreading.lanes, trips) if isinstance(op, ir.Map) else 1
-        has_maps = any(region.has(ir.Map) for region in op.regions)
-        if has_maps and isinstance(op, ir.Repeat):  # a warp takes each iteration, or the whole team does
-            trips, lanes = (trips, BUSY) if isinstance(op, ir.Map) else (1 if op.is_open else trips, 1)
-        inner = max((alone(region, threads * lanes) for region in op.regions), default=0)
-        total += 1 + math.ceil(trips / max(lanes, 1)) * inner
+        if any(region.has(ir.Map) for region in op.regions) and isinstance(op, ir.Repeat):
+            long = [x for x in op.body.ops if any(map(is_long, (x, *x.inner())))]
+            runs = 0 if isinstance(op, ir.Map) else 1 if op.is_open else trips  # such a map has warps
+            total += runs * alone(ir.Block((), tuple(long), ()), threads)
+        else:
+            inner = max((alone(region, threads * lanes) for region in op.regions), default=0)
+            total += 1 + math.ceil(trips / max(lanes, 1)) * inner
     return total
 
 
@@ -103,6 +112,44 @@ def test_gradients_of_natural_functions(name):
     assert worst(with_gradient(w.ours), *w.shapes) <= MOST_OPERATIONS
 
 
+@pytest.mark.parametrize(
+    "name", ["softmax", "cholesky", "kalman_256", pytest.param("kalman_8192", marks=pytest.mark.slow)]
+)
+def test_small_maps_and_products_in_a_loop_are_one_launch(name):
+    w = natural.ALL[name]
+    found = launches(w.ours if name == "softmax" else with_gradient(w.ours), *w.shapes)
+    for launch in found:
+        staged = compile.staged(launch)
+        (plan,) = [x.plan for x in staged.kernels.values()] if staged else [compile.schedule(launch, "cuda")]
+        assert plan.team >= 32 and not plan.flags
+        assert staged is None or len(staged.steps) == 1
+
+
+def natural_programs(mesh):
+    return {f"{name} {k}": (f, *w.shapes) for name, w in natural.ALL.items() for k, f in enumerate(w[1:3])}
+
+
+@pytest.mark.slow
+@gpu_free.needs_gpu_compiler
+def test_the_counts_in_the_manual():
+    """It prints the table. XLA's counts change with its version, so they are held only for one."""
+    compiled, rows = gpu_free.compile_for_gpu(natural_programs), []
+    for name, w in natural.ALL.items():
+        ours, theirs = (compiled[f"{name} {k}"].counts for k in range(2))
+        plans = [compile.staged(launch) for launch in launches(w.ours, *w.shapes)]
+        parts = [
+            y
+            for x in plans
+            for y in ([k.plan for k in x.kernels.values()] if isinstance(x, stages.Staged) else [x])
+        ]
+        on_host = sum(x.work for x in parts if isinstance(x, stages.OnHost | stages.Offloaded))
+        serial = f"{on_host / 1e6:,.0f} million, on the host" if on_host else f"{worst(w.ours, *w.shapes):,}"
+        rows.append(f"| {w.title} | {ours[0]:,} | {ours[1]:,} | {serial} | {theirs[0]:,} | {theirs[1]:,} |")
+    print("", *rows, sep="\n")
+    assert all(compiled[f"{name} 0"].counts == (1, 0) for name in list(natural.ALL)[:4])
+    assert jax.__version__ != "0.10.2" or "\n".join(rows) in (ROOT / "docs/gpu.md").read_text()
+
+
 def grown(shapes):
     """A function that lengthens the longest axes of these shapes, until an array fills the device."""
     longest = max((n for shape in shapes for n in shape), default=0)
@@ -132,7 +179,7 @@ def test_benchmark_workloads(name):
             assert worst(with_gradient(lambda *args: f(*args, **static)), *args) <= MOST_OPERATIONS
 
 
-def check_the_kernels_of(script):
+def check_the_kernels_of(script, grows=True):
     """Runs it, and then plans each call that it traced: as it was, and on larger arrays if it takes them."""
     calls, trace, before = [], frontend.trace, jax.config.jax_enable_x64
 
@@ -151,7 +198,7 @@ def check_the_kernels_of(script):
         jax.config.update("jax_enable_x64", before)
     planned = 0
     for kernel, tree, statics, types, extents, summed, x64 in calls:
-        for shape_of in (tuple, grown([extents, *(x.shape for x in types.values())])):
+        for shape_of in (tuple, grown([extents, *(x.shape for x in types.values())]))[: 1 + grows]:
             grid = shape_of(extents)
 
             def call(arrays, kernel=kernel, tree=tree, statics=statics, grid=grid, summed=summed):
@@ -164,7 +211,6 @@ def check_the_kernels_of(script):
                 with jax.enable_x64(x64), contextlib.suppress(loopax.KernelError, TypeError, ValueError):
                     assert worst(f, arrays) <= MOST_OPERATIONS, (kernel, arrays, f)
                     planned += 1
-    print(f"{planned} of {4 * len(calls)} planned")
     assert planned >= len(calls)
 
 
@@ -192,4 +238,20 @@ def test_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(sys, "argv", [path.stem, "--quick"])
-    check_the_kernels_of(path)
+    check_the_kernels_of(path, grows=path.stem != "topology")
+
+
+@pytest.mark.slow
+def test_the_example_whose_arrays_must_grow_together(monkeypatch, x64):
+    pytest.importorskip("scipy")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    topology = importlib.import_module("topology")
+    mesh = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((1024 * len(x), *x.shape[1:]), x.dtype),
+        small := topology.cantilever(8),
+    )
+    density = jax.ShapeDtypeStruct((512, 256), float)
+    assert (
+        worst(with_gradient(topology.compliance), density, mesh._replace(element=small.element))
+        <= MOST_OPERATIONS
+    )

@@ -64,7 +64,7 @@ def test_small_sums_take_no_atomics_whatever_axes_they_keep(cuda_plan):
     rng = np.random.default_rng(0)
     args = [rng.random(shape, f32) for shape in ((40, 3), (5,), (3, 700))]
     ours = loss(loopax.kernel(item))
-    assert not re.search(r"\b(atom|red)\.", loopax.inspect(ours, *args, platform="cuda")[-1].assembly)
+    assert not re.search(r"\b(atom|red)\.", report(ours, *args).assembly)
     for found, again, wanted in zip(ours(*args), ours(*args), loss(item)(*args), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-5)
         np.testing.assert_array_equal(found, again)

@@ -152,6 +152,7 @@ def test_large_products_go_to_xla_unless_they_decide_a_branch():
     assert "XLA's" not in summary(deciding, b) and 256 * 256 in points(deciding, b)
 
 
+@pytest.mark.slow
 def test_a_pullback_takes_no_residual_and_does_not_wait():
     def layers(w, x, xp=np):
         return xp.tanh(xp.tanh(x @ w) @ w)
@@ -278,6 +279,7 @@ def programs(mesh):
     return {"sharded": (jax.vmap(k), rows, limits), "exported": (exported.call, normal(660, 500))}
 
 
+@pytest.mark.slow
 @gpu_free.needs_gpu_compiler
 def test_xla_compiles_stages_for_two_gpus_and_updates_in_place():
     compiled = gpu_free.compile_for_gpu(programs, gpus=2)

@@ -103,6 +103,31 @@ class Compiled(NamedTuple):
         names = (re.search(r'\bname = "([^"]*)"', call)[1] for call in calls)
         return [name for name in names if name != "loopax_fence"]
 
+    @property
+    def counts(self):
+        """Launches and waits for the host. A loop of unknown length counts as one step, and one wait."""
+        bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", self.hlo, re.M | re.S))
+
+        def count(name):
+            launches = waits = 0
+            for line in bodies[name].splitlines():
+                kind = re.search(r"[]})] ([a-z-]+)\(", line)[1]
+                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+                steps, inner = int(known[1]) if known else 1, []
+                if kind in ("while", "conditional", "call"):
+                    inner = re.findall(
+                        r"%[\w.-]+",
+                        re.search(r"(?:body|branch_computations|to_apply)=(\{.*?\}|\S+)", line)[1],
+                    )
+                is_wait = "HostExecute" in line or "__xla_gpu_assert" in line
+                waits += is_wait or (kind in ("while", "conditional") and not known)
+                launches += kind in ("fusion", "custom-call", "copy", "sort") and not is_wait
+                more, longer = max(map(count, inner), default=(0, 0))
+                launches, waits = launches + steps * more, waits + steps * longer
+            return launches, waits
+
+        return count(re.search(r"^ENTRY (%\S+)", self.hlo, re.M)[1])
+
 
 def compile_for_gpu(programs, gpus=1):
     """Compiles programs for H100s, in one subprocess, since some of XLA's failures abort.

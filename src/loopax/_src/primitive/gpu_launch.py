@@ -34,7 +34,8 @@ def update(run: Runner, code: GpuCode, plan: ir.Schedule, sizes: tuple[Any, ...]
     """Gives the outputs, of which those among `given` start as that. It needs 64-bit types to be on."""
     given = given | {x: jnp.moveaxis(given[x], dim, -1) for x, dim in plan.moved.items() if x in given}
     inputs, outputs = [given[x] for x in plan.buffer_order if x not in plan.modes], list(plan.modes)
-    lengths = jnp.array([*sizes, code.parts], dtypes.INT64)
+    # XLA would launch a kernel to fill a constant whose elements are all equal.
+    lengths = jnp.array([*sizes, code.parts, -1], dtypes.INT64)
     in_place = {x: given[x].astype(x.dtype) for x in plan.zeroed if x in given and x not in plan.partials}
     # The kernel ignores these parameters, so any array can stand for one that is not updated in place.
     starts = [in_place.get(x, lengths) for x in plan.zeroed]

@@ -6,14 +6,13 @@ from typing import Any
 
 from loopax._src import ir, stages
 from loopax._src.codegen import cpu as cpu_codegen
-from loopax._src.primitive import compile, loop_report, run
+from loopax._src.primitive import compile, loop_report
 from loopax._src.primitive.launch import Launch
 from loopax._src.stages import steps
 
 
 def fields(launch: Launch) -> dict[str, Any]:
     """Those of a `LaunchReport` that depend on the device. The texts of stages follow one another."""
-    launch = run.on_platform(launch, "cuda")
     staged, hosted = compile.staged(launch), []
     if isinstance(staged, stages.Staged):
         parts = [staged.kernels[x].plan for x in steps.walk(staged.steps) if isinstance(x, steps.Stage)]

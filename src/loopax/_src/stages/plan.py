@@ -50,7 +50,7 @@ def plan(
         ir.Product, *(() if items >= FULL else (ir.Repeat, ir.Copy, ir.Alloc))
     ):
         return None
-    chosen, (program, placement) = settings.current(), gpu.before_stages(program, layouts)
+    chosen, (program, placement) = settings.current(), gpu.before_stages(program, layouts, items)
     by_param = dict(zip(program.params, layouts, strict=True))
 
     def split(times: Times, most: int) -> Staged | None:

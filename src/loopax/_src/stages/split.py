@@ -39,6 +39,7 @@ class Split:
         self.same: dict[ir.Value, ir.Value] = {}
         """A loop's result is its carry."""
         self._lengths: dict[ir.Value, int] = {}
+        self._settled = set() if for_host else _settled_loads(program.body)  # whole arrays go to the host
         self.steps = self._steps(program.body.ops, ())
         self._keep_private_locals()
 
@@ -54,8 +55,8 @@ class Split:
     def _add(self, op: ir.Op, path: Path, steps: list[Step]) -> None:
         self.paths.update(dict.fromkeys(op.results, path))
         length = 1 + sum(self._lengths.get(x, 0) for x in op.operands)
-        if ir.is_pure(op) and length <= _MOST_REPEATED:
-            self.repeated[op.result], self._lengths[op.result] = op, length
+        if (ir.is_pure(op) or op in self._settled) and length <= _MOST_REPEATED:
+            self.repeated[op.results[0]], self._lengths[op.results[0]] = op, length
         elif isinstance(op, ir.Alloc):
             _before_open_stage(steps, path, Fresh(op.buffer, op.zeroed))
         elif op in self.for_host or not any(map(self._is_cut, (op, *op.inner()))):
@@ -126,6 +127,8 @@ class Split:
     def _keep_private_locals(self) -> None:
         """A local that only one stage beside it uses becomes a local of that stage."""
         users: defaultdict[ir.Value, set[Stage | None]] = defaultdict(set)
+        for buffer in (x for op in self.repeated.values() for x in op.reads):
+            users[buffer].add(None)
         for step in walk(self.steps):
             if isinstance(step, Stage | Library):
                 ops = step.ops if isinstance(step, Stage) else [step.op]
@@ -140,6 +143,16 @@ class Split:
                     steps.remove(fresh)
                 elif not users[fresh.array]:
                     steps.remove(fresh)
+
+
+def _settled_loads(body: ir.Block) -> set[ir.Op]:
+    """Those in loops, from locals that nothing writes any more, as a tape's are. They are as good as pure."""
+    settled, found = {op.buffer for op in body.ops if isinstance(op, ir.Alloc)}, set[ir.Op]()
+    for op in reversed(body.ops):
+        settled.difference_update(x for each in (op, *op.inner()) for x in each.writes)
+        if isinstance(op, ir.Loop):
+            found.update(x for x in op.body.ops if isinstance(x, ir.Load) and x.buffer in settled)
+    return found
 
 
 def _is_open(steps: list[Step], path: Path) -> bool:

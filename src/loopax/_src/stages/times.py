@@ -24,6 +24,10 @@ _BUS_BYTES, _MEMORY_BYTES = 60, 9_000  # that move in one unit: 20 GB/s and 3 TB
 _HOST_SPEED = 10  # of a CPU core, against a GPU thread
 _ITEM_LANES, _MAP_LANES = 4, 16  # what its vectors add, across items and along a map
 _TERM = 6  # to load a stored term and combine it
+_FALLBACK, _MOST_REGRET = (
+    1 / 256,
+    4,
+)  # how often a run-time test fails, and how much that may lose to the host
 _SORT_LAUNCHES = 10
 _RADIX_TRIPS, _BATCH_TRIPS = 4, 64  # through memory in XLA's sort: for each byte of a key, and for many rows
 _MOST_THREADS = 2**24  # for a count that is only bounded, and for stored terms
@@ -167,7 +171,9 @@ class Times:
     def _with_lanes(self, op: ir.Op) -> float:
         if not op.regions or (isinstance(op, ir.Map) and op.width != 1):
             return self.costs.alone(op, None) / (_MAP_LANES if isinstance(op, ir.Map | ir.Product) else 1)
-        longest = max(sum(map(self._with_lanes, region.ops)) for region in op.regions)
+        # Only the host is costed so. On the GPU, such a branch should still get its threads.
+        runs = self.costs.runs[op]
+        longest = max(counts.frequency(op, x, runs) * sum(map(self._with_lanes, x.ops)) for x in op.regions)
         return self.costs.trips.get(op, 1) * (1 + longest)
 
     # Splitting
@@ -184,11 +190,19 @@ class Times:
         routes = [self.route(region, points, lane) for region in op.regions]
         if not any(route.is_cut for route in routes):
             return math.inf
-        time = sum(route.time for route in routes) + LAUNCH * bool(op.results)
+        time: float = LAUNCH * bool(op.results)
+        time += sum(
+            route.time * self._chance(op, x, route) for x, route in zip(op.regions, routes, strict=True)
+        )
         if isinstance(op, ir.Loop):
             is_fixed = op.is_counted and op.static_count is not None
             return self.costs.trips[op] * (time + LAUNCH + _WAIT / steps.PERIOD * (not is_fixed))
         return time + _WAIT * any(Place.HOST in route.places for route in routes)
+
+    def _chance(self, op: ir.Op, region: ir.Block, route: Route) -> float:
+        """A fallback is taken to be rare only where little is lost if it always runs."""
+        is_safe = not self.has_host or route.time <= _MOST_REGRET * self.on_host(region.ops)
+        return _FALLBACK if is_safe and isinstance(op, ir.If) and counts.is_fallback(op, region) else 1
 
     def by_xla(self, op: ir.Product, points: float) -> float:
         if op.target.buffer in self.deciding or not dots.suits(op, points):

@@ -15,6 +15,7 @@ _BY_DATA, _BY_ARGUMENT = 24, 200  # trips of a loop that nothing bounds
 _LONE_BY_DATA, _LONE_BY_ARGUMENT = 100, 10_000  # and of one that may be most of the launch's work
 _SEGMENTS = 2  # that a checkpointed gradient runs again, to reverse one
 _FEW = 64  # runs of a loop, up to which it counts as lone
+_SAVES, _SLOTS = 64, 128  # the copies that a loop keeps of its state, and the places that it searches for one
 _MOST_ANCESTORS = 48
 
 
@@ -50,6 +51,32 @@ def is_rare(op: ir.Op) -> bool:
     """Whether it is a branch or a loop that hardly ever runs."""
     tested = op.operands[:1] if isinstance(op, ir.If | ir.Repeat) else ()
     return any(y.made_by("rarely") for x in tested for y in _ancestors(x))
+
+
+def frequency(op: ir.Op, region: ir.Block, runs: float) -> float:
+    """In each of the `runs` of `op`. A branch that only copies arrays saves a checkpoint or a best so far."""
+    if not isinstance(op, ir.If) or runs <= _SAVES or not region.has(ir.Map) or region.has(ir.Product):
+        return 1
+
+    def is_light(x: ir.Repeat) -> bool:
+        stored = [store.value for store in x.body.find(ir.Store)]
+        copies = bool(stored) and all(isinstance(y, ir.Const) or isinstance(y.op, ir.Load) for y in stored)
+        is_short = (x.most or math.inf) <= _SLOTS
+        return not x.body.has(ir.Repeat) and (is_short or (copies and isinstance(x, ir.Map) and not x.kinds))
+
+    loops = list(region.find(ir.Repeat))
+    is_large = any((x.most or math.inf) > _SLOTS for x in loops)
+    return _SAVES / runs if is_large and all(map(is_light, loops)) else 1
+
+
+def is_fallback(op: ir.If, arm: ir.Block) -> bool:
+    """Whether it runs as a loop, where a run-time test has failed, what the other arm runs as a map."""
+
+    def origins(block: ir.Block, kind: type[ir.Repeat]) -> set[ir.Origin]:
+        return {x for each in block.find(kind) if each.origin for x in (each.origin, *each.origin.joined)}
+
+    mapped = origins(op.other if arm is op.then else op.then, ir.Map) - origins(arm, ir.Map)
+    return not mapped.isdisjoint(origins(arm, ir.Loop))
 
 
 def _is_over_segments(op: ir.Repeat) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 from loopax._src import ir
 from loopax._src.base import abi
 from loopax._src.ir import Stage
-from loopax._src.lower.gpu import arrays, teams
+from loopax._src.lower.gpu import arrays, teams, waves
 from loopax._src.lower.gpu.costs import WARP, Costs
+from loopax._src.lower.gpu.loops import as_maps, collapse_loose_nests, count_swaps
 from loopax._src.lower.gpu.unrolled import Unrolled
 from loopax._src.lower.passes.parallel import version_loops
 from loopax._src.lower.passes.ranges import remove_checks
@@ -17,13 +18,12 @@ from loopax._src.lower.passes.registers import promote
 from loopax._src.lower.passes.reuse import reuse_across_iterations
 from loopax._src.lower.passes.stores import skip_zeroing
 from loopax._src.lower.pipeline import is_wide, run_passes, simplified
-from loopax._src.lower.scheduler import failures, lanes, loops
+from loopax._src.lower.scheduler import failures, lanes
 from loopax._src.lower.transform import serial
 from loopax._src.lower.transform.owners import map_owned
 from loopax._src.lower.transform.placement import Placement
 
 _MANY = 2**20  # stands for a symbolic size
-_SCAN_BLOCK, _SCAN_LEVELS = 128, 2  # the sums of the blocks are scanned in the same way
 
 
 def for_gpu(program: ir.Program) -> ir.Program:
@@ -31,6 +31,10 @@ def for_gpu(program: ir.Program) -> ir.Program:
     if not ir.growth.is_used_in(program.body):
         return program
     return run_passes(program, Stage.RUNNABLE, ir.growth.with_capacities, remove_checks, ir.prune)
+
+
+def _simplified(program: ir.Program) -> ir.Program:
+    return run_passes(program, Stage.RUNNABLE, as_maps, simplified, collapse_loose_nests)
 
 
 def schedule(
@@ -41,7 +45,7 @@ def schedule(
     known = tuple(size if isinstance(size, int) else _MANY for size in sizes)
     counts = [math.prod(known), *(math.prod(layout.full_shape(known)) for layout in layouts)]
     wide = symbolic or is_wide(program, counts)
-    program = simplified(program)
+    program = _in_waves_if_quicker(_simplified(program), layouts, math.prod(known))
     # A failure spoils what they sum over, whether or not items own it.
     outputs = [x for x, param in zip(layouts, program.params, strict=True) if param.buffer.kind == "out"]
     program, layouts = map_owned(program, layouts)
@@ -76,6 +80,15 @@ def schedule(
     return arrays.transpose_rows(arrays.place_sums(plan, known), known)
 
 
+def _in_waves_if_quicker(program: ir.Program, layouts: Sequence[ir.Layout], items: int) -> ir.Program:
+    def time(program: ir.Program) -> float:
+        costs = Costs(program, dict(zip(program.params, layouts, strict=True)), items)
+        return 0 if costs.forced > 1 else costs.kernel(program.body.ops, items)[0]
+
+    reshaped = waves.reshape(program, items)
+    return program if reshaped is program else min(reshaped, program, key=time)
+
+
 def _for_threads(
     program: ir.Program, layouts: dict[ir.Value, ir.Layout], items: int, modes: dict[ir.Value, int]
 ) -> tuple[ir.Program, int, float]:
@@ -94,14 +107,14 @@ def _for_threads(
     return run_passes(program, Stage.SCHEDULED, share, version_loops), team, work
 
 
-def before_stages(program: ir.Program, layouts: Sequence[ir.Layout]) -> tuple[ir.Program, Placement]:
+def before_stages(
+    program: ir.Program, layouts: Sequence[ir.Layout], items: int
+) -> tuple[ir.Program, Placement]:
     """Readies a program to be split, as Note [Stages] says. Also tells how its outputs start."""
-    program = skip_zeroing(simplified(program))
+    program = skip_zeroing(_simplified(run_passes(program, Stage.RUNNABLE, count_swaps)))
     placement = Placement(program, dict(zip(program.params, layouts, strict=True)), None, 1, gpu=False)
     in_blocks = functools.partial(serial.in_blocks, for_threads=True)
-    sweeps = functools.partial(loops.skew_sweeps, tiled=False)
-    scans = [functools.partial(loops.split_scans, block=_SCAN_BLOCK)] * _SCAN_LEVELS
-    program = run_passes(program, Stage.RUNNABLE, placement.run, promote, loops.settle_checks, sweeps, *scans)
+    program = waves.reshape(run_passes(program, Stage.RUNNABLE, placement.run, promote), items)
     return run_passes(program, Stage.RUNNABLE, in_blocks, ir.prune), placement
 
 

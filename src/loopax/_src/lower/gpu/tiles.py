@@ -62,7 +62,12 @@ def emit(b: ir.Builder, op: ir.Product, side: int, combine: bool) -> None:
             x = b.op("add", b.load(target.buffer, index), x)
         b.store(target.buffer, index, x, "add" if op.adds and combine else None)
 
-    b.map(down, lambda i: b.map(across, lambda j: tile(i, j)))
+    if isinstance(down, ir.Const) and isinstance(across, ir.Const):
+        b.map(down, lambda i: b.map(across, lambda j: tile(i, j)))
+    else:  # only the whole has a useful bound
+        count = b.op("mul", b.op("max", down, 0), b.op("max", across, 0))
+        most = -(-target.buffer.buffer.size // side)
+        b.map(count, lambda k: tile(b.op("div", k, across), b.op("rem", k, across)), bound=most)
 
 
 def _by_rows(b: ir.Builder, x: ir.Matrix) -> ir.Matrix:
