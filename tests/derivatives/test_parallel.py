@@ -396,3 +396,18 @@ def test_a_segment_fits_the_cache_if_each_can_have_a_slot():
 
     body = backward(stepped, np.ones(40_000))
     assert 0 < min(op.most or 100 for op in body.find(ir.Loop) if op.reverse) <= 4
+
+
+def test_an_element_that_is_read_and_overwritten_takes_one_store():
+    @loopax.kernel
+    def bent(x):
+        a = x.copy()
+        for _ in range(3):
+            for i in range(len(a)):
+                a[i] = math.sin(a[i]) * x[i]
+        return a
+
+    x = rng.normal(size=50)
+    (loop,) = (op for op in backward(bent, x).find(ir.Loop) if op.reverse)
+    assert len(list(loop.body.find(ir.Store))) == 2  # for a[i] and for x[i]
+    check_gradient(bent, x)

@@ -7,9 +7,23 @@ from loopax._src.autodiff import custom
 from loopax._src.autodiff.reverse.sweep import Cotangents, Sweep
 from loopax._src.base import limits
 
+_MOST_BETWEEN = 64  # ops
+
 
 def reverse_load(sweep: Sweep, op: ir.Load, cts: Cotangents) -> None:
-    sweep.b.accumulate(sweep.adjoint(op.buffer), sweep.primals[op.index], cts.pop(op.result))
+    """Where the element has just been cleared, as for `a[i] = f(a[i])`, one store does both."""
+    b, adjoint, index, ct = sweep.b, sweep.adjoint(op.buffer), sweep.primals[op.index], cts.pop(op.result)
+    recent = reversed(b.scope.ops[-_MOST_BETWEEN:])
+    last = next((x for x in recent if x.regions or adjoint in x.operands), None)
+    if isinstance(last, ir.Store) and (last.index, last.value, last.combine) == (
+        index,
+        ir.Const(ct.dtype, 0),
+        None,
+    ):
+        b.scope.ops.remove(last)
+        b.store(adjoint, index, b.op("add", ct, 0))  # 0.0 + -0.0 is 0.0
+    else:
+        b.accumulate(adjoint, index, ct)
 
 
 def reverse_store(sweep: Sweep, op: ir.Store, cts: Cotangents) -> None:
