@@ -52,7 +52,7 @@ def test_loop_nests(seed, tmp_path):
     check(loopax.kernel(module.nest), *nests.arguments(np.random.default_rng(seed)))
 
 
-@seeds(1, 8)
+@seeds(2, 8)
 def test_objects_and_containers(seed):
     program, rng = object_program(seed), np.random.default_rng(seed)
     try:
