@@ -12,6 +12,8 @@ from support.oracles import fails, same
 import loopax
 from loopax import prange
 from loopax._src import ir
+from loopax._src.lower.scheduler import cpu
+from loopax._src.lower.transform import sharing
 
 RNG = np.random.default_rng(0)
 X, M = RNG.normal(size=100_003).astype(np.float32), RNG.normal(size=(301, 517)).astype(np.float32)
@@ -339,3 +341,49 @@ def test_a_failure_on_threads_spoils_only_its_item():
     found = jax.vmap(k, (None, 0))(X[:50], indices)
     assert np.isnan(found[1]).all()
     same(found[::2], look_up(X[:50], indices[::2]), 1e-5, 1e-5)
+
+
+def test_a_band_of_rows_keeps_one_row_of_totals():
+    m = np.tile(M, (7, 1))
+    assert scratch(lambda m: m.sum(axis=0), m) < m.nbytes / 50
+    scheduled(lambda m: (m.sum(axis=0), m.max(axis=0)), m, rtol=1e-3)
+
+
+def test_a_short_reduction_in_a_serial_loop_leaves_no_local():
+    def walk(m):
+        at = np.zeros(3, np.float32)
+        for row in m:
+            at += np.minimum(at, row[:3]).max() / 9 + row[3:6]
+        return at
+
+    assert not scheduled(walk, M).has(ir.Alloc)
+
+
+def scatter_rows(x, index, starts):
+    y = np.zeros(50, np.float32)
+    for i in range(len(starts) - 1):
+        for k in prange(starts[i], starts[i + 1]):
+            y[index[k]] += x[k] * math.sqrt(abs(x[k - 1]))
+    return y
+
+
+def test_a_ragged_row_that_scatters_gets_no_lanes():
+    body = scheduled(scatter_rows, X[:900], INDEX[:900], np.arange(0, 900, 9, np.int32))
+    assert not any(op.spreading.lanes > 1 and op.body.has(ir.Load) for op in body.find(ir.Map))
+
+
+def test_copies_that_outgrow_the_cache_need_more_work_to_pay():
+    small, large = ({ir.Value(ir.Buffer(X.dtype, size, "local")): "add"} for size in (2**17, 2**19))
+    assert sharing.copies_for(small, 2**21, 64) > sharing.copies_for(large, 2**23, 64)
+
+
+def test_a_large_serial_program_is_optimised_despite_one_small_map(monkeypatch):
+    def mostly_serial(x):
+        y = 2 * x[:64]
+        for i in range(1, len(x)):
+            y[i % 64] = y[(i - 1) % 64] / 2 + x[i]
+        return y
+
+    monkeypatch.setattr(cpu, "_MOST_OPTIMISED_OPS", 0)
+    plan = compiled(loopax.kernel(mostly_serial), X, lanes=None).schedule
+    assert plan.optimise and "L" in shape(plan.program.body)
