@@ -211,6 +211,7 @@ def programs(mesh):
     return {"checked": (lookup, np.zeros(1000, np.int32), floats(50))}
 
 
+@pytest.mark.slow
 @gpu_free.needs_gpu_compiler
 def test_a_check_takes_four_thunks():
     thunks = gpu_free.compile_for_gpu(programs)["checked"].thunks

@@ -1,5 +1,6 @@
 """Serial loops that get a GPU's threads after all, and loops that might mislead the model."""
 
+import heapq
 import re
 
 import jax
@@ -187,5 +188,19 @@ def test_checkpoints_do_not_keep_a_serial_gradient_from_the_host():
                 d[i, j] = (x[i] - x[j]) ** 2 + min(d[i - 1, j], d[i, j - 1])
         return d[n - 1, n - 1]
 
-    text = summary(jax.grad(loopax.kernel(last)), floats(2048), np.array(1))
-    assert "the host" in text and "at each step" not in text
+    def searches(x, n):
+        total = f32(0)
+        for k in loopax.prange(len(x)):
+            heap, best = [(x[k, 0], 0)], np.full(x.shape[1], np.inf, f32)
+            while heap:
+                cost, i = heapq.heappop(heap)
+                for j in (i + 1, i + 2):
+                    if j < n and cost * x[k, j] < best[j]:
+                        best[j] = cost * x[k, j]
+                        heapq.heappush(heap, (best[j], j))
+            total += best[-1]
+        return total
+
+    for f, x in ((last, floats(2048)), (searches, floats(8, 65536))):
+        text = summary(jax.grad(loopax.kernel(f)), x, np.array(1))
+        assert "the host" in text and "loop goes on" not in text

@@ -82,7 +82,7 @@ def plan(
     pays = route.is_cut and _SPLIT_GAIN * route.time < whole
     if pays and not beats(route.time) and (staged := split(times, _MOST_STAGES)):
         return staged
-    return OnHost(items * times.costs.serial(ops, None)) if beats(whole) else None
+    return OnHost(items * sum(times.work(op, 1) for op in ops)) if beats(whole) else None
 
 
 def _completes(kernels: Kernels, steps: Sequence[Step]) -> bool:

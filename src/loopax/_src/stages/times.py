@@ -99,7 +99,7 @@ class Times:
                 op.buffer for op in (lane if isinstance(lane, ir.Map) else program).body.find(ir.Alloc)
             }
         )
-        self.route = functools.cache(self._route)
+        self.route, self.work = functools.cache(self._route), functools.cache(self._work)
 
     def force(self, program: ir.Program, count: int) -> None:
         """Has so many of the costliest maps and products split."""
@@ -163,18 +163,20 @@ class Times:
 
     def on_host(self, ops: Sequence[ir.Op]) -> float:
         """On one core, whose lanes run the items or else the maps."""
-        alone = sum(map(self._with_lanes, ops))
+        alone = sum(self.work(op, _MAP_LANES) for op in ops)
         if self.items >= _ITEM_LANES:
-            return self.items * min(self.costs.serial(ops, None) / _ITEM_LANES, alone) / _HOST_SPEED
+            alone = min(sum(self.work(op, 1) for op in ops) / _ITEM_LANES, alone)
         return self.items * alone / _HOST_SPEED
 
-    def _with_lanes(self, op: ir.Op) -> float:
-        if not op.regions or (isinstance(op, ir.Map) and op.width != 1):
-            return self.costs.alone(op, None) / (_MAP_LANES if isinstance(op, ir.Map | ir.Product) else 1)
-        # Only the host is costed so. On the GPU, such a branch should still get its threads.
-        runs = self.costs.runs[op]
-        longest = max(counts.frequency(op, x, runs) * sum(map(self._with_lanes, x.ops)) for x in op.regions)
-        return self.costs.trips.get(op, 1) * (1 + longest)
+    def _work(self, op: ir.Op, lanes: int) -> float:
+        """Only here are rare copies discounted. On the GPU, they should still get their threads."""
+        if lanes > 1 and (isinstance(op, ir.Product) or (isinstance(op, ir.Map) and op.width != 1)):
+            return self.work(op, 1) / lanes
+        if not op.regions:
+            return self.costs.alone(op, None)
+        arms = ((counts.frequency(op, x, self.costs.runs[op]), x.ops) for x in op.regions)
+        longest = max(often * sum(self.work(x, lanes) for x in ops) for often, ops in arms)
+        return self.costs.trips.get(op, 1) * (2 + longest)
 
     # Splitting
 

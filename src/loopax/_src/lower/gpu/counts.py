@@ -55,14 +55,14 @@ def is_rare(op: ir.Op) -> bool:
 
 def frequency(op: ir.Op, region: ir.Block, runs: float) -> float:
     """In each of the `runs` of `op`. A branch that only copies arrays saves a checkpoint or a best so far."""
-    if not isinstance(op, ir.If) or runs <= _SAVES or not region.has(ir.Map) or region.has(ir.Product):
+    if not isinstance(op, ir.If) or runs <= _SAVES or region.has(ir.Product):
         return 1
 
     def is_light(x: ir.Repeat) -> bool:
         stored = [store.value for store in x.body.find(ir.Store)]
         copies = bool(stored) and all(isinstance(y, ir.Const) or isinstance(y.op, ir.Load) for y in stored)
         is_short = (x.most or math.inf) <= _SLOTS
-        return not x.body.has(ir.Repeat) and (is_short or (copies and isinstance(x, ir.Map) and not x.kinds))
+        return not x.body.has(ir.Repeat) and (is_short or (copies and x.is_counted and not x.inits))
 
     loops = list(region.find(ir.Repeat))
     is_large = any((x.most or math.inf) > _SLOTS for x in loops)
