@@ -64,7 +64,8 @@ def check(label, results, expected, outliers=0):
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             raise AssertionError(f"{label} gives {x.dtype}{x.shape}, and loopax {y.dtype}{y.shape}.")
         tolerance = {"float32": 1e-3, "float64": 1e-9}.get(y.dtype.name, 0)
-        wrong = 1 - np.isclose(x, y, tolerance, tolerance * np.abs(y).mean()).mean()
+        scale = np.abs(np.where(np.isfinite(y), y, 0)).mean()
+        wrong = 1 - np.isclose(x, y, tolerance, tolerance * scale).mean()
         if wrong > outliers:
             raise AssertionError(f"{label} differs from loopax in {wrong:.3%} of its results.")
 

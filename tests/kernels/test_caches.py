@@ -63,6 +63,21 @@ def test_a_nest_walks_a_copy_of_one_tile_and_adds_in_a_register():
     assert any(len(GRID) < copy.size < GRID.size / 4 for copy in copies)
 
 
+def test_a_loose_bound_is_not_copied():
+    def windows(y, k):
+        out, n = np.zeros((9, 64), np.float32), min(k, 50_000)
+        for i in range(9):
+            for j in range(64):
+                total = np.float32(i)
+                for a in range(n):
+                    for b in range(n):
+                        total += abs(i - y[j + a + b])
+                out[i, j] = total
+        return out
+
+    same(loopax.kernel(windows)(GRID.ravel(), 3), windows(GRID.ravel(), 3))
+
+
 @pytest.mark.usefixtures("x64")
 def test_factorisations_and_solves_in_blocks():
     def factor(a, b):

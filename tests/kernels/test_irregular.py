@@ -133,6 +133,15 @@ def test_a_mask_packs_on_lanes_and_threads(shape):
     assert skips(found) and any(op.spreading.threads and skips(op.body.find(ir.Map)) for op in found)
 
 
+def test_a_mask_is_written_through_by_a_map():
+    def root(x):
+        y = x.copy()
+        y[x > 2] = np.sqrt(y[x > 2]) + y[::-1][x > 2]
+        return y
+
+    assert any(op.kind == "sqrt" for found in maps(root, X) for op in found.body.find(ir.Apply))
+
+
 @pytest.mark.parametrize("n", [32_256, 40_001])
 def test_long_running_totals(n):
     def totals(x, n):

@@ -387,3 +387,17 @@ def test_a_large_serial_program_is_optimised_despite_one_small_map(monkeypatch):
     monkeypatch.setattr(cpu, "_MOST_OPTIMISED_OPS", 0)
     plan = compiled(loopax.kernel(mostly_serial), X, lanes=None).schedule
     assert plan.optimise and "L" in shape(plan.program.body)
+
+
+def test_a_long_loop_is_not_copied_for_each_element_of_a_small_result():
+    def table(x, n):
+        out = np.zeros((9, 7), np.float32)
+        for i in range(9):
+            for j in range(7):
+                total = np.float32(0)
+                for k in range(n):
+                    total = total / 2 + x[i + j * k]
+                out[i, j] += total
+        return out
+
+    assert sum(op.most is None for op in scheduled(table, X, np.int32(5)).find(ir.Repeat)) < 40

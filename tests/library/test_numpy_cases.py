@@ -217,3 +217,14 @@ def test_scipys_special_functions(x64):
         x = np.array([0.3, 0.9, 1.0, 2.5, -0.5])
     counts = np.arange(1, len(x) + 1)
     same(jax.vmap(loopax.kernel(f), (None, 0))(x, counts), np.stack([f(x, n) for n in counts]), 1e-10)
+
+
+def test_tolist_gives_lists_of_pythons_numbers():
+    def f(m, n):
+        rows = m[:n].tolist()
+        rows[0][1] = 7
+        rows[1].append(2)
+        return rows[0][1] + rows[1][-1] + len(rows), m[0, 1], rows[2][0] * 300
+
+    m = np.ones((30, 3), np.uint8)
+    assert loopax.kernel(f)(m, 5) == f(m, 5)

@@ -210,7 +210,8 @@ def _set_elements(cx: Context, container: Any, key: Any, value: Any) -> None:
         shape = positions[0].shape + whole.shape[len(positions) :]
         x = ndarrays.converted(cx, ndarrays.from_sequence(cx, value), whole.dtype)
         x = views.broadcast(cx, x, tuple(shape[axis] for axis in axes))
-        gathers.put(cx, whole, positions, views.transpose(cx, x, [*map(axes.index, range(len(axes)))]))
+        x = views.transpose(cx, x, [*map(axes.index, range(len(axes)))])
+        gathers.put(cx, whole, positions, x, are_distinct=_is_mask(key))
     else:
         value = ndarrays.from_sequence(cx, value)
         ufuncs.assign(cx, target(cx, container, key), value)

@@ -35,7 +35,7 @@ def _chosen(cx: Context, positions: Sequence[Array], index: Index) -> Index:
     return [indices.of(cx, lazy.read(cx, p, index)) for p in positions]
 
 
-def put(cx: Context, a: Array, positions: Sequence[Array], x: Array) -> None:
+def put(cx: Context, a: Array, positions: Sequence[Array], x: Array, are_distinct: bool = False) -> None:
     """`a[positions] = x`, as if all were read first. Where a position repeats, the last write stays."""
     lazy.buffer_of(cx, a)
     x, *positions = (maps.apart(cx, z, a) for z in (x, *positions))
@@ -43,7 +43,7 @@ def put(cx: Context, a: Array, positions: Sequence[Array], x: Array) -> None:
     def move(index: Index) -> None:
         lazy.fill(cx, views.row(cx, a, _chosen(cx, positions, index)), views.row(cx, x, index))
 
-    loops.in_order(cx, positions[0].shape, move)
+    (loops.each if are_distinct else loops.in_order)(cx, positions[0].shape, move)
 
 
 def compress(cx: Context, arrays: Sequence[Array], mask: Array) -> list[Array]:

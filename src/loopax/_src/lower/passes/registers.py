@@ -7,6 +7,7 @@ from loopax._src.base import limits
 
 _LARGEST_PROMOTED = 4 * limits.SMALL
 _UNROLL_BUDGET = 2000  # ops added to one program
+_LONG_LOOP = 100  # ops that scheduling may add to one, for its lanes, its blocks and its versions
 
 Cell = tuple[ir.Value, int]
 
@@ -55,7 +56,8 @@ class _Unroll(ir.Rewriter):
             return False
         if isinstance(op, ir.Map) and _has_ties(op) and any(map(_has_ties, op.body.find(ir.Map))):
             return False  # only as a nest do they share a tie evenly
-        growth = (count.value - 1) * sum(1 for _ in op.inner())
+        sizes = (_LONG_LOOP if isinstance(x, ir.Repeat) and _is_long(x) else 1 for x in op.inner())
+        growth = (count.value - 1) * sum(sizes)
         helps = any(
             a.buffer not in self.hopeless and not isinstance(a.index, ir.Const) for a in _accesses(op.body)
         )
@@ -85,6 +87,10 @@ class _Unroll(ir.Rewriter):
         return b.map(
             self[op.count], lambda i: [b.load(x, i) for x in columns], reductions, **ir.fields_of(op)
         )
+
+
+def _is_long(op: ir.Repeat) -> bool:
+    return op.most is None or op.most > limits.SMALL
 
 
 def _has_ties(op: ir.Map) -> bool:

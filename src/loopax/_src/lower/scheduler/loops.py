@@ -38,13 +38,12 @@ def _may_be_sweep(op: ir.Loop) -> bool:
     return is_forced() or (min(sides) >= _LEAST_SIDE and sides[0] * sides[1] >= _LEAST_CELLS)
 
 
-def _may_be_scan(op: ir.Loop, least: int = _LEAST_BLOCKS * _BLOCK) -> bool:
+def _may_be_scan(op: ir.Loop) -> bool:
     if not scans.has_only_totals(op):
         return False
     sizes = (store.buffer.buffer.size for store in op.body.find(ir.Store) if not costs.is_guessed(op.count))
-    return (
-        is_forced() or (max(sizes, default=0) if op.is_open else costs.trips(op) * _inner_trips(op)) >= least
-    )
+    length = max(sizes, default=0) if op.is_open else costs.trips(op) * _inner_trips(op)
+    return is_forced() or length >= _LEAST_BLOCKS * _BLOCK
 
 
 def _inner_trips(op: ir.Loop) -> float:
@@ -57,12 +56,12 @@ def settle_checks(program: ir.Program) -> ir.Program:
     return version_loops(program, [op for op in loops if _may_be_sweep(op) or _may_be_scan(op)])
 
 
-def skew_sweeps(program: ir.Program, tiled: bool = True) -> ir.Program:
+def skew_sweeps(program: ir.Program) -> ir.Program:
     if not (loops := list(filter(_may_be_sweep, _outside_maps(program.body)))):
         return program
     ints = Integers.of(program)
     sweeps = filter(None, (skew.sweep_of(ints, op) for op in loops))
-    chosen = {x.outer: (x, _tiles(x.inner) if tiled else None) for x in sweeps}
+    chosen = {x.outer: (x, _tiles(x.inner)) for x in sweeps}
     return skew.skew(program, ints, chosen, 1 if is_forced() else _LEAST_SIDE)
 
 
@@ -72,11 +71,11 @@ def _tiles(inner: ir.Loop) -> skew.Tiles:
     return _FORCED_TILES if is_forced() else skew.Tiles(rows=64, steps=256, band=band)
 
 
-def split_scans(program: ir.Program, block: int = _BLOCK) -> ir.Program:
-    """A `block` counts the iterations of inner loops too."""
+def split_scans(program: ir.Program) -> ir.Program:
+    """A block counts the iterations of inner loops too."""
     counts, blocks = ir.affine.counts_of(program.body), dict[ir.Op, int]()
     for op in _outside_maps(program.body):
-        is_free = _may_be_scan(op, _LEAST_BLOCKS * block) and not any(op in x.inner() for x in blocks)
+        is_free = _may_be_scan(op) and not any(op in x.inner() for x in blocks)
         if is_free and scans.is_scan(op, counts):
-            blocks[op] = _FORCED_BLOCK if is_forced() else max(int(block / _inner_trips(op)), 1)
+            blocks[op] = _FORCED_BLOCK if is_forced() else max(int(_BLOCK / _inner_trips(op)), 1)
     return scans.in_two_passes(program, blocks)

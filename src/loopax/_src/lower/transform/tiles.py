@@ -12,6 +12,8 @@ from loopax._src import ir
 from loopax._src.ir.expand import ceiling
 from loopax._src.ir.footprint import Counts, reach
 
+_MOST_COPIED_BYTES = 2**21
+
 
 def inner_map(outer: ir.Map) -> ir.Map | None:
     """The map that is all the work of `outer`, if no rounding or failure shows the order of the two."""
@@ -28,16 +30,18 @@ def inner_map(outer: ir.Map) -> ir.Map | None:
     return inner if can_repeat and is_plain and not adds else None
 
 
-def fixed_walks(outer: ir.Map, inner: ir.Map, counts: Counts) -> dict[ir.Load, list[ir.Value]]:
-    """The loads that walk the same block in each outer iteration, with the counters of their loops."""
+def _fixed_walks(outer: ir.Map, inner: ir.Map, width: int, counts: Counts) -> dict[ir.Load, list[ir.Value]]:
+    """The loads that walk all of one small block in each outer iteration, with their loops' counters."""
     written, inside = {buffer for op in inner.inner() for buffer in op.writes}, ir.homes(outer.body)
+    trips = {op.counter: op.static_count for op in inner.body.find(ir.Repeat) if op.is_counted}
     found: dict[ir.Load, list[ir.Value]] = {}
     for op in inner.body.find(ir.Load):
         terms, buffer = ir.linear_form(op.index), op.buffer.buffer
         counters = [x for x, factor in terms.items() if x and factor and x is not inner.counter]
         is_fixed = op.buffer not in written and op.buffer not in inside and outer.counter not in counters
         exists = not buffer.is_unbounded and reach(terms, terms, counts).lies_within(buffer.size)
-        if is_fixed and exists and terms[inner.counter] and counters and all(x in inside for x in counters):
+        nbytes = math.prod(trips.get(x) or math.inf for x in counters) * width * op.buffer.dtype.itemsize
+        if is_fixed and exists and terms[inner.counter] and counters and nbytes <= _MOST_COPIED_BYTES:
             found[op] = counters
     return found
 
@@ -105,7 +109,7 @@ class _Tiles(ir.Rewriter):
             is_full = inner.static_count is not None and inner.static_count % width == 0
             length = ir.Const(k.dtype, width) if is_full else b.op("min", b.op("sub", count, first), width)
             tile = _Tile(inner.counter, ir.Value(k.type), first, length)
-            for load, counters in fixed_walks(op, inner, self.counts).items():
+            for load, counters in _fixed_walks(op, inner, width, self.counts).items():
                 self._copy(load, counters, width, tile)
 
             def row(i: ir.Value) -> None:

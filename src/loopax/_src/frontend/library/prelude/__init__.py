@@ -39,6 +39,7 @@ _METHODS = "argpartition repeat std swapaxes take trace var"
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[getattr(np, name)] for name in _METHODS.split()},
     "sort": ordering.sort_in_place,
+    "tolist": shapes.as_lists,
 }
 
 

@@ -374,3 +374,7 @@ def fill_diagonal(a: Any, val: Any) -> None:
 
 def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
     return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype)
+
+
+def as_lists(a: Any) -> Any:
+    return [as_lists(row) for row in a] if a.ndim else a.item()
