@@ -4,7 +4,7 @@ import heapq
 import math
 
 import numpy as np
-from numba import prange
+from loop_nests import prange
 
 
 def breadth_first(starts, targets):

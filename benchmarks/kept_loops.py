@@ -2,7 +2,7 @@
 
 import kernels
 import numpy as np
-from numba import prange
+from loop_nests import prange
 
 
 def mandelbrot(xs, ys):

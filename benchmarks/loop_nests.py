@@ -3,7 +3,11 @@
 import math
 
 import numpy as np
-from numba import prange
+
+try:
+    from numba import prange
+except ImportError:  # loopax then runs with the other peers
+    from loopax import prange
 
 
 def distances(x, y):

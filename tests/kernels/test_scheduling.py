@@ -401,3 +401,18 @@ def test_a_long_loop_is_not_copied_for_each_element_of_a_small_result():
         return out
 
     assert sum(op.most is None for op in scheduled(table, X, np.int32(5)).find(ir.Repeat)) < 40
+
+
+def test_a_minimum_into_an_iterations_own_array_leaves_its_gradient_on_threads():
+    def lowest(m, index):
+        total = 0.0
+        for i in prange(len(m)):
+            best = np.full(50, 9, np.float32)
+            for j in range(m.shape[1]):
+                best[index[j]] = min(best[index[j]], m[i, j])
+            total += best.sum()
+        return total
+
+    index, slope = INDEX[: M.shape[1]], jax.grad(loopax.kernel(lowest))
+    same(slope(M, index), jax.grad(lambda m: jnp.full((len(m), 50), 9.0).at[:, index].min(m).sum())(M))
+    assert loopax.inspect(slope, M, index)[-1].loops[0].threads

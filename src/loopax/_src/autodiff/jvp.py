@@ -57,10 +57,11 @@ def _needs_order(op: ir.Op, active: set[Hashable]) -> bool:
     """Whether `op` is a map whose tangent is no map: that of a running product needs the product so far."""
     if not isinstance(op, ir.Map):
         return False
-    updates = (store for store in op.body.find(ir.Store) if store.combine not in (None, "add"))
+    updated = {store.buffer for store in op.body.find(ir.Store) if store.combine not in (None, "add")}
+    own = {alloc.buffer for alloc in op.body.find(ir.Alloc)} if updated else set()
     return (
         any(r.kind == "mul" and r.result in active for r in op.reductions)
-        or any(store.buffer in active for store in updates)
+        or not active.isdisjoint(updated - own)
         or (bool(_extremes(op, active)) and op.is_open and _has_effects(op))
     )
 
