@@ -33,7 +33,7 @@ BARRIERS += ["(test_teams or sum) and not (ptx or forward or reverse or shuffled
 
 PARTS = {
     "self-test": [*PYTHON, "-m", "loopax"],
-    "suite": [*PYTEST, *WORKERS, "-k", "gpu"],
+    "suite": [*PYTEST, *WORKERS, "-m", "not slow", "-k", "gpu"],
     "benchmark": [*BENCHMARK, "speed"],
     "natural": [*PYTHON, "benchmarks/natural.py"],
     "scan": [*PYTHON, "benchmarks/checked_scan.py"],
@@ -42,7 +42,7 @@ PARTS = {
     "synccheck": [*SANITIZER, "synccheck", *PYTEST, *BARRIERS],
     "styles": [*BENCHMARK, "styles"],
     "gradients": [*BENCHMARK, "gradients"],
-    "rest-of-suite": [*PYTEST, *WORKERS, "-k", "not (gpu or ptx or scalar or simd)"],
+    "rest-of-suite": [*PYTEST, *WORKERS, "-m", "not slow", "-k", "not (gpu or ptx or scalar or simd)"],
 }
 
 

@@ -25,6 +25,8 @@ import workloads  # noqa: E402
 
 SIZE = 19  # more than one group of lanes, and not a whole number of them
 
+pytestmark = pytest.mark.lengthy
+
 
 def each(group):
     return pytest.mark.parametrize("workload", list(group), ids=lambda w: f"{w.name}-{w.dtype}")

@@ -24,6 +24,8 @@ CASES = {
     "numba_in_gpu_program": (["numba", "scipy"], "SciPy finds"),
 }
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture
 def restore_x64():

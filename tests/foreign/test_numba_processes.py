@@ -36,6 +36,8 @@ THREADS = """
     print(numba.threading_layer())
 """
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.parametrize(
     ("layer", "module"),

@@ -85,6 +85,7 @@ def test_derivatives_are_those_of_jax(backend, kind, twin):
 
 @pytest.mark.parametrize(("m", "k", "n"), [(5, 7, 9), (37, 300, 70)])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.lengthy
 def test_a_product_and_its_gradient(backend, m, k, n, transposed):
     def build(b, x, y, out):
         result = b.alloc(f32, m * n)

@@ -543,6 +543,7 @@ LARGE += [a_dict_in_order_of_arrival, comprehensions_of_dicts_and_sets, recursio
 
 
 @pytest.mark.parametrize("f", LARGE, ids=lambda f: f.__name__)
+@pytest.mark.lengthy
 def test_the_value_is_pythons(f):
     np.testing.assert_allclose(loopax.kernel(f)(X), f(X), rtol=1e-10)
 

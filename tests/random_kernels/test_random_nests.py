@@ -104,6 +104,7 @@ def check_in_any_order(f, rng, tally):
 
 
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+@pytest.mark.lengthy
 def test_maps_give_pythons_results_in_any_order(tmp_path, first):
     tally = collections.Counter()
     for f, text, rng in functions(tmp_path, first, BATCH):

@@ -4,6 +4,7 @@ import os
 
 import jax
 import numpy as np
+import pytest
 from support.object_programs import HEADER, object_program
 from support.programs import running_on
 
@@ -28,6 +29,7 @@ def is_compiled(seed):
     return True
 
 
+@pytest.mark.lengthy
 def test_each_program_is_right_or_refused(x64):
     count, first = int(os.environ.get("LOOPAX_PROGRAMS", 24)), 10**6 * int(os.environ.get("LOOPAX_SEED", 0))
     assert sum(map(is_compiled, range(first, first + count))) > count // 2

@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from support.gpu_free import run_python
 
 import loopax
@@ -69,6 +70,7 @@ print(json.dumps([report, [hashlib.sha256(text.encode()).hexdigest() for text in
 """
 
 
+@pytest.mark.lengthy
 def test_the_persistent_cache_hits_until_the_code_changes(tmp_path):
     def run(factor, offset, closed, seed):
         (tmp_path / "helper.py").write_text(HELPER.format(factor=factor))

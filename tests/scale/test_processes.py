@@ -49,6 +49,8 @@ f, many = jax.jit(jax.vmap(slow)), jax.numpy.ones(256)
 in_flight = [f(argument) for argument in (x, many) for _ in range(10)]
 """
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_import_reload_and_exit_with_work_in_flight(tmp_path):
     (script := tmp_path / "life.py").write_text(LIFE)

@@ -86,7 +86,7 @@ ARRAYS = [
         np.full(2, a); np.zeros(2, a.dtype); np.ones(2, a.dtype); np.eye(2, 3, 1, a.dtype)
         np.identity(2, a.dtype); np.empty(2, a.dtype)[:0]; np.empty_like(v)[:0]; np.arange(1, 9, 3, a.dtype)
         (lambda x: (x.sort(), x)[1])(v.copy()); (lambda x: (x.fill(a), x)[1])(v.copy())
-        [x for _, x in enumerate(v)]; list(reversed(v)); [v[i] for i in range(2)]
+        [x for _, x in enumerate(v)]; list(reversed(v)); [v[i] for i in range(2)]; v.tolist()
         np.ones((2, 3), a.dtype, order='F'); v.astype(v.dtype, copy=False); v.itemsize
         (v > 1).sum(dtype=np.float32); isinstance(v, np.ndarray); isinstance(a, np.ndarray)
     """),
