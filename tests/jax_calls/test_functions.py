@@ -13,6 +13,7 @@ from jax.scipy import linalg, special
 from support import backends, gpu_free
 
 import loopax
+from loopax._src.base import settings
 from loopax._src.frontend import traced
 
 
@@ -221,11 +222,12 @@ def test_small_arrays(group):
 @gpu_free.needs_ptxas
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_cuda_code_assembles_and_runs(group):
-    for launch in loopax.inspect(versions(group)[0], *inputs(4, 3), platform="cuda"):
-        assert not launch.checks
-        gpu_free.assemble(launch.assembly)
-    with backends.use("ptx"):
-        compare(group, inputs(4, 3))
+    with settings.override(host=False):  # so few items might move to the host, and leave no PTX
+        for launch in loopax.inspect(versions(group)[0], *inputs(4, 3), platform="cuda"):
+            assert not launch.checks
+            gpu_free.assemble(launch.assembly)
+        with backends.use("ptx"):
+            compare(group, inputs(4, 3))
 
 
 @pytest.mark.parametrize("group", LARGE)
