@@ -62,7 +62,7 @@ from loopax._src.ir.schedule import (
     Tape,
     record_layout,
 )
-from loopax._src.ir.uses import Graph, free_values, homes, is_pure, is_rare, use_counts
+from loopax._src.ir.uses import Graph, free_values, homes, is_checkpoint, is_pure, is_rare, use_counts
 from loopax._src.ir.verify import Stage, verify
 
 __all__ = [
@@ -130,6 +130,7 @@ __all__ = [
     "growth",
     "homes",
     "intervals",
+    "is_checkpoint",
     "is_pure",
     "is_rare",
     "linear_form",

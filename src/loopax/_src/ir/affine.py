@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from loopax._src.base.dtypes import INT32, INT64, DType
 from loopax._src.ir.builder import Builder
-from loopax._src.ir.core import Block, Const, Value
+from loopax._src.ir.core import Block, Const, Program, Value
 from loopax._src.ir.ops import Access, Repeat
 
 Terms = Counter[Value | None]
@@ -71,3 +71,8 @@ def short_step(op: Access, terms: Terms, counter: Value, varying: Container[obje
 def counts_of(block: Block) -> dict[Value | None, int]:
     """For each counter in `block`, a number that it stays below, where one is known."""
     return {op.counter: op.most for op in block.find(Repeat) if op.most}
+
+
+def counts_with_grid(program: Program) -> dict[Value | None, int]:
+    """The same for a whole program, and for the indices of its grid."""
+    return counts_of(program.body) | dict(zip(program.indices, program.extents, strict=True))

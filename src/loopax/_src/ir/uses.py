@@ -28,6 +28,11 @@ def is_pure(op: Op) -> TypeGuard[Apply | Load]:
     return isinstance(op, Apply) or (isinstance(op, Load) and op.buffer.buffer.kind == "in")
 
 
+def is_checkpoint(op: Op) -> bool:
+    """A map that runs once stands for `jax.checkpoint`: it marks a call for reverse mode to run again."""
+    return isinstance(op, Map) and op.static_count == 1
+
+
 def is_rare(count: Value) -> bool:
     """Whether a count is almost always 0."""
     return bool((op := count.made_by("select")) and op.args[0].made_by("rarely"))

@@ -189,8 +189,7 @@ def _unswept(program: ir.Program, params: tuple[ir.Value, ...], flipped: tuple[i
 
 @functools.lru_cache(maxsize=128)
 def _forward(program: ir.Program) -> ir.Program:
-    # A map that runs once only marks a call for reverse mode to run again.
-    program = ir.expand.serialize(program, lambda op: isinstance(op, ir.Map) and op.static_count == 1)
+    program = ir.expand.serialize(program, ir.is_checkpoint)
     autodiff.check_runnable(program)
     return program
 

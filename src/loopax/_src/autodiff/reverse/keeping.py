@@ -16,10 +16,6 @@ from loopax._src.ir.prune import contents
 _MOST_UNUSED = 8  # places in an array, for each that is likely to be filled
 
 
-def _is_checkpoint(op: ir.Op) -> bool:
-    return isinstance(op, ir.Map) and op.static_count == 1
-
-
 class Keeping:
     """It must be asked about outer maps first."""
 
@@ -29,7 +25,7 @@ class Keeping:
         self.taken: set[ir.Op] = set()
 
     def candidates(self, op: ir.Map) -> list[ir.Op]:
-        if _is_checkpoint(op) or not op.body.has(ir.Repeat, ir.Product) or not self.parts.gives_primals(op):
+        if ir.is_checkpoint(op) or not op.body.has(ir.Repeat, ir.Product) or not self.parts.gives_primals(op):
             return []
         return list(self._candidates(op, op.body))
 
@@ -42,7 +38,7 @@ class Keeping:
             can_skip = isinstance(op, ir.Map | ir.Product) or (isinstance(op, ir.Loop) and not is_reversed)
             if is_new := can_skip and op not in self.taken and self._pays(around, op):
                 yield op
-            if (is_reversed or not (is_new or op in self.taken)) and not _is_checkpoint(op):
+            if (is_reversed or not (is_new or op in self.taken)) and not ir.is_checkpoint(op):
                 for region in op.regions:
                     yield from self._candidates(around, region)
 

@@ -22,9 +22,7 @@ class _Flatten(ir.Rewriter):
     def __init__(self, program: ir.Program, floats: bool, varying: Container[ir.Value]) -> None:
         super().__init__()
         self.floats, self.varying = floats, varying
-        self.counts = ir.affine.counts_of(program.body) | dict(
-            zip(program.indices, program.extents, strict=True)
-        )
+        self.counts = ir.affine.counts_with_grid(program)
         self.contended: set[ir.Value] | None = None  # what the outermost map around writes
 
     def map(self, op: ir.Map) -> list[ir.Value]:

@@ -52,7 +52,7 @@ class _Unroll(ir.Rewriter):
         is_forward = op.is_counted and not (isinstance(op, ir.Loop) and op.reverse)
         if not is_forward or not isinstance(count, ir.Const) or count.value > limits.SMALL:
             return False
-        if isinstance(op, ir.Map) and op.static_count == 1:  # it stands for `jax.checkpoint`
+        if ir.is_checkpoint(op):
             return False
         if isinstance(op, ir.Map) and _has_ties(op) and any(map(_has_ties, op.body.find(ir.Map))):
             return False  # only as a nest do they share a tie evenly

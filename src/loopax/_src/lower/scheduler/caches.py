@@ -2,12 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 from loopax._src import ir
 from loopax._src.ir.footprint import Counts
 from loopax._src.lower.analysis import costs
-from loopax._src.lower.scheduler.loops import is_forced
+from loopax._src.lower.scheduler.loops import is_forced, outside_maps
 from loopax._src.lower.transform import lagging, tiles
 
 _LINE_BYTES = 64
@@ -16,16 +15,10 @@ _LEAST_ROW, _LEAST_WIDTH = 32, 8  # iterations
 _ROWS_PER_LAG, _LEAST_BLOCKS, _MOST_BLOCKS = 8, 8, 64
 
 
-def _blocks_outside_maps(block: ir.Block) -> Iterator[ir.Block]:
-    yield block
-    for op in block.ops:
-        for region in () if isinstance(op, ir.Map) else op.regions:
-            yield from _blocks_outside_maps(region)
-
-
 def lag_stencils(program: ir.Program) -> ir.Program:
     counts, chosen = ir.affine.counts_of(program.body), []
-    for block in _blocks_outside_maps(program.body):
+    serial = (op for op in outside_maps(program.body) if not isinstance(op, ir.Map))
+    for block in (program.body, *(region for op in serial for region in op.regions)):
         for chain in lagging.chains(block, counts):
             rows, lag = max(member.op.static_count or 0 for member in chain), max(chain[-1].lag, 1)
             height = 2 * lag + 1 if is_forced() else max(_ROWS_PER_LAG * lag, rows // _MOST_BLOCKS)
@@ -43,7 +36,7 @@ def _outgrows(chain: list[lagging.Member]) -> bool:
 
 def tile_nests(program: ir.Program) -> ir.Program:
     counts, widths = ir.affine.counts_of(program.body), dict[ir.Op, int]()
-    for op in (op for block in _blocks_outside_maps(program.body) for op in block.ops):
+    for op in outside_maps(program.body):
         inner = tiles.inner_map(op) if isinstance(op, ir.Map) else None
         if isinstance(op, ir.Map) and inner and (width := 3 if is_forced() else _width(op, inner, counts)):
             widths[op] = width

@@ -21,13 +21,16 @@ def is_forced() -> bool:
     return forced is not None and forced.threads
 
 
-def _outside_maps(block: ir.Block) -> Iterator[ir.Loop]:
-    """The loops that no map encloses. Inside one, lanes and threads have a simpler use."""
+def outside_maps(block: ir.Block) -> Iterator[ir.Op]:
+    """The ops that no map encloses. Inside one, lanes and threads have a simpler use."""
     for op in block.ops:
-        if isinstance(op, ir.Loop):
-            yield op
+        yield op
         for region in () if isinstance(op, ir.Map) else op.regions:
-            yield from _outside_maps(region)
+            yield from outside_maps(region)
+
+
+def _loops(program: ir.Program) -> list[ir.Loop]:
+    return [op for op in outside_maps(program.body) if isinstance(op, ir.Loop)]
 
 
 def _may_be_sweep(op: ir.Loop) -> bool:
@@ -52,12 +55,12 @@ def _inner_trips(op: ir.Loop) -> float:
 
 def settle_checks(program: ir.Program) -> ir.Program:
     """Neither a sweep nor a scan may have checks, which one test before it can often settle."""
-    loops = [op for op in _outside_maps(program.body) if op.body.has(ir.Check)]
+    loops = [op for op in _loops(program) if op.body.has(ir.Check)]
     return version_loops(program, [op for op in loops if _may_be_sweep(op) or _may_be_scan(op)])
 
 
 def skew_sweeps(program: ir.Program) -> ir.Program:
-    if not (loops := list(filter(_may_be_sweep, _outside_maps(program.body)))):
+    if not (loops := list(filter(_may_be_sweep, _loops(program)))):
         return program
     ints = Integers.of(program)
     sweeps = filter(None, (skew.sweep_of(ints, op) for op in loops))
@@ -74,7 +77,7 @@ def _tiles(inner: ir.Loop) -> skew.Tiles:
 def split_scans(program: ir.Program) -> ir.Program:
     """A block counts the iterations of inner loops too."""
     counts, blocks = ir.affine.counts_of(program.body), dict[ir.Op, int]()
-    for op in _outside_maps(program.body):
+    for op in _loops(program):
         is_free = _may_be_scan(op) and not any(op in x.inner() for x in blocks)
         if is_free and scans.is_scan(op, counts):
             blocks[op] = _FORCED_BLOCK if is_forced() else max(int(_BLOCK / _inner_trips(op)), 1)

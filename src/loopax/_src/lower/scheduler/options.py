@@ -44,9 +44,7 @@ class Options(costs.Model):
         """The `strided` parameters do not lie in one piece."""
         super().__init__()
         self.vector_bits, self.strided = vector_bits, strided
-        self.counts = ir.affine.counts_of(program.body) | dict(
-            zip(program.indices, program.extents, strict=True)
-        )
+        self.counts = ir.affine.counts_with_grid(program)
         self._skips: dict[ir.Loop, skipping.Skipping | None] = {}
         self._found: dict[ir.Map, list[Option]] = {}
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from loopax._src import ir
 from loopax._src.base import dtypes
-from loopax._src.ir.expand import ceiling
+from loopax._src.ir.expand import ceiling, multiply_add
 from loopax._src.ir.reductions import DEPTH
 from loopax._src.lower.analysis import costs
 
@@ -207,7 +207,7 @@ class _Tiles:
                 xs = (b.load(op.left.buffer, b.op("add", offset, start)) for start in starts)
                 return [
                     ir.TRUE,
-                    *(_multiply_add(b, x, y, total) for x, total in zip(xs, totals, strict=True)),
+                    *(multiply_add(b, x, y, total) for x, total in zip(xs, totals, strict=True)),
                 ]
 
             totals = b.loop(depth, ir.TRUE, [zero] * height, step, bound=DEPTH)
@@ -226,7 +226,3 @@ class _Tiles:
             b.if_(is_first, lambda: write(None), lambda: write("add"))
 
         b.repeat(ceiling(b, rows, height), tile, bound=_BAND // height if self.tiling.lanes > 1 else None)
-
-
-def _multiply_add(b: ir.Builder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
-    return b.op("fma", x, y, total) if dtypes.is_float(x.dtype) else b.op("add", total, b.op("mul", x, y))

@@ -70,7 +70,8 @@ class _Probe(ir.Rewriter):
     def __init__(self, loop: ir.Loop) -> None:
         super().__init__()
         self.loop_, self.unknown, self.left = loop, _unknown(loop), _MOST_OPS
-        self.carries = [carry for carry in loop.carries if carry.param not in _unread(loop)]
+        unread = _unread(loop)
+        self.carries = [carry for carry in loop.carries if carry.param not in unread]
         self.flags: dict[tuple[ir.Value, ir.Value], ir.Value] = {}  # whether a branch's result is a carry
         self.sought: dict[ir.Value, ir.Value] = {}  # for the values that lead to a carry's next, that carry
         for carry in self.carries:
